@@ -1,0 +1,96 @@
+"""Fixtures and markers for every test. The machinery behind them is in `tests/harness`."""
+
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+from tests.harness import machine, relay, standin, streams
+from tests.harness.faults import Faults
+
+_CUDA_FIXTURES = {"cuda", "plain_cuda", "second_cuda"}
+_MARKERS = [
+    "cuda: runs on a GPU, or else on the CUDA stand-in (the CUDA fixtures add this marker)",
+    "standin: needs the CUDA stand-in's controls, so it is skipped on a real GPU",
+]
+
+
+@pytest.fixture(params=streams.SCHEDULES)
+def cuda(request: pytest.FixtureRequest) -> Iterator[torch.device]:
+    """The first CUDA device, once with its default stream slow and once with its other streams slow."""
+    with streams.scheduled(request.param):
+        yield torch.device("cuda", 0)
+
+
+@pytest.fixture
+def plain_cuda() -> Iterator[torch.device]:
+    """The first CUDA device, at full speed."""
+    with streams.scheduled(None):
+        yield torch.device("cuda", 0)
+
+
+@pytest.fixture
+def second_cuda() -> torch.device:
+    """Another CUDA device, for a test that also uses `cuda` or `plain_cuda`."""
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return torch.device("cuda", 1)
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(name, marks=pytest.mark.cuda) for name in streams.SCHEDULES)])
+def device(request: pytest.FixtureRequest) -> Iterator[torch.device]:
+    """The CPU, then the first CUDA device under each schedule."""
+    if request.param == "cpu":
+        yield torch.device("cpu")
+    else:
+        with streams.scheduled(request.param):
+            yield torch.device("cuda", 0)
+
+
+@pytest.fixture
+def faults() -> Iterator[Faults]:
+    """The system-call fault injector."""
+    injector = Faults()
+    yield injector
+    injector.reset()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    if standin.is_loaded():
+        standin.simulate_kernels()
+    relay.install(config, _preloads_for)
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if _CUDA_FIXTURES & _fixtures_of(item) or item.get_closest_marker("standin"):
+        item.add_marker(pytest.mark.cuda)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("standin"):
+        machine.require_standin()
+    elif item.get_closest_marker("cuda"):
+        machine.require_cuda()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call() -> Iterator[None]:
+    """Make an exception in a simulated kernel fail the test that launched it."""
+    try:
+        return (yield)
+    finally:
+        if standin.is_loaded():
+            standin.reset()
+
+
+def _fixtures_of(item: pytest.Item) -> set[str]:
+    return set(getattr(item, "fixturenames", ()))
+
+
+def _preloads_for(item: pytest.Item) -> machine.Preloads:
+    if item.get_closest_marker("cuda") and machine.uses_standin():
+        return machine.Preloads(standin=True, faults=True)  # One child serves both kinds of CUDA test.
+    return machine.Preloads(faults="faults" in _fixtures_of(item))
