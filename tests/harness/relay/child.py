@@ -45,7 +45,7 @@ class Child:
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
-            text = f"{warning_message.category.__name__}: {warning_message.message}"
+            text = repr(warning_message.message)  # The parent may not be able to import its class.
             self._parent.send(
                 (WARNING, (text, UserWarning, warning_message.filename, warning_message.lineno))
             )
