@@ -1,0 +1,200 @@
+// The Python face of the extension. offload/_native.pyi documents it.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <unistd.h>
+
+#include "checksum.h"
+#include "error.h"
+#include "heap.h"
+#include "host_transfer.h"
+#include "io_queue.h"
+#include "read_buffers.h"
+#include "staged_transfer.h"
+
+namespace py = pybind11;
+
+namespace offload {
+namespace {
+
+using Direction = Transfer::Direction;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python's share of an object whose destructor may block. A forked child has neither the threads nor the
+// CUDA context that the destructor needs, so there the object is leaked.
+template <class T>
+class Owned {
+ public:
+  explicit Owned(std::shared_ptr<T> object) : object_(std::move(object)) {}
+  Owned(const Owned&) = delete;
+  ~Owned() {
+    if (owner_ != getpid()) {
+      new std::shared_ptr<T>(object_);
+      return;
+    }
+    py::gil_scoped_release unlocked;
+    object_.reset();
+  }
+
+  const std::shared_ptr<T>& get() const { return object_; }
+  T* operator->() const { return object_.get(); }
+
+ private:
+  std::shared_ptr<T> object_;
+  const pid_t owner_ = getpid();
+};
+
+// A transfer, and the Python objects that own its memory and extents. Dropping it cancels the transfer and
+// waits for the running chunks, so a worker never touches what has been freed.
+class Handle {
+ public:
+  Handle(std::shared_ptr<Transfer> transfer, py::object holding)
+      : holding_(std::move(holding)), transfer_(std::move(transfer)) {}
+
+  ~Handle() {
+    if (owner_ != getpid()) {
+      new std::shared_ptr<Transfer>(transfer_);
+      return;
+    }
+    transfer_->cancel();
+    if (transfer_->done()) return;
+    py::gil_scoped_release unlocked;
+    while (!transfer_->wait(Seconds(1))) {
+    }
+  }
+
+  Transfer* operator->() const { return transfer_.get(); }
+
+ private:
+  py::object holding_;
+  std::shared_ptr<Transfer> transfer_;
+  const pid_t owner_ = getpid();
+};
+
+using Queue = Owned<IoQueue>;
+using LayoutPtr = std::shared_ptr<Layout>;
+
+void raise_os_error(std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const IoError& failure) {
+    py::object directory = py::none();
+    if (!failure.directory.empty()) {
+      directory = py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(failure.directory.c_str()));
+    }
+    PyErr_SetObject(PyExc_OSError, py::make_tuple(failure.code, failure.what(), directory).ptr());
+  }
+}
+
+void bind_queue(py::module_& module) {
+  py::class_<Queue>(module, "IoQueue")
+      .def(py::init([](int descriptor, const py::bytes& directory) {
+        return std::make_unique<Queue>(std::make_shared<IoQueue>(descriptor, directory));
+      }))
+      .def(
+          "allocate",
+          [](Queue& queue, uint64_t offset, uint64_t length) { queue->file().allocate(offset, length); },
+          WithoutGil())
+      .def("write_speed", [](Queue& queue) { return queue->write_speed(); });
+
+  py::class_<Layout, LayoutPtr>(module, "Layout")
+      .def(py::init([](const std::vector<std::tuple<Queue*, uint64_t, size_t>>& ranges, size_t lead,
+                       size_t nbytes, bool checksum) {
+        std::vector<Extent> extents;
+        for (const auto& [queue, offset, length] : ranges) {
+          extents.emplace_back(queue ? queue->get().get() : nullptr, offset, length);
+        }
+        return std::make_shared<Layout>(extents, lead, nbytes, checksum);
+      }))
+      .def_readonly("lead", &Layout::lead)
+      .def_readonly("nbytes", &Layout::nbytes)
+      .def_property_readonly("image_bytes", &Layout::image_bytes);
+
+  py::class_<Handle>(module, "Transfer")
+      .def("start", [](Handle& transfer, double max_rate) { transfer->start(max_rate); })
+      .def("done", [](Handle& transfer) { return transfer->done(); })
+      .def(
+          "wait", [](Handle& transfer, double seconds) { return transfer->wait(Seconds(seconds)); },
+          WithoutGil())
+      .def("cancel", [](Handle& transfer) { return transfer->cancel(); })
+      .def("hurry", [](Handle& transfer) { transfer->hurry(); })
+      .def("check", [](Handle& transfer) { transfer->check(); })
+      .def("span", [](Handle& transfer) {
+        const auto [began, ended] = transfer->span();
+        return std::pair(Seconds(began.time_since_epoch()).count(),
+                         Seconds(ended.time_since_epoch()).count());
+      });
+}
+
+void bind_host(py::module_& module) {
+  py::class_<ReadBuffers::Buffer>(module, "Buffer", py::buffer_protocol())
+      .def_buffer([](ReadBuffers::Buffer& buffer) {
+        return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.memory.data()), buffer.memory.size());
+      })
+      .def_property_readonly("address", [](ReadBuffers::Buffer& buffer) {
+        return reinterpret_cast<uintptr_t>(buffer.memory.data());
+      });
+
+  py::class_<ReadBuffers, std::shared_ptr<ReadBuffers>>(module, "ReadBuffers")
+      .def(py::init<>())
+      .def("take", &ReadBuffers::take)
+      .def("release", &ReadBuffers::release);
+
+  module.def("write_host", [](LayoutPtr layout, uintptr_t source, py::object holding, bool discard) {
+    auto write = make_host_write(std::move(layout), reinterpret_cast<std::byte*>(source), discard);
+    return std::make_unique<Handle>(std::move(write), std::move(holding));
+  });
+  module.def("read_host", [](LayoutPtr layout, uintptr_t image, py::object holding) {
+    auto read = make_host_read(std::move(layout), reinterpret_cast<std::byte*>(image));
+    return std::make_unique<Handle>(std::move(read), std::move(holding));
+  });
+  module.def("heap_hoards_freed_memory", &heap::hoards_freed_memory);
+}
+
+void bind_stage(py::module_& module) {
+  using Streams = std::vector<cuda::Stream>;
+  py::class_<Owned<Stage>>(module, "Stage")
+      .def(py::init([](int device_index, size_t slots, cuda::Stream download, cuda::Stream upload) {
+        std::shared_ptr<Stage> stage;
+        {
+          py::gil_scoped_release unlocked;
+          stage = std::make_shared<Stage>(device_index, slots, download, upload);
+        }
+        return std::make_unique<Owned<Stage>>(std::move(stage));
+      }))
+      .def_property_readonly("pinning_error", [](Owned<Stage>& stage) { return stage->pool.pinning_error(); })
+      .def("write",
+           [](Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress source, const Streams& after,
+              py::object holding) {
+             auto write =
+                 make_staged_transfer(stage.get(), std::move(layout), Direction::kWrite, source, after);
+             return std::make_unique<Handle>(std::move(write), std::move(holding));
+           })
+      .def("read", [](Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress destination,
+                      const Streams& after, py::object holding) {
+        auto read =
+            make_staged_transfer(stage.get(), std::move(layout), Direction::kRead, destination, after);
+        return std::make_unique<Handle>(std::move(read), std::move(holding));
+      });
+}
+
+template <uint32_t (*crc)(const std::byte*, size_t)>
+uint32_t checksum_of(std::string_view bytes) {
+  return crc(reinterpret_cast<const std::byte*>(bytes.data()), bytes.size());
+}
+
+}  // namespace
+}  // namespace offload
+
+PYBIND11_MODULE(_native, module) {
+  using namespace offload;
+  py::register_local_exception_translator(raise_os_error);
+  module.attr("PAGE") = kPage;
+  module.attr("CHUNK_BYTES") = kChunkBytes;
+  module.attr("WORKERS_PER_DRIVE") = IoQueue::kWorkers;
+  module.def("crc32c", checksum_of<crc32c>);
+  module.def("crc32c_portable", checksum_of<crc32c_portable>);
+  module.def("has_hardware_crc32c", has_hardware_crc32c);
+  bind_queue(module);
+  bind_host(module);
+  bind_stage(module);
+}

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "file.h"
+#include "pacing.h"
+#include "transfer.h"
+
+namespace offload {
+
+// The threads that serve one scratch file: urgent reads first, then other reads, then writes.
+class IoQueue {
+ public:
+  static constexpr int kWorkers = 8;
+
+  struct Task {
+    std::shared_ptr<Transfer> transfer;
+    size_t chunk_index;
+    size_t bytes;
+    Clock::time_point queued;
+    double max_rate;
+  };
+
+  IoQueue(int descriptor, std::string directory);
+  ~IoQueue();
+
+  void push(Task task, Transfer::Direction direction);
+  void hurry(const Transfer& transfer);
+
+  double write_speed() const;
+  const File& file() const { return file_; }
+
+ private:
+  void work();
+  void serve_write(std::unique_lock<std::mutex>& lock);
+  void run_first(std::deque<Task>& tasks, std::unique_lock<std::mutex>& lock);
+  void stop();
+
+  const File file_;
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Task> urgent_reads_, reads_, writes_;
+  SpeedMeter write_meter_;
+  bool stopping_ = false;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace offload

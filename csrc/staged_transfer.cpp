@@ -1,0 +1,71 @@
+#include "staged_transfer.h"
+
+#include <cerrno>
+#include <cstring>
+#include <deque>
+
+#include "error.h"
+#include "io_queue.h"
+
+namespace offload {
+namespace {
+
+// Workers, not streams, do the waiting. Each takes one chunk through copy and disk in turn, and several at
+// once make the two overlap. The side streams never block, so no transfer holds up another.
+class StagedTransfer : public Transfer {
+ public:
+  StagedTransfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout, Direction direction,
+                 cuda::DeviceAddress address, const std::vector<cuda::Stream>& after)
+      : Transfer(std::move(layout), direction), stage_(std::move(stage)), address_(address) {
+    for (cuda::Stream stream : after) ready_.emplace_back(stage_->context).record(stream);
+  }
+
+ private:
+  // For a write, the producer has finished. For a read, so have the last users of the recycled memory.
+  void await_ready() override {
+    for (const auto& event : ready_) event.wait();
+  }
+
+  void move(Layout::Chunk& chunk) override {
+    StagingPool::Slot slot(stage_->pool);
+    cuda::Event copied(stage_->context);
+    direction() == Direction::kWrite ? write(chunk, slot.data(), copied) : read(chunk, slot.data(), copied);
+  }
+
+  void write(Layout::Chunk& chunk, std::byte* slot, cuda::Event& downloaded) {
+    const size_t length = layout().payload(chunk).length;
+    stage_->context->enqueue_download(slot, address_ + chunk.position, length, stage_->download_stream);
+    downloaded.record(stage_->download_stream);
+    downloaded.wait();  // before the slot goes to disk, and before the source may be freed
+
+    std::memset(slot + length, 0, chunk.length - length);
+    layout().seal(chunk, slot);
+    iovec whole{slot, chunk.length};
+    chunk.queue->file().write(&whole, 1, chunk.file_offset);
+  }
+
+  void read(const Layout::Chunk& chunk, std::byte* slot, cuda::Event& uploaded) {
+    chunk.queue->file().read(slot, chunk.length, chunk.file_offset);
+    layout().verify(chunk, slot);
+
+    const size_t length = layout().payload(chunk).length;
+    stage_->context->enqueue_upload(address_ + chunk.position, slot, length, stage_->upload_stream);
+    uploaded.record(stage_->upload_stream);
+    uploaded.wait();  // before the slot is refilled, and before backward may use the destination
+  }
+
+  const std::shared_ptr<Stage> stage_;
+  const cuda::DeviceAddress address_;
+  std::deque<cuda::Event> ready_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout,
+                                               Transfer::Direction direction, cuda::DeviceAddress address,
+                                               const std::vector<cuda::Stream>& after) {
+  if (layout->lead != 0) throw IoError(EINVAL, "a staged layout has no lead");
+  return std::make_shared<StagedTransfer>(std::move(stage), std::move(layout), direction, address, after);
+}
+
+}  // namespace offload
