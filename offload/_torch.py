@@ -1,0 +1,126 @@
+"""Every private torch API that the package uses, and a check that they behave as it expects."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+
+from offload.errors import OffloadError
+
+_C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_DENSE_KEYS = {"ADInplaceOrView", "Conjugate", "Negative"} | {
+    prefix + device for prefix in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")
+}
+
+
+class Dense(NamedTuple):
+    """What a plain strided tensor on CPU or CUDA has besides its storage and geometry."""
+
+    cuda: bool
+    conjugate: bool
+    negative: bool
+
+
+class StorageHolder(Protocol):
+    storage: torch.UntypedStorage | None
+
+
+_dense_by_keys: dict[int, Dense | None] = {}
+
+
+def as_dense(tensor: torch.Tensor) -> Dense | None:
+    """`None` for anything else. Dispatch keys are allow-listed, so kinds yet to be invented are safe."""
+    keys = _C._dispatch_keys(tensor)
+    bits = keys.raw_repr()
+    if bits not in _dense_by_keys:
+        names = set(repr(keys).removeprefix("DispatchKeySet(").removesuffix(")").split(", "))
+        dense = Dense("CUDA" in names, "Conjugate" in names, "Negative" in names)
+        _dense_by_keys[bits] = dense if names <= _DENSE_KEYS else None
+    return _dense_by_keys[bits]
+
+
+def holds_alone(holder: StorageHolder) -> bool:
+    """Whether `holder.storage` is the only reference to its storage, from C++ and from Python.
+
+    All Python holders share one storage object, which counts once in C++, hence the second test. The two
+    references there are the holder's and the argument's.
+    """
+    return (
+        holder.storage is not None
+        and _C._storage_Use_Count(holder.storage._cdata) == 1
+        and sys.getrefcount(holder.storage) == 2
+    )
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._neg_view(tensor)
+
+
+def is_recomputing() -> bool:
+    """Whether this is a backward pass that will use at once whatever it saves.
+
+    One that builds a graph for double backward won't. That shows only as keeping the graph, which
+    `retain_graph` does too, so a checkpoint's own node is told by its name.
+    """
+    if _C._current_graph_task_id() == -1:
+        return False
+    if not _C._autograd._get_current_graph_task_keep_graph():
+        return True
+    return "Checkpoint" in type(_C._current_autograd_node()).__name__
+
+
+def current_stream_handle(device_index: int) -> int:
+    handle: int = _C._cuda_getCurrentRawStream(device_index)
+    return handle
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, without the seconds and the memory that importing Dynamo costs."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    function._torchdynamo_disable_msg = "offload runs outside compiled graphs"  # type: ignore[attr-defined]
+    return function
+
+
+class _Probe:
+    storage: torch.UntypedStorage | None = None
+
+
+@functools.cache
+def self_check() -> None:
+    """Raises if this torch would let the engine take a storage that is in use, or none at all."""
+    try:
+        with torch.inference_mode(False), _C._DisableTorchDispatch():
+            passed = _private_apis_work()
+    except (AttributeError, TypeError) as error:
+        raise OffloadError(f"torch {torch.__version__} lacks an API that offload needs: {error}") from error
+    if not passed:
+        raise OffloadError(f"torch {torch.__version__} counts references in a way that offload doesn't know")
+
+
+def _private_apis_work() -> bool:
+    is_recomputing()
+    tensor = torch.empty(1, device="cpu")
+    dense = as_dense(tensor)
+    probe = _Probe()
+    probe.storage = tensor.untyped_storage()
+    alone_beside_tensor = holds_alone(probe)
+    del tensor
+    second_holder = probe.storage
+    alone_beside_holder = holds_alone(probe)
+    del second_holder
+    return dense is not None and holds_alone(probe) and not (alone_beside_tensor or alone_beside_holder)

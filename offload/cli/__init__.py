@@ -1,0 +1,38 @@
+"""The `offload` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from offload.errors import OffloadError
+
+_COMMANDS = {
+    "demo": "train a small transformer with and without offloading",
+}
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="offload", description="Offload PyTorch's saved activations to SSD."
+    )
+    parser.add_argument("--version", action="version", version=f"offload {version('offload')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        module = importlib.import_module(f"offload.cli.{name}")
+        subparser = commands.add_parser(name, help=summary, description=module.__doc__)
+        subparser.set_defaults(run=module.run)
+        module.configure(subparser)
+
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except OffloadError as error:
+        print(f"offload: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status

@@ -1,0 +1,98 @@
+"""Every option, in one frozen dataclass."""
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, TypeVar
+
+from offload.directories import Directories, resolve_directories
+from offload.errors import ConfigError, UnknownOptionError
+from offload.sizes import parse_size
+
+BACKENDS = ("auto", "native")
+
+_Value = TypeVar("_Value")
+
+
+def _parse_switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _parse_backend(value: object) -> str:
+    name = str(value).strip().lower()
+    if name not in BACKENDS:
+        raise ValueError(f"expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+def _parse_rate(value: object) -> int:
+    rate = parse_size(value.strip().lower().removesuffix("/s") if isinstance(value, str) else value)
+    if rate == 0:
+        raise ValueError("a rate must be above zero; leave it out for no cap")
+    return rate
+
+
+def _option(default: _Value, parse: Callable[[object], _Value]) -> _Value:
+    return field(default=default, metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings of `to_ssd`, parsed and checked."""
+
+    directories: tuple[str, ...]
+    """Where scratch files go: one absolute path per drive."""
+
+    min_bytes: int = _option(256 << 10, parse_size)
+    """Smaller storages stay in memory."""
+
+    keep: int = _option(0, parse_size)
+    """Bytes of saved activations that may stay on each device. Transfers in flight come on top."""
+
+    disk: int | None = _option(None, parse_size)
+    """Cap on the scratch space of the whole process. What doesn't fit stays in memory."""
+
+    backend: str = _option("auto", _parse_backend)
+    """What carries the bytes."""
+
+    checksum: bool | None = _option(None, _parse_switch)
+    """Verify what comes back. `None` means wherever the bytes pass through the host."""
+
+    max_write_rate: int | None = _option(None, _parse_rate)
+    """Cap on the bytes that the whole process writes in a second."""
+
+    enabled: bool = _option(True, _parse_switch)
+    """`False` makes the block a no-op."""
+
+    @classmethod
+    def parse(cls, path: Directories, options: Mapping[str, object]) -> "Config":
+        """An option that is missing or `None` comes from `$OFFLOAD_<NAME>`, else from its default."""
+        for name in options:
+            if name not in OPTIONS:
+                raise UnknownOptionError(f"unknown option {name}={options[name]!r}: {_suggest(name)}")
+        values = {}
+        for name, parse in OPTIONS.items():
+            source, value = name, options.get(name)
+            if value is None:
+                source = f"OFFLOAD_{name.upper()}"
+                value = os.environ.get(source) or None
+            if value is not None:
+                try:
+                    values[name] = parse(value)
+                except ValueError as error:
+                    raise ConfigError(f"{source}={value!r}: {error}") from None
+        return cls(resolve_directories(path), **values)
+
+
+OPTIONS: Mapping[str, Callable[[object], Any]] = {
+    option.name: option.metadata["parse"] for option in fields(Config) if option.metadata
+}
+
+
+def _suggest(name: str) -> str:
+    close = difflib.get_close_matches(name, OPTIONS, n=1)
+    return f"did you mean {close[0]}?" if close else f"the options are {', '.join(OPTIONS)}"

@@ -1,0 +1,79 @@
+"""`to_ssd` and the context manager that it returns."""
+
+from typing import Self
+
+from torch.autograd.graph import saved_tensors_hooks
+
+from offload._torch import never_compiled
+from offload.config import Config
+from offload.directories import Directories
+from offload.engine import engine_for
+from offload.hooks import Hooks
+from offload.stats import Counters, Stats
+
+
+class Offloader:
+    """Offloads what autograd saves inside its `with` block. Get one from `to_ssd`.
+
+    It can be entered again, nested, and used from several threads. Copies start with fresh counters.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._counters = Counters()
+        self._hooks: Hooks | None = None
+        self._current_hooks()  # A directory that can't be used raises now, not in the middle of forward.
+
+    @never_compiled
+    def __enter__(self) -> Self:
+        if hooks := self._current_hooks():
+            saved_tensors_hooks(hooks.pack, hooks.unpack).__enter__()
+        return self
+
+    @never_compiled
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if hooks := self._hooks:
+            saved_tensors_hooks(hooks.pack, hooks.unpack).__exit__()
+            hooks.engine.release_finished()
+            if error_type is None:
+                hooks.engine.notices.give()
+
+    @never_compiled
+    def flush(self) -> None:
+        """Waits until every saved storage that may leave memory has left it, whatever `keep` says."""
+        if self._hooks:
+            self._hooks.engine.flush()
+
+    @property
+    def stats(self) -> Stats:
+        """A frozen snapshot of this object's counters."""
+        if self._hooks is None:
+            return self._counters.snapshot(backend="disabled")
+        self._hooks.engine.release_finished()
+        return self._counters.snapshot(self._hooks.engine.backend_name)
+
+    def __repr__(self) -> str:
+        return f"<Offloader to {', '.join(self._config.directories)}>"
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Config]]:
+        return type(self), (self._config,)
+
+    def _current_hooks(self) -> Hooks | None:
+        if self._config.enabled and (self._hooks is None or self._hooks.engine.inherited):
+            self._hooks = Hooks(engine_for(self._config), self._config.min_bytes, self._counters)
+        return self._hooks
+
+
+@never_compiled
+def to_ssd(path: Directories = None, **options: object) -> Offloader:
+    """Moves the activations saved inside a `with` block to disk, and back just ahead of backward.
+
+        with offload.to_ssd("/mnt/nvme"):
+            loss = model(batch)
+        loss.backward()
+
+    `path` is a directory, or a sequence with one per drive, created if missing. `None` means `$OFFLOAD_DIR`,
+    else a folder in the user's cache. docs/reference.md lists the options. Calls with equal settings share files,
+    threads and buffers, so a fresh call in every step is cheap.
+    """
+    return Offloader(Config.parse(path, options))

@@ -1,0 +1,243 @@
+"""What to push out and what to prefetch, for one device. Pure: no torch, no I/O, no clock.
+
+Time is counted in packs: every saved tensor gets the next number, its *order*. Backward visits the orders
+roughly downwards, and the one that it last unpacked is its *cursor*.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+
+# However large they are, so that a transfer can overlap the making of the next.
+_BLOCKS_IN_FLIGHT = 2
+
+# Most storages are let go within a few packs. The rest are asked in turn, so that a hook's cost stays flat.
+_FRESH_POLLED = 8
+_LINGERING_POLLED = 3
+
+
+class Entry:
+    """The policy's view of one block."""
+
+    __slots__ = ("nbytes", "order", "packs", "place", "visited")
+
+    def __init__(self, nbytes: int, order: int) -> None:
+        self.nbytes = nbytes
+        self.packs = [order]
+        self.order = order  # The pack that backward will ask for next.
+        self.visited = False  # By backward, since forward last saved it.
+        self.place: _Place | None = None
+
+
+class _Sorted:
+    """Entries by order, and their total size."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.nbytes = 0
+        self._orders: list[int] = []
+
+    def add(self, entry: Entry) -> None:
+        index = bisect_left(self._orders, entry.order)
+        self._orders.insert(index, entry.order)
+        self.entries.insert(index, entry)
+        self.nbytes += entry.nbytes
+
+    def remove(self, entry: Entry) -> None:
+        index = bisect_left(self._orders, entry.order)
+        del self._orders[index], self.entries[index]
+        self.nbytes -= entry.nbytes
+
+    def last_before(self, order: int) -> Entry | None:
+        index = bisect_left(self._orders, order)
+        return self.entries[index - 1] if index else None
+
+
+class _Line:
+    """Entries by arrival, and their total size."""
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[Entry, None] = OrderedDict()
+        self.nbytes = 0
+
+    def add(self, entry: Entry) -> None:
+        self.entries[entry] = None
+        self.nbytes += entry.nbytes
+
+    def remove(self, entry: Entry) -> None:
+        del self.entries[entry]
+        self.nbytes -= entry.nbytes
+
+    def first(self) -> Entry | None:
+        return next(iter(self.entries), None)
+
+
+_Place = _Sorted | _Line
+
+
+class Policy:
+    """The caller reports what happens, and carries out each yielded decision before it takes the next.
+
+    An entry yielded for pushing out counts as being written until `written`, `stuck` or `held` is called.
+    """
+
+    def __init__(self, keep: int, window: int) -> None:
+        self.keep = keep
+        self.window = window
+        self._fresh = _Line()  # Someone else may still hold the storage.
+        self._lingering = _Line()  # The same, for a while now.
+        self._idle = _Sorted()  # Ours alone, and waiting for backward.
+        self._visited = _Sorted()  # Ours alone; backward has been there, yet it lives on.
+        self._stuck = _Line()  # Ours alone, but its write failed.
+        self._away = _Sorted()  # On disk or on the way there.
+        self._writing = _Line()  # The part of `_away` that is still in memory.
+        self._ahead = _Sorted()  # Prefetched or on the way back.
+        self._peak_bytes = 0  # Of this step, resident or not.
+        self._expected_bytes = 0  # The last step's peak.
+        self._backward_began = False
+
+    @property
+    def resident_bytes(self) -> int:
+        """Bytes in memory that nothing else holds."""
+        return self._waiting_bytes() + self._writing.nbytes + self._stuck.nbytes
+
+    @property
+    def has_away(self) -> bool:
+        return bool(self._away.entries)
+
+    @property
+    def is_writing(self) -> bool:
+        return bool(self._writing.entries)
+
+    def oldest_write(self) -> Entry | None:
+        return self._writing.first()
+
+    def must_wait(self, just_started: int) -> bool:
+        """Whether a hook must wait for the oldest write to hold the bound. It never waits for its own."""
+        return (
+            len(self._writing.entries) > max(_BLOCKS_IN_FLIGHT, just_started)
+            and self._writing.nbytes + min(self._idle.nbytes, self.keep) > self.keep + self.window
+        )
+
+    # What happened
+
+    def held(self, entry: Entry) -> None:
+        self._move(entry, self._fresh)
+        if len(self._fresh.entries) > _FRESH_POLLED:
+            self._move(next(iter(self._fresh.entries)), self._lingering)
+
+    def packed_again(self, entry: Entry, order: int) -> None:
+        self.forget(entry)
+        entry.packs.append(order)
+        entry.order, entry.visited = order, False
+        self.held(entry)
+
+    def unpacked(self, entry: Entry, cursor: int) -> None:
+        self.forget(entry)
+        # Its next pack further down, or else its last, where another backward would meet it first.
+        entry.order = entry.packs[bisect_left(entry.packs, cursor) - 1]
+        entry.visited = self._backward_began = True
+        self.held(entry)
+
+    def written(self, entry: Entry) -> None:
+        self._move(entry, self._away)
+
+    def stuck(self, entry: Entry) -> None:
+        self._move(entry, self._stuck)
+
+    def forget(self, entry: Entry) -> None:
+        if entry.place is not None:
+            entry.place.remove(entry)
+            entry.place = None
+        if entry in self._writing.entries:
+            self._writing.remove(entry)
+
+    def poll(self, is_free: Callable[[Entry], bool], everything: bool = False) -> None:
+        """Asks which held storages have been let go."""
+        for entry in [entry for entry in self._fresh.entries if is_free(entry)]:
+            self._settle(entry)
+        misses = len(self._lingering.entries)
+        if not everything:
+            misses = min(misses, _LINGERING_POLLED)
+        for _ in range(len(self._lingering.entries)):
+            entry = next(iter(self._lingering.entries))
+            if is_free(entry):
+                self._settle(entry)
+                continue
+            self._lingering.entries.move_to_end(entry)
+            misses -= 1
+            if misses == 0:
+                break
+
+    # What to do
+
+    def push_out_for_new_block(self) -> Iterator[Entry]:
+        """Oldest first: what exceeds `keep`, and early on what the last step says will exceed it."""
+        if self._backward_began:
+            self._backward_began = False
+            self._expected_bytes, self._peak_bytes = self._peak_bytes, 0
+        while self._visited.entries:
+            self._move(self._visited.entries[-1], self._idle)
+        self._peak_bytes = max(self._peak_bytes, self._waiting_bytes() + self._away.nbytes)
+
+        while self._idle.entries and (
+            self._idle.nbytes > self.keep or self._away.nbytes < self._expected_bytes - self.keep
+        ):
+            yield self._push_out(self._idle.entries[0])
+        while len(self._ahead.entries) > 1 and self._waiting_bytes() > self.keep + self.window:
+            yield self._push_out(self._ahead.entries[0])
+
+    def push_out_behind(self, cursor: int) -> Iterator[Entry]:
+        """What backward has left alive or passed over, needed last first, once it outgrows the window."""
+        while self._ahead.entries and self._ahead.entries[-1].order > cursor:
+            self._move(self._ahead.entries[-1], self._visited)
+        visited = self._visited.entries
+        while (
+            len(visited) > _BLOCKS_IN_FLIGHT
+            and self._visited.nbytes > self.window
+            and self._waiting_bytes() > self.keep + self.window
+        ):
+            yield self._push_out(visited[-1] if visited[-1].order > cursor else visited[0])
+
+        # Prefetches for an older graph give way to the one whose backward is running.
+        wanted = self._away.last_before(cursor)
+        ahead = self._ahead.entries
+        while wanted and len(ahead) > 1 and ahead[0].order < wanted.order and not self._has_room_for(wanted):
+            yield self._push_out(ahead[0])
+
+    def push_out_everything(self) -> Iterator[Entry]:
+        places: list[_Place] = [self._stuck, self._idle, self._visited, self._ahead]
+        for entry in [entry for place in places for entry in place.entries]:
+            yield self._push_out(entry)
+
+    def prefetch(self, cursor: int) -> Iterator[Entry]:
+        """Newest first. The next block always comes; more fill the window and whatever `keep` has free."""
+        while entry := self._away.last_before(cursor):
+            ahead = self._ahead.entries
+            is_next = not ahead or ahead[-1].order < entry.order
+            if not (is_next or self._has_room_for(entry)):
+                return
+            self._move(entry, self._ahead)
+            yield entry
+
+    def _has_room_for(self, entry: Entry) -> bool:
+        return (
+            self._ahead.nbytes + entry.nbytes <= self.window
+            or self._waiting_bytes() + entry.nbytes <= self.keep + self.window
+        )
+
+    def _waiting_bytes(self) -> int:
+        return self._idle.nbytes + self._visited.nbytes + self._ahead.nbytes
+
+    def _settle(self, entry: Entry) -> None:
+        self._move(entry, self._visited if entry.visited else self._idle)
+
+    def _push_out(self, entry: Entry) -> Entry:
+        self._move(entry, self._away)
+        self._writing.add(entry)
+        return entry
+
+    def _move(self, entry: Entry, place: _Place) -> None:
+        self.forget(entry)
+        place.add(entry)
+        entry.place = place

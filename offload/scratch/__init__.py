@@ -1,0 +1,6 @@
+"""Scratch space: unlinked files, the extents inside them, and the choice among drives."""
+
+from offload.scratch.drive import Drive, Lease
+from offload.scratch.space import Scratch, Space
+
+__all__ = ["Drive", "Lease", "Scratch", "Space"]

@@ -1,0 +1,55 @@
+"""Sizes as people type and read them."""
+
+import math
+import numbers
+import re
+from decimal import Decimal
+
+_PREFIXES = "kmgtp"
+_SIZE = re.compile(
+    r"(?P<number>(\d+(_\d+)*(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?)\s*"
+    rf"((?P<prefix>[{_PREFIXES}])(?P<suffix>ib?|b)?|b|bytes?)?"
+)
+
+
+def parse_size(value: object) -> int:
+    """Bytes in a number or in text such as `8GiB`, `8 gb`, `1.5G` or `8e9`.
+
+    GB is decimal. GiB is binary, and so is a bare G, as in `du` and Slurm. Raises ValueError with the reason.
+    """
+    if isinstance(value, str):
+        return _parse_text(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise ValueError("expected a number of bytes, or a size such as '8GiB'")
+    if value < 0:
+        raise ValueError("a size can't be negative")
+    return _whole_bytes(value if isinstance(value, int) else Decimal(float(value)))
+
+
+def format_size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(nbytes) < 1024:
+            return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
+
+
+def _parse_text(text: str) -> int:
+    text = text.strip().lower()
+    if "," in text:
+        raise ValueError("a comma is ambiguous; write 1.5GB or 1500MB")
+    if text.startswith("-"):
+        raise ValueError("a size can't be negative")
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        raise ValueError("expected a size such as '8GiB', '8 gb', '1.5G' or '8e9'")
+    power = _PREFIXES.index(match["prefix"]) + 1 if match["prefix"] else 0
+    base = 1000 if match["suffix"] == "b" else 1024
+    return _whole_bytes(Decimal(match["number"]) * base**power)
+
+
+def _whole_bytes(amount: int | Decimal) -> int:
+    # Someone who writes 0.5 or 1.5 means a share or gigabytes, not bytes.
+    if amount < 1024 and amount != int(amount):
+        raise ValueError("that is not a whole number of bytes; add a unit, as in '1.5GiB'")
+    return int(amount)
