@@ -1,0 +1,47 @@
+"""Arguments that the commands and the benchmark scripts share."""
+
+import argparse
+
+import torch
+
+from offload.sizes import parse_size
+
+DIRECTORY_HELP = "a folder on the SSD (default: $OFFLOAD_DIR, else one in the user's cache)"
+
+
+def add_directories(parser: argparse.ArgumentParser) -> None:
+    """`--dir`, which may be repeated, as `directories`."""
+    text = f"{DIRECTORY_HELP}; repeat it for more drives"
+    parser.add_argument("--dir", dest="directories", action="append", metavar="DIR", help=text)
+
+
+def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
+    text = f"how often to measure, after warming up (default: {default})"
+    parser.add_argument("--rounds", type=positive_count, default=default, metavar="N", help=text)
+
+
+def positive_count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number above zero")
+    return int(text)
+
+
+def positive_size(text: str) -> int:
+    try:
+        nbytes = parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+    if nbytes == 0:
+        raise argparse.ArgumentTypeError(f"{text!r}: expected a size above zero")
+    return nbytes
+
+
+def available_device(text: str) -> torch.device:
+    kind, colon, index = text.partition(":")
+    if text == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or (colon and not index.isdecimal()):
+        raise argparse.ArgumentTypeError(f"{text!r}: expected cpu, cuda or cuda:N")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise argparse.ArgumentTypeError(f"{text!r}: torch sees {torch.cuda.device_count()} GPUs here")
+    return torch.device("cuda", int(index or 0))
