@@ -10,7 +10,7 @@ from offload.directories import Directories, resolve_directories
 from offload.errors import ConfigError, UnknownOptionError
 from offload.sizes import parse_size
 
-BACKENDS = ("auto", "native")
+BACKENDS = ("auto", "native", "kvikio", "dali")
 
 _Value = TypeVar("_Value")
 

@@ -9,6 +9,7 @@ from collections import deque
 import torch
 
 from offload._torch import self_check
+from offload.backends import check_backend
 from offload.block import Block, State
 from offload.config import Config
 from offload.errors import Notices, OffloadError
@@ -23,6 +24,7 @@ _ENGINES_KEPT = 4
 class Engine:
     def __init__(self, config: Config) -> None:
         self_check()
+        self._planned_backend = check_backend(config)
         self.notices = Notices()
         self.inherited = False
         """In a forked child, where its threads and files don't exist."""
@@ -34,7 +36,7 @@ class Engine:
     def backend_name(self) -> str:
         """A GPU's backend, once there is one, says more than the CPU's."""
         lanes = sorted(self._lanes.items(), key=lambda item: item[0].type == "cpu")
-        return lanes[0][1].backend.name if lanes else "native"
+        return lanes[0][1].backend.name if lanes else self._planned_backend
 
     def save(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> Block:
         block = Block.of(storage)

@@ -131,7 +131,10 @@ class Lane:
     def _demand(
         self, block: Block, order: int, counters: Counters
     ) -> tuple[torch.UntypedStorage | Transfer, int]:
-        self.policy.unpacked(self._entry_of(block), order)
+        entry = self._entry_of(block)
+        if not entry.visited and self.policy.is_held(entry):
+            self._is_free(entry)  # If it was let go since the last poll, it no longer counts as in use.
+        self.policy.unpacked(entry, order)
         found = self._storage_or_read(block)
         return found, self._advance(order, counters)
 

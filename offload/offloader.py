@@ -22,7 +22,9 @@ class Offloader:
         self._config = config
         self._counters = Counters()
         self._hooks: Hooks | None = None
-        self._current_hooks()  # A directory that can't be used raises now, not in the middle of forward.
+        # A directory or backend that can't be used raises now, not in the middle of forward.
+        if hooks := self._current_hooks():
+            hooks.engine.notices.give()
 
     @never_compiled
     def __enter__(self) -> Self:

@@ -109,6 +109,9 @@ class Policy:
     def is_writing(self) -> bool:
         return bool(self._writing.entries)
 
+    def is_held(self, entry: Entry) -> bool:
+        return entry.place is self._fresh or entry.place is self._lingering
+
     def oldest_write(self) -> Entry | None:
         return self._writing.first()
 

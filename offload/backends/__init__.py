@@ -8,10 +8,17 @@ from offload.backends.host import HostBackend
 from offload.backends.protocol import Backend, Transfer
 from offload.backends.staged import StagedBackend
 from offload.config import Config
-from offload.errors import Notices
+from offload.errors import Notices, OffloadError
 from offload.scratch import Scratch
 
-__all__ = ["Backend", "Transfer", "open_backend"]
+__all__ = ["Backend", "Transfer", "check_backend", "open_backend"]
+
+
+def check_backend(config: Config) -> str:
+    """Raises if the backend that was asked for by name can't run. Returns its name until a device is known."""
+    if config.backend not in ("auto", "native"):
+        raise OffloadError(f"backend={config.backend!r} is not available")
+    return "native"
 
 
 def open_backend(config: Config, device: torch.device, scratch: Scratch, notices: Notices) -> Backend[Any]:

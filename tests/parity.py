@@ -1,0 +1,66 @@
+"""Comparing a run through offload with the same run through plain PyTorch."""
+
+import contextlib
+
+import torch
+
+import offload
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+def bits(tensor):
+    """Unlike values, bytes tell -0.0 from 0.0 and make NaN equal to itself."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)
+
+
+def assert_same_bits(actual, expected):
+    assert len(actual) == len(expected) > 0
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        assert (got.dtype, got.shape, got.device) == (wanted.dtype, wanted.shape, wanted.device), index
+        assert torch.equal(bits(got), bits(wanted)), f"tensor {index} differs"
+
+
+def gradients(forward, leaves, ssd=None, flush=True):
+    """The loss of `forward()` and the leaves' gradients, from a fixed seed."""
+    for leaf in leaves:
+        leaf.grad = None
+    torch.manual_seed(1)
+    with ssd or contextlib.nullcontext():
+        loss = forward()
+    if ssd and flush:
+        ssd.flush()
+    loss.backward()
+    return [loss.detach(), *(leaf.grad for leaf in leaves)]
+
+
+def assert_parity(forward, leaves, path, flush=True, **options):
+    """Offloading gives the same bits, and bytes went both ways. Returns the stats.
+
+    The offloaded run goes first, so that memory left over from the other can't hide a missing copy.
+    """
+    leaves = list(leaves)
+    ssd = offload.to_ssd(path, **{"min_bytes": 0, **options})
+    offloaded = gradients(forward, leaves, ssd, flush)
+    assert_same_bits(offloaded, gradients(forward, leaves))
+    assert ssd.stats.bytes_written > 0
+    assert ssd.stats.bytes_read > 0
+    return ssd.stats
+
+
+def leaf(nbytes, device="cpu"):
+    """Fresh random float32 numbers that require a gradient."""
+    values = torch.randn(nbytes // 4, device="cpu", generator=_fresh)
+    return values.to(device).requires_grad_()
+
+
+def chain(x, length):
+    """A loss that saves `length` storages of the size of `x`, one after the other, and nothing else."""
+    hidden = x + 1
+    for _ in range(length):
+        hidden = hidden.sin()
+    return hidden.sum()
+
+
+_fresh = torch.Generator().manual_seed(0)
