@@ -1,0 +1,1 @@
+"""The instruments behind `offload demo`, `offload bench` and the scripts in `benchmarks/`. Not public API."""

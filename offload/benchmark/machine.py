@@ -1,0 +1,36 @@
+"""The machine that a benchmark runs on."""
+
+import os
+import platform
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from offload.errors import OffloadError
+from offload.scratch import Scratch
+from offload.sizes import format_size
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{next(names, platform.machine())} ({len(os.sched_getaffinity(0))} cores)"
+
+
+def require_space(directories: Sequence[str], nbytes: int) -> None:
+    """Creates the directories. Raises unless each of them can be written, and has room for `nbytes`."""
+    Scratch(directories)
+    for directory in directories:
+        usage = shutil.disk_usage(directory)
+        if usage.total and usage.free < nbytes:  # Some network file systems report no size at all.
+            raise OffloadError(
+                f"{directory} has {format_size(usage.free)} free, and this run needs {format_size(nbytes)}"
+            )

@@ -1,0 +1,110 @@
+"""One variant's training loop, which measures each of its steps."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from offload.benchmark import probes
+from offload.benchmark.variants import VARIANTS, Moved, moved_by
+from offload.benchmark.workloads import Workload
+from offload.config import Config
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all variants of a comparison have in common."""
+
+    workload: Workload
+    config: Config
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    threads: int | None = None
+    learning_rate: float | None = None
+    """For AdamW. With `None` there is no optimizer, and a step is forward and backward alone."""
+    preallocate_gradients: bool = False
+    """Makes gradients part of the memory that is in use before training, instead of its growth."""
+
+    @property
+    def warm_up_steps(self) -> int:
+        # A GPU changes kernels after its first step: see `is_reproducible`.
+        return 2 if self.device.type == "cuda" else 1
+
+    def is_reproducible(self, step: int) -> bool:
+        """A GPU's reproducible kernels are slower, so it uses them only where results must be compared."""
+        return self.device.type == "cpu" or step == 0 or self.learning_rate is not None
+
+
+@dataclass(frozen=True)
+class Step:
+    loss: float
+    gradients: str | None
+    """A digest, if the step was reproducible."""
+    seconds: float
+    peak_bytes: int
+    growth_bytes: int
+    """How far the peak is above the memory that was in use before the first step."""
+    moved: Moved
+    disk: probes.DiskTraffic
+
+
+class Trainer:
+    """Each call is one step. It sets process-wide state, so it belongs in a `Worker`."""
+
+    def __init__(self, setup: Setup, variant: str) -> None:
+        self._setup = setup
+        self._variant = VARIANTS[variant]
+        self._steps_done = 0
+        if setup.threads is not None:
+            torch.set_num_threads(setup.threads)
+        torch.manual_seed(0)
+        self._task = setup.workload.build(self._variant.checkpointed)
+        model = self._task.model.to(setup.device, setup.dtype).train()
+        self._optimizer = None
+        if setup.learning_rate is not None:
+            self._optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)
+        if setup.preallocate_gradients:
+            for parameter in model.parameters():
+                parameter.grad = torch.zeros_like(parameter)
+        # The first checkpoint imports much of torch, which is no part of what a step needs.
+        checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
+        probes.reset_peak_memory(setup.device)
+        self._memory_before = probes.memory_in_use(setup.device)
+
+    def __call__(self) -> Step:
+        device, model = self._setup.device, self._task.model
+        reproducible = self._setup.is_reproducible(self._steps_done)
+        if device.type == "cuda":
+            torch.use_deterministic_algorithms(reproducible)
+            probes.reset_peak_memory(device)
+        torch.manual_seed(self._steps_done)
+        self._steps_done += 1
+        batch = [self._to_device(tensor) for tensor in self._task.draw_batch()]
+        model.zero_grad(set_to_none=not self._setup.preallocate_gradients)
+        disk_before = probes.disk_traffic()
+
+        probes.synchronize(device)
+        began = time.perf_counter()
+        saver = self._variant.saver(self._setup.config, model)
+        with saver:
+            loss = self._task.loss(*batch)
+        torch.autograd.backward(loss)
+        if self._optimizer is not None:
+            self._optimizer.step()
+        probes.synchronize(device)
+        seconds = time.perf_counter() - began
+
+        peak, disk = probes.peak_memory(device), probes.disk_traffic()
+        return Step(
+            loss=loss.item(),
+            gradients=probes.gradient_digest(model) if reproducible else None,
+            seconds=seconds,
+            peak_bytes=peak,
+            growth_bytes=peak - self._memory_before,
+            moved=moved_by(saver),
+            disk=probes.DiskTraffic(disk.written - disk_before.written, disk.read - disk_before.read),
+        )
+
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self._setup.device, self._setup.dtype if tensor.is_floating_point() else None)

@@ -1,0 +1,112 @@
+"""Training variants side by side: each in its own process, one step at a time."""
+
+import contextlib
+import functools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from offload.benchmark.rounds import Estimate, take_turns
+from offload.benchmark.trainer import Setup, Step, Trainer
+from offload.benchmark.worker import OutOfMemory, Worker
+
+# Reproducible matrix products on a GPU need a fixed workspace.
+_ENVIRONMENT = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+
+@dataclass
+class Run:
+    """What one variant did."""
+
+    variant: str
+    warm_up_steps: int
+    steps: list[Step] = field(default_factory=list)
+    failure: OutOfMemory | None = None
+    """Running out of memory is a result, and the other variants carry on."""
+
+    @property
+    def timed_steps(self) -> list[Step]:
+        return self.steps[self.warm_up_steps :]
+
+    @property
+    def seconds(self) -> list[float]:
+        return [step.seconds for step in self.timed_steps]
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(step.peak_bytes for step in self.timed_steps)
+
+    @property
+    def growth_bytes(self) -> int:
+        return max(step.growth_bytes for step in self.timed_steps)
+
+    @property
+    def bytes_written_per_step(self) -> int:
+        return statistics.median_low(step.moved.bytes_written for step in self.timed_steps)
+
+    @property
+    def bytes_read_per_step(self) -> int:
+        return statistics.median_low(step.moved.bytes_read for step in self.timed_steps)
+
+    @property
+    def stall_seconds_per_step(self) -> float | None:
+        stalls = [stall for step in self.timed_steps if (stall := step.moved.stall_seconds) is not None]
+        return statistics.median(stalls) if stalls else None
+
+    def time_over(self, baseline: "Run") -> Estimate:
+        return Estimate.of_ratios(self.seconds, baseline.seconds)
+
+    def has_gradients_of(self, baseline: "Run") -> bool:
+        return [step.gradients for step in self.steps] == [step.gradients for step in baseline.steps]
+
+
+def count_steps(setup: Setup, variants: Sequence[str], rounds: int) -> int:
+    return len(variants) * (setup.warm_up_steps + rounds)
+
+
+def compare(
+    setup: Setup,
+    variants: Sequence[str],
+    rounds: int,
+    advance: Callable[[str], None],
+    environment: Mapping[str, str] | None = None,
+) -> list[Run]:
+    """`advance` is told of each of the `count_steps`. `environment` adds to that of the processes."""
+    runs = [Run(variant, setup.warm_up_steps) for variant in variants]
+    with contextlib.ExitStack() as stack:
+        workers: dict[str, Worker[Step]] = {}
+        for variant in variants:
+            build = functools.partial(Trainer, setup, variant)
+            workers[variant] = stack.enter_context(
+                Worker(variant, build, _ENVIRONMENT | dict(environment or {}))
+            )
+        for worker in workers.values():
+            worker.wait_until_built()
+        for run in take_turns(runs, setup.warm_up_steps + rounds):
+            advance(f"{run.variant}: {_step(run, workers[run.variant])}")
+    return runs
+
+
+def compare_all(
+    setup: Setup,
+    variants: Sequence[str],
+    rounds: int,
+    advance: Callable[[str], None],
+    environment: Mapping[str, str] | None = None,
+) -> list[Run]:
+    """`compare`, for a caller that needs every variant to finish."""
+    runs = compare(setup, variants, rounds, advance, environment)
+    for run in runs:
+        if run.failure is not None:
+            raise run.failure
+    return runs
+
+
+def _step(run: Run, worker: Worker[Step]) -> str:
+    if run.failure is None:
+        try:
+            run.steps.append(worker())
+        except OutOfMemory as error:
+            run.failure = error
+            worker.close()
+    return "out of memory" if run.failure else f"step {len(run.steps)}, loss {run.steps[-1].loss:.4f}"

@@ -1,0 +1,113 @@
+"""The ways of keeping activations that are compared."""
+
+import contextlib
+import os
+import resource
+import tempfile
+from collections.abc import Callable
+from typing import IO, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+
+from offload.config import Config
+from offload.offloader import Offloader
+
+Saver = contextlib.AbstractContextManager[object]
+"""Entered around one forward pass."""
+
+
+class TorchSave(saved_tensors_hooks):
+    """The usual do-it-yourself offloader: `torch.save` at pack, `torch.load` at unpack.
+
+    It spares weights and small tensors as `to_ssd` does, and like it leaves nothing in the page cache, where
+    activations would take RAM that no process is charged for.
+    """
+
+    def __init__(self, config: Config, model: nn.Module) -> None:
+        super().__init__(self._pack, self._unpack)
+        self._config = config
+        self._weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+        self.bytes_written = self.bytes_read = 0
+        # Each tensor is an open file with no name, so that a kill leaves nothing behind.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    def _pack(self, tensor: Tensor) -> Tensor | IO[bytes]:
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() in self._weights or storage.nbytes() < self._config.min_bytes:
+            return tensor.detach()
+        file = tempfile.TemporaryFile(dir=self._config.directories[0])  # noqa: SIM115
+        torch.save(tensor.detach(), file)
+        file.flush()
+        os.fdatasync(file.fileno())
+        _drop_pages(file)
+        self.bytes_written += storage.nbytes()
+        return file
+
+    def _unpack(self, saved: Tensor | IO[bytes]) -> Tensor:
+        if isinstance(saved, Tensor):
+            return saved
+        saved.seek(0)
+        tensor: Tensor = torch.load(saved)
+        _drop_pages(saved)
+        self.bytes_read += tensor.untyped_storage().nbytes()
+        return tensor
+
+
+def _drop_pages(file: IO[bytes]) -> None:
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _in_memory(config: Config, model: nn.Module) -> Saver:
+    return contextlib.nullcontext()
+
+
+def _on_cpu(config: Config, model: nn.Module) -> Saver:
+    return save_on_cpu(pin_memory=True)
+
+
+def _to_ssd(config: Config, model: nn.Module) -> Saver:
+    return Offloader(config)
+
+
+class Variant(NamedTuple):
+    saver: Callable[[Config, nn.Module], Saver]
+    checkpointed: bool = False
+
+    @property
+    def needs_gpu(self) -> bool:
+        return self.saver is _on_cpu
+
+    @property
+    def uses_disk(self) -> bool:
+        return self.saver in (TorchSave, _to_ssd)
+
+
+VARIANTS = {
+    "plain": Variant(_in_memory),
+    "checkpoint": Variant(_in_memory, checkpointed=True),
+    "torch-save": Variant(TorchSave),
+    "save-on-cpu": Variant(_on_cpu),
+    "checkpoint+save-on-cpu": Variant(_on_cpu, checkpointed=True),
+    "offload": Variant(_to_ssd),
+    "checkpoint+offload": Variant(_to_ssd, checkpointed=True),
+}
+
+
+class Moved(NamedTuple):
+    """`None` where a variant keeps no such count."""
+
+    bytes_written: int = 0
+    bytes_read: int = 0
+    stall_seconds: float | None = None
+
+
+def moved_by(saver: Saver) -> Moved:
+    if isinstance(saver, Offloader):
+        stats = saver.stats
+        return Moved(stats.bytes_written, stats.bytes_read, stats.stall_seconds)
+    if isinstance(saver, TorchSave):
+        return Moved(saver.bytes_written, saver.bytes_read)
+    return Moved()

@@ -1,0 +1,171 @@
+"""What gets trained: a model, its data and its loss, described so that another process can build them."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from offload.benchmark.models import CLASSES, HEAD_WIDTH, Cnn, Layers, Transformer
+from offload.errors import ConfigError, OffloadError
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    draw_batch: Callable[[], tuple[Tensor, ...]]
+    """Draws from torch's global generator, on the CPU."""
+    loss: Callable[..., Tensor]
+
+
+class Workload(Protocol):
+    def build(self, checkpointed: bool) -> Task: ...
+
+
+@dataclass(frozen=True)
+class BuiltInTransformer:
+    """Learns the Python language reference, which comes with every Python, byte by byte."""
+
+    batch: int = 16
+    length: int = 256
+    layers: int = 16
+    width: int = 128
+
+    def __post_init__(self) -> None:
+        if self.width % HEAD_WIDTH:
+            raise ConfigError(f"width={self.width}: the transformer needs a multiple of {HEAD_WIDTH}")
+
+    def build(self, checkpointed: bool) -> Task:
+        model = Transformer(self.layers, self.width, self.length)
+        model.layers.checkpointed = checkpointed
+        text = torch.frombuffer(bytearray("\n".join(topics.values()), "utf-8"), dtype=torch.uint8)
+
+        def draw_batch() -> tuple[Tensor, Tensor]:
+            positions = torch.randint(len(text), (self.batch, 1)) + torch.arange(self.length + 1)
+            passages = text[positions % len(text)]
+            return passages[:, :-1].long(), passages[:, 1:].long()
+
+        def loss(tokens: Tensor, next_tokens: Tensor) -> Tensor:
+            return cross_entropy(model(tokens).flatten(0, 1), next_tokens.flatten())
+
+        return Task(model, draw_batch, loss)
+
+
+@dataclass(frozen=True)
+class BuiltInCnn:
+    """Classifies random images whose sides are `length` pixels."""
+
+    batch: int = 64
+    length: int = 64
+    layers: int = 16
+    width: int = 32
+
+    def __post_init__(self) -> None:
+        if self.length < 4:
+            raise ConfigError(f"length={self.length}: the CNN needs images of at least 4 pixels a side")
+
+    def build(self, checkpointed: bool) -> Task:
+        model = Cnn(self.layers, self.width)
+        model.layers.checkpointed = checkpointed
+        return _classification(model, self.batch, self.length)
+
+
+@dataclass(frozen=True)
+class ResNet50:
+    """torchvision's, on random images."""
+
+    batch: int = 16
+    length: int = 224
+
+    def build(self, checkpointed: bool) -> Task:
+        model = _require("torchvision.models").resnet50()
+        for name in ("layer1", "layer2", "layer3", "layer4"):
+            stage = Layers(*getattr(model, name))
+            stage.checkpointed = checkpointed
+            setattr(model, name, stage)
+        return _classification(model, self.batch, self.length)
+
+
+@dataclass(frozen=True)
+class Llama:
+    """transformers' `LlamaModel`, with random weights and no head, on random tokens."""
+
+    batch: int = 4
+    length: int = 512
+    layers: int = 16
+    width: int = 384
+    intermediate: int = 1024
+    heads: int = 6
+
+    def build(self, checkpointed: bool) -> Task:
+        transformers = _require("transformers")
+        config = transformers.LlamaConfig(
+            hidden_size=self.width,
+            intermediate_size=self.intermediate,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            max_position_embeddings=self.length,
+            use_cache=False,
+        )
+        model = transformers.LlamaModel(config)
+        if checkpointed:
+            _checkpoint_hugging_face(model)
+        return Task(
+            model,
+            lambda: (torch.randint(config.vocab_size, (self.batch, self.length)),),
+            # The mean square would be constant after the last norm, and its gradients mere rounding noise.
+            lambda tokens: model(tokens).last_hidden_state.abs().mean(),
+        )
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A causal language model from the Hugging Face Hub or a folder, on random tokens."""
+
+    name: str
+    batch: int = 1
+    length: int = 512
+
+    def build(self, checkpointed: bool) -> Task:
+        transformers = _require("transformers")
+        transformers.logging.disable_progress_bar()
+        try:
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.name)
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise ConfigError(f"model={self.name!r}: can't load a causal language model: {cause}") from error
+        config = model.config.get_text_config()
+        config.use_cache = False
+        longest = getattr(config, "max_position_embeddings", self.length)
+        if self.length > longest:
+            raise ConfigError(f"length={self.length}: {self.name} takes at most {longest} tokens")
+        if checkpointed:
+            _checkpoint_hugging_face(model)
+        return Task(
+            model,
+            lambda: (torch.randint(config.vocab_size, (self.batch, self.length)),),
+            lambda tokens: model(tokens, labels=tokens).loss,
+        )
+
+
+def _classification(model: nn.Module, batch: int, side: int) -> Task:
+    return Task(
+        model,
+        lambda: (torch.randn(batch, 3, side, side), torch.randint(CLASSES, (batch,))),
+        lambda images, labels: cross_entropy(model(images), labels),
+    )
+
+
+def _checkpoint_hugging_face(model: Any) -> None:
+    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+
+
+def _require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise OffloadError(f"this model needs {package} ({error}): pip install {package}") from error

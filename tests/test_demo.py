@@ -1,0 +1,78 @@
+"""`offload demo`, on a smaller model."""
+
+import dataclasses
+import re
+
+import pytest
+import torch
+
+from offload.benchmark.workloads import BuiltInTransformer
+from offload.cli import demo, main
+from offload.sizes import parse_size
+
+
+@pytest.fixture(scope="module")
+def small_demo():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(demo, "_WORKLOAD", BuiltInTransformer(batch=64, length=64, layers=20, width=64))
+        patch.setattr(demo, "_ROUNDS", 1)
+        patch.setattr(demo, "best_device", lambda: torch.device("cpu"))
+        patch.setenv("OMP_NUM_THREADS", "1")
+        # The first run is real. Later ones replay it, so that a test can spoil the result cheaply.
+        runs, compare_all = [], demo.compare_all
+
+        def compare_once(*arguments):
+            if not runs:
+                runs.extend(compare_all(*arguments))
+            return runs
+
+        patch.setattr(demo, "compare_all", compare_once)
+        yield runs
+
+
+def row(output, label):
+    return re.split(r"\s{2,}", re.search(rf"{label}\s+(.*)", output)[1].strip())
+
+
+def test_demo_saves_memory_with_identical_losses(small_demo, tmp_path, capsys):
+    directory = tmp_path / "[red] drive"
+    assert main(["demo", str(directory)]) == 0
+
+    output, progress = capsys.readouterr()
+    plain, offloaded = map(parse_size, row(output, "Peak memory for training"))
+    assert offloaded < 0.7 * plain
+    assert parse_size(row(output, "Written per step")[1]) > 0.5 * plain
+    first, last = row(output, "Loss at step 1"), row(output, "Loss at step 2")
+    assert first[0] == first[1]
+    assert last[0] == last[1]
+    assert float(last[0]) < float(first[0])
+    assert str(directory) in output
+    assert "4/4" in progress
+    assert "\x1b" not in output + progress
+    assert list(directory.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda step: {"loss": step.loss + 1e-7}, "losses differ at step 2"),
+        (lambda step: {"gradients": "other"}, "gradients differ at step 2"),
+        (lambda step: {"moved": step.moved._replace(bytes_written=0)}, "nothing was offloaded"),
+    ],
+)
+def test_demo_fails_on_a_wrong_result(small_demo, tmp_path, capsys, monkeypatch, spoil, message):
+    assert main(["demo", str(tmp_path)]) == 0
+    first, last = small_demo[1].steps
+    monkeypatch.setattr(small_demo[1], "steps", [first, dataclasses.replace(last, **spoil(last))])
+    capsys.readouterr()
+
+    assert main(["demo", str(tmp_path)]) == 1
+    output, errors = capsys.readouterr()
+    assert message in errors
+    assert "identical" not in output
+
+
+def test_demo_refuses_a_file_as_its_directory(tmp_path, capsys):
+    (tmp_path / "file").touch()
+    assert main(["demo", str(tmp_path / "file")]) == 1
+    assert "found a file" in capsys.readouterr().err
