@@ -1,0 +1,59 @@
+"""The examples, at small sizes."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from offload.sizes import parse_size
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    # The examples set these for their whole process.
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    # Tensors this small could be wanted back before they reach the disk, so wait for each forward's writes.
+    monkeypatch.setattr("offload.devices.Device.window", 1)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, "--dir", str(tmp_path), *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    yield run
+    torch.use_deterministic_algorithms(False)
+
+
+def assert_offloaded_with_identical_losses(output, steps):
+    losses = re.findall(r"loss (\S+)", output)
+    assert len(set(losses)) == steps
+    assert losses[:steps] == losses[steps:]
+    assert parse_size(re.search(r"written\s+(.*)", output)[1]) > 0
+
+
+def test_cifar_cnn(run_example):
+    output = run_example("cifar_cnn.py", "--batch", 64, "--steps", 2, "--backend", "native")
+    assert_offloaded_with_identical_losses(output, steps=2)
+
+
+def test_finetuning_a_model_in_a_folder(run_example, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    vocabulary = {word: index for index, word in enumerate(["?", "the", "a", "is", "of", "in", "to"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=64, intermediate_size=256, num_hidden_layers=3, num_attention_heads=2
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+
+    output = run_example("finetune_smollm2.py", "--model", tmp_path / "model", "--steps", 2)
+    assert_offloaded_with_identical_losses(output, steps=2)
