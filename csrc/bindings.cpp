@@ -88,8 +88,9 @@ void raise_os_error(std::exception_ptr error) {
 void bind_queue(py::module_& module) {
   py::class_<Queue>(module, "IoQueue")
       .def(py::init([](int descriptor, const py::bytes& directory) {
-        return std::make_unique<Queue>(std::make_shared<IoQueue>(descriptor, directory));
+        return std::make_unique<Queue>(std::make_shared<IoQueue>(File(descriptor, directory)));
       }))
+      .def(py::init([] { return std::make_unique<Queue>(std::make_shared<IoQueue>()); }))
       .def(
           "allocate",
           [](Queue& queue, uint64_t offset, uint64_t length) { queue->file().allocate(offset, length); },
@@ -150,31 +151,38 @@ void bind_host(py::module_& module) {
   module.def("heap_hoards_freed_memory", &heap::hoards_freed_memory);
 }
 
+// Pinning can take seconds.
+template <class T, class... Args>
+std::unique_ptr<Owned<T>> make_without_gil(Args... args) {
+  py::gil_scoped_release unlocked;
+  return std::make_unique<Owned<T>>(std::make_shared<T>(args...));
+}
+
+template <Direction direction>
+std::unique_ptr<Handle> staged(Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress address,
+                               const std::vector<cuda::Stream>& after, py::object holding,
+                               Owned<PinnedMemory>* ram) {
+  auto transfer = make_staged_transfer(stage.get(), std::move(layout), direction, address, after,
+                                       ram ? (*ram)->data() : nullptr);
+  return std::make_unique<Handle>(std::move(transfer), std::move(holding));
+}
+
 void bind_stage(py::module_& module) {
-  using Streams = std::vector<cuda::Stream>;
+  using Ram = Owned<PinnedMemory>;
+  py::class_<Ram>(module, "PinnedMemory")
+      .def_property_readonly("address", [](Ram& ram) { return reinterpret_cast<uintptr_t>(ram->data()); })
+      .def_property_readonly("pinning_error", [](Ram& ram) { return ram->pinning_error(); });
+
+  using namespace py::literals;
   py::class_<Owned<Stage>>(module, "Stage")
-      .def(py::init([](int device_index, size_t slots, cuda::Stream download, cuda::Stream upload) {
-        std::shared_ptr<Stage> stage;
-        {
-          py::gil_scoped_release unlocked;
-          stage = std::make_shared<Stage>(device_index, slots, download, upload);
-        }
-        return std::make_unique<Owned<Stage>>(std::move(stage));
-      }))
+      .def(py::init(&make_without_gil<Stage, int, size_t, cuda::Stream, cuda::Stream>))
       .def_property_readonly("pinning_error", [](Owned<Stage>& stage) { return stage->pool.pinning_error(); })
-      .def("write",
-           [](Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress source, const Streams& after,
-              py::object holding) {
-             auto write =
-                 make_staged_transfer(stage.get(), std::move(layout), Direction::kWrite, source, after);
-             return std::make_unique<Handle>(std::move(write), std::move(holding));
-           })
-      .def("read", [](Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress destination,
-                      const Streams& after, py::object holding) {
-        auto read =
-            make_staged_transfer(stage.get(), std::move(layout), Direction::kRead, destination, after);
-        return std::make_unique<Handle>(std::move(read), std::move(holding));
-      });
+      .def("pin", [](Owned<Stage>& stage,
+                     size_t size) { return make_without_gil<PinnedMemory>(size, stage->context); })
+      .def("write", staged<Direction::kWrite>, "layout"_a, "source"_a, "after"_a, "holding"_a,
+           "ram"_a = nullptr)
+      .def("read", staged<Direction::kRead>, "layout"_a, "destination"_a, "after"_a, "holding"_a,
+           "ram"_a = nullptr);
 }
 
 template <uint32_t (*crc)(const std::byte*, size_t)>
@@ -193,6 +201,10 @@ PYBIND11_MODULE(_native, module) {
   module.attr("WORKERS_PER_DRIVE") = IoQueue::kWorkers;
   module.def("crc32c", checksum_of<crc32c>);
   module.def("crc32c_portable", checksum_of<crc32c_portable>);
+  module.def(
+      "checksum_at",
+      [](uintptr_t address, size_t length) { return crc32c(reinterpret_cast<std::byte*>(address), length); },
+      WithoutGil());
   module.def("has_hardware_crc32c", has_hardware_crc32c);
   bind_queue(module);
   bind_host(module);

@@ -11,6 +11,7 @@ namespace offload {
 // Whole reads and writes on a descriptor that the caller keeps open. Neither leaves page cache behind.
 class File {
  public:
+  File() = default;
   File(int descriptor, std::string directory);
 
   // Consumes `parts`.
@@ -25,8 +26,8 @@ class File {
  private:
   bool can_continue_after(size_t count) const;
 
-  int descriptor_;
-  bool direct_;
+  int descriptor_ = -1;
+  bool direct_ = false;
   std::string directory_;
 };
 

@@ -7,7 +7,7 @@
 
 namespace offload {
 
-IoQueue::IoQueue(int descriptor, std::string directory) : file_(descriptor, std::move(directory)) {
+IoQueue::IoQueue(File file) : file_(std::move(file)) {
   try {
     for (int i = 0; i < kWorkers; ++i) workers_.emplace_back(&IoQueue::work, this);
   } catch (...) {

@@ -26,7 +26,8 @@ class IoQueue {
     double max_rate;
   };
 
-  IoQueue(int descriptor, std::string directory);
+  // Transfers to and from RAM need the threads, but no file.
+  explicit IoQueue(File file = {});
   ~IoQueue();
 
   void push(Task task, Transfer::Direction direction);

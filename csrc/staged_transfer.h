@@ -23,8 +23,10 @@ struct Stage {
 
 // Moves device memory through the stage's slots. It touches that memory only after all the work that is now
 // queued on the streams in `after`, and is done only when its copies are: no stream need wait for it.
+// With `ram`, the layout's extents are offsets into that pinned memory, and the disk has no part.
 std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout,
                                                Transfer::Direction direction, cuda::DeviceAddress address,
-                                               const std::vector<cuda::Stream>& after);
+                                               const std::vector<cuda::Stream>& after,
+                                               std::byte* ram = nullptr);
 
 }  // namespace offload

@@ -6,8 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda_driver.h"
-#include "mapping.h"
+#include "pinned_memory.h"
 
 namespace offload {
 
@@ -28,18 +27,12 @@ class StagingPool {
     std::byte* data_;
   };
 
-  // Pins the slots through `context`, if there is one. Unpinned slots work too, more slowly.
   StagingPool(size_t slots, std::shared_ptr<const cuda::Context> context);
-  ~StagingPool();
 
-  // Why the driver refused to pin, or empty.
-  const std::string& pinning_error() const { return pinning_error_; }
+  const std::string& pinning_error() const { return memory_.pinning_error(); }
 
  private:
-  Mapping memory_;
-  std::shared_ptr<const cuda::Context> pinned_by_;
-  std::string pinning_error_;
-
+  PinnedMemory memory_;
   std::mutex mutex_;
   std::condition_variable slot_freed_;
   std::vector<std::byte*> free_;

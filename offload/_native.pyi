@@ -1,6 +1,7 @@
 """The C++ extension. Failures are OSError, with errno and, for disk errors, the directory as filename."""
 
 from collections.abc import Sequence
+from typing import overload
 
 PAGE: int
 CHUNK_BYTES: int
@@ -8,13 +9,21 @@ WORKERS_PER_DRIVE: int
 
 def crc32c(data: bytes, /) -> int: ...
 def crc32c_portable(data: bytes, /) -> int: ...
+def checksum_at(address: int, nbytes: int, /) -> int:
+    """CRC32C of host memory, without the GIL."""
+
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...
 
 class IoQueue:
     """The threads that serve one file. The caller keeps the descriptor open."""
 
+    @overload
     def __init__(self, descriptor: int, directory: bytes, /) -> None: ...
+    @overload
+    def __init__(self) -> None:
+        """For transfers to and from RAM."""
+
     def allocate(self, offset: int, length: int, /) -> None: ...
     def write_speed(self) -> float:
         """Recent bytes a second, or 0 before the first write."""
@@ -61,17 +70,35 @@ def write_host(layout: Layout, source: int, holding: object, discard: bool, /) -
 def read_host(layout: Layout, image: int, holding: object, /) -> Transfer:
     """Fills `layout.image_bytes` at the page-aligned address `image`."""
 
+class PinnedMemory:
+    address: int
+    pinning_error: str
+
 class Stage:
     """Staging slots and side streams for one GPU.
 
-    Its transfers touch device memory only after the work now queued on the streams in `after`.
+    Its transfers touch device memory only after the work now queued on the streams in `after`. With `ram`,
+    the layout's extents are offsets into that memory instead of a file.
     """
 
     pinning_error: str
     def __init__(
         self, device_index: int, slots: int, download_stream: int, upload_stream: int, /
     ) -> None: ...
-    def write(self, layout: Layout, source: int, after: Sequence[int], holding: object, /) -> Transfer: ...
+    def pin(self, size: int, /) -> PinnedMemory: ...
+    def write(
+        self,
+        layout: Layout,
+        source: int,
+        after: Sequence[int],
+        holding: object,
+        ram: PinnedMemory | None = None,
+    ) -> Transfer: ...
     def read(
-        self, layout: Layout, destination: int, after: Sequence[int], holding: object, /
+        self,
+        layout: Layout,
+        destination: int,
+        after: Sequence[int],
+        holding: object,
+        ram: PinnedMemory | None = None,
     ) -> Transfer: ...
