@@ -9,6 +9,8 @@ from collections import deque
 from offload._native import IoQueue
 from offload.scratch.extents import Extent, FreeExtents
 from offload.scratch.file import open_scratch_file
+from offload.scratch.folder import FileLease, Folder, sweep
+from offload.scratch.speed import SpeedMeter
 
 _GROWTH_BYTES = 64 << 20
 
@@ -35,6 +37,9 @@ class Drive:
         self.file = open_scratch_file(directory)
         weakref.finalize(self, self.file.close).atexit = False
         self.queue = IoQueue(self.file.fileno(), os.fsencode(directory))
+        sweep(directory)
+        self.folder = Folder(directory)
+        self.meter = SpeedMeter()
         self.size = 0
         self.failed_at = float("-inf")
         self._free = FreeExtents()
@@ -51,12 +56,23 @@ class Drive:
         self._leased[weakref.ref(lease, self._expired.append)] = extents
         return lease
 
+    def lease_files(self, nbytes: int, may_grow_by: int | None, file_bytes: int) -> FileLease:
+        """Like `lease`, but for files of their own, of at most `file_bytes` each."""
+        self._require_cap_allows(nbytes, may_grow_by)
+        self._require_room(nbytes)
+        return self.folder.lease(nbytes, file_bytes)
+
+    def write_speed(self) -> float:
+        """Recent bytes a second, or 0 before the first write."""
+        return max(self.queue.write_speed(), self.meter.bytes_per_second())
+
     def room(self) -> float:
         """Bytes that could still be leased."""
         self._reclaim()
         return self._free.total() + self._room_to_grow()
 
     def shrink_if_unused(self) -> None:
+        self.folder.tidy()
         self._reclaim()
         if self.size and not self._leased:
             self._free, self.size = FreeExtents(), 0
@@ -68,16 +84,14 @@ class Drive:
                 self._free.add(extent)
 
     def _grow(self, needed: int, limit: int | None) -> None:
-        if limit is not None and needed > limit:
-            raise OSError(errno.EDQUOT, "the `disk` cap is reached", self.directory)
+        self._require_cap_allows(needed, limit)
         if limit is None and needed < _GROWTH_BYTES:
             with contextlib.suppress(OSError):
                 return self._extend(_GROWTH_BYTES)
         self._extend(needed)
 
     def _extend(self, nbytes: int) -> None:
-        if nbytes > self._room_to_grow():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.directory)
+        self._require_room(nbytes)
         try:
             self.queue.allocate(self.size, nbytes)
         except OSError:
@@ -85,6 +99,14 @@ class Drive:
             raise
         self.size += nbytes
         self._free.add((self.size - nbytes, nbytes))
+
+    def _require_cap_allows(self, nbytes: int, limit: int | None) -> None:
+        if limit is not None and nbytes > limit:
+            raise OSError(errno.EDQUOT, "the `disk` cap is reached", self.directory)
+
+    def _require_room(self, nbytes: int) -> None:
+        if nbytes > self._room_to_grow():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.directory)
 
     def _room_to_grow(self) -> float:
         usage = os.fstatvfs(self.file.fileno())

@@ -1,16 +1,23 @@
 """Finding room for a storage on one drive or several."""
 
+import contextlib
 import os
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
-from offload._native import PAGE
 from offload.scratch.drive import Drive, Lease
+from offload.scratch.file import whole_pages
+from offload.scratch.folder import FileLease
 
 Space = list[Lease]
 """Room for one storage: its bytes run through the leases' extents in order."""
+
+_Lease = TypeVar("_Lease")
+_Take = Callable[[Drive, int, int | None], _Lease]
 
 # Smaller pieces cost more in system calls than a second drive gains.
 _STRIPE_BYTES = 256 << 10
@@ -37,34 +44,47 @@ class Scratch:
 
     def reserve(self, nbytes: int) -> Space:
         """At least `nbytes`, in whole pages. Raises OSError, naming a directory, if there is no room."""
-        nbytes = -(-nbytes // PAGE) * PAGE
-        with _lock:
-            try:
-                return self._spread(nbytes)
-            except OSError:
-                # Files that are left over from other settings may be what takes the room.
-                for drive in list(_drives.values()):
-                    drive.shrink_if_unused()
-            return self._spread(nbytes)
+        return self._reserve(nbytes, Drive.lease)
+
+    def reserve_files(self, nbytes: int, file_bytes: int) -> list[FileLease]:
+        """Like `reserve`, but in named files of at most `file_bytes` each."""
+        return self._reserve(nbytes, partial(Drive.lease_files, file_bytes=file_bytes))
 
     def report_failure(self, directory: str | None) -> None:
         for drive in self.drives:
             if drive.directory == directory:
                 drive.failed_at = time.monotonic()
 
-    def _spread(self, nbytes: int) -> Space:
-        if len(self.drives) == 1:
-            return [self._lease(self.drives[0], nbytes)]
-        rested = time.monotonic() - _REST_SECONDS
-        drives = [drive for drive in self.drives if drive.failed_at < rested] or list(self.drives)
-        while True:
-            try:
-                return [self._lease(drive, part) for drive, part in self._split(nbytes, drives).items()]
-            except OSError as error:
-                others = [drive for drive in drives if drive.directory != error.filename]
-                if len(others) in (0, len(drives)):
-                    raise
-                drives = others
+    def _reserve(self, nbytes: int, take: _Take[_Lease]) -> list[_Lease]:
+        nbytes = whole_pages(nbytes)
+        with _lock:
+            rested = time.monotonic() - _REST_SECONDS
+            healthy = [drive for drive in self.drives if drive.failed_at < rested]
+            with contextlib.suppress(OSError):
+                return self._spread(nbytes, healthy or self.drives, take)
+            # Files that are left over from other settings may be what takes the room.
+            for drive in list(_drives.values()):
+                drive.shrink_if_unused()
+            return self._spread(nbytes, self.drives, take)
+
+    def _spread(self, nbytes: int, drives: list[Drive], take: _Take[_Lease]) -> list[_Lease]:
+        """A drive that refuses its part is offered half as much from then on, until none is left to ask."""
+        leases = []
+        offers = dict.fromkeys(drives, nbytes)
+        while len(offers) > 1 and nbytes:
+            for drive, share in self._split(nbytes, list(offers)).items():
+                part = min(share, offers[drive])
+                try:
+                    leases.append(take(drive, part, self._cap_left()))
+                    nbytes -= part
+                except OSError:
+                    offers[drive] = whole_pages(part // 2)
+                    if part <= _STRIPE_BYTES and len(offers) > 1:
+                        del offers[drive]
+        if nbytes:
+            (last,) = offers
+            leases.append(take(last, nbytes, self._cap_left()))
+        return leases
 
     def _split(self, nbytes: int, drives: list[Drive]) -> dict[Drive, int]:
         """Each drive is owed its share of every storage, and is paid in stripes, largest debt first."""
@@ -81,14 +101,14 @@ class Scratch:
                 break
         return parts
 
-    def _lease(self, drive: Drive, nbytes: int) -> Lease:
+    def _cap_left(self) -> int | None:
         if self._cap is None:
-            return drive.lease(nbytes, None)
-        return drive.lease(nbytes, self._cap - sum(other.size for other in _drives.values()))
+            return None
+        return self._cap - sum(drive.size + drive.folder.size() for drive in _drives.values())
 
 
 def _shares(drives: list[Drive]) -> list[float]:
-    speeds = [drive.queue.write_speed() for drive in drives]
+    speeds = [drive.write_speed() for drive in drives]
     fastest = max(speeds) or 1.0
     weights = [
         (speed or fastest) * min(1.0, (drive.room() + 1) / _AMPLE_BYTES)
