@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -23,6 +24,14 @@ def describe_device(device: torch.device) -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return f"{next(names, platform.machine())} ({len(os.sched_getaffinity(0))} cores)"
+
+
+def describe_machine(devices: Sequence[torch.device]) -> dict[str, object]:
+    return {
+        "offload": version("offload"),
+        "torch": str(torch.__version__),
+        "devices": {str(device): describe_device(device) for device in devices},
+    }
 
 
 def require_space(directories: Sequence[str], nbytes: int) -> None:

@@ -17,7 +17,7 @@ def take_turns(contestants: Sequence[_Contestant], rounds: int) -> Iterator[_Con
 
 
 class Estimate(NamedTuple):
-    """A median and its 95% confidence interval. Up to 8 samples, that interval is their whole range."""
+    """A median and its 95% confidence interval. With fewer than 9 samples, their whole range."""
 
     median: float
     low: float
@@ -37,6 +37,17 @@ class Estimate(NamedTuple):
     def format(self, spec: str = ".2f", unit: float = 1) -> str:
         median, low, high = (format(value / unit, spec) for value in self)
         return f"{median} [{low}, {high}]"
+
+
+def caption(rounds: int) -> str:
+    # Even the whole range of a few samples holds their median less often than that.
+    spread = f"{_CONFIDENCE:.0%} interval" if 2 / 2**rounds <= 1 - _CONFIDENCE else "range"
+    return f"medians of {rounds} round{'s' * (rounds > 1)} [{spread}]"
+
+
+def summarize(samples: Sequence[float]) -> dict[str, object]:
+    """For a JSON report."""
+    return {**Estimate.of(samples)._asdict(), "samples": list(samples)}
 
 
 def _samples_outside(count: int) -> int:

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from offload.benchmark import probes
 from offload.benchmark.variants import VARIANTS, Moved, moved_by
-from offload.benchmark.workloads import Workload
+from offload.benchmark.workloads import Task, Workload
 from offload.config import Config
 
 
@@ -35,6 +35,26 @@ class Setup:
         """A GPU's reproducible kernels are slower, so it uses them only where results must be compared."""
         return self.device.type == "cpu" or step == 0 or self.learning_rate is not None
 
+    def build(self, checkpointed: bool) -> Task:
+        """The same weights every time. It sets process-wide state, so it belongs in a `Worker`."""
+        if self.threads is not None:
+            torch.set_num_threads(self.threads)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        torch.manual_seed(0)
+        with self.device:
+            task = self.workload.build(checkpointed)
+        task.model.to(self.device, self.dtype).train()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # The float32 weights' memory is of more use to the other variants.
+        return task
+
+    def draw_batch(self, task: Task) -> list[torch.Tensor]:
+        return [
+            part.to(self.device, self.dtype if part.is_floating_point() else None)
+            for part in task.draw_batch()
+        ]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -50,17 +70,14 @@ class Step:
 
 
 class Trainer:
-    """Each call is one step. It sets process-wide state, so it belongs in a `Worker`."""
+    """Each call is one step."""
 
     def __init__(self, setup: Setup, variant: str) -> None:
         self._setup = setup
         self._variant = VARIANTS[variant]
         self._steps_done = 0
-        if setup.threads is not None:
-            torch.set_num_threads(setup.threads)
-        torch.manual_seed(0)
-        self._task = setup.workload.build(self._variant.checkpointed)
-        model = self._task.model.to(setup.device, setup.dtype).train()
+        self._task = setup.build(self._variant.checkpointed)
+        model = self._task.model
         self._optimizer = None
         if setup.learning_rate is not None:
             self._optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)
@@ -69,7 +86,6 @@ class Trainer:
                 parameter.grad = torch.zeros_like(parameter)
         # The first checkpoint imports much of torch, which is no part of what a step needs.
         checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
-        probes.reset_peak_memory(setup.device)
         self._memory_before = probes.memory_in_use(setup.device)
 
     def __call__(self) -> Step:
@@ -77,11 +93,11 @@ class Trainer:
         reproducible = self._setup.is_reproducible(self._steps_done)
         if device.type == "cuda":
             torch.use_deterministic_algorithms(reproducible)
-            probes.reset_peak_memory(device)
         torch.manual_seed(self._steps_done)
         self._steps_done += 1
-        batch = [self._to_device(tensor) for tensor in self._task.draw_batch()]
+        batch = self._setup.draw_batch(self._task)
         model.zero_grad(set_to_none=not self._setup.preallocate_gradients)
+        probes.reset_peak_memory(device)
         disk_before = probes.disk_traffic()
 
         probes.synchronize(device)
@@ -105,6 +121,3 @@ class Trainer:
             moved=moved_by(saver),
             disk=probes.DiskTraffic(disk.written - disk_before.written, disk.read - disk_before.read),
         )
-
-    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self._setup.device, self._setup.dtype if tensor.is_floating_point() else None)

@@ -19,14 +19,19 @@ class Run:
     """What one variant did."""
 
     variant: str
-    warm_up_steps: int
+    setup: Setup
     steps: list[Step] = field(default_factory=list)
     failure: OutOfMemory | None = None
     """Running out of memory is a result, and the other variants carry on."""
 
     @property
     def timed_steps(self) -> list[Step]:
-        return self.steps[self.warm_up_steps :]
+        return self.steps[self.setup.warm_up_steps :]
+
+    @property
+    def _steps_for_memory(self) -> list[Step]:
+        # A GPU warms up on other kernels, with other workspaces. On the CPU a peak is a peak.
+        return self.timed_steps if self.setup.device.type == "cuda" else self.steps
 
     @property
     def seconds(self) -> list[float]:
@@ -34,11 +39,11 @@ class Run:
 
     @property
     def peak_bytes(self) -> int:
-        return max(step.peak_bytes for step in self.timed_steps)
+        return max(step.peak_bytes for step in self._steps_for_memory)
 
     @property
     def growth_bytes(self) -> int:
-        return max(step.growth_bytes for step in self.timed_steps)
+        return max(step.growth_bytes for step in self._steps_for_memory)
 
     @property
     def bytes_written_per_step(self) -> int:
@@ -72,7 +77,7 @@ def compare(
     environment: Mapping[str, str] | None = None,
 ) -> list[Run]:
     """`advance` is told of each of the `count_steps`. `environment` adds to that of the processes."""
-    runs = [Run(variant, setup.warm_up_steps) for variant in variants]
+    runs = [Run(variant, setup) for variant in variants]
     with contextlib.ExitStack() as stack:
         workers: dict[str, Worker[Step]] = {}
         for variant in variants:

@@ -81,6 +81,10 @@ class Variant(NamedTuple):
         return self.saver is _on_cpu
 
     @property
+    def is_ours(self) -> bool:
+        return self.saver is _to_ssd
+
+    @property
     def uses_disk(self) -> bool:
         return self.saver in (TorchSave, _to_ssd)
 

@@ -160,7 +160,9 @@ def _classification(model: nn.Module, batch: int, side: int) -> Task:
 
 
 def _checkpoint_hugging_face(model: Any) -> None:
-    model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    # Later versions of transformers renamed it. In all, the default is the non-reentrant kind.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable()
 
 
 def _require(module: str) -> Any:

@@ -10,6 +10,7 @@ from offload.errors import OffloadError
 
 _COMMANDS = {
     "demo": "train a small transformer with and without offloading",
+    "bench": "measure the drives, or training against its alternatives",
 }
 
 _INTERRUPTED = 130

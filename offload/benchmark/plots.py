@@ -1,0 +1,93 @@
+"""The pictures of `offload bench`. matplotlib is optional, so it is imported only when one is asked for."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from offload.benchmark.rounds import Estimate, caption
+from offload.benchmark.throughput import Measurement
+from offload.benchmark.training import Run
+from offload.errors import ConfigError, OffloadError
+from offload.sizes import format_size
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MARKERS = "osD^vPX"
+
+
+def check_plot(path: Path) -> None:
+    """Raises now whatever would lose the picture after a long run."""
+    formats = _figure().canvas.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise ConfigError(f"--plot {path}: expected a name that ends in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise ConfigError(f"--plot {path}: there is no folder {path.parent}")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ConfigError(f"--plot {path}: can't write a file there")
+
+
+def plot_training(runs: Sequence[Run], title: str, path: Path) -> None:
+    figure = _figure(8, 4.5)
+    axes = figure.subplots()
+    for index, run in enumerate(runs):
+        time, memory = Estimate.of(run.seconds), run.growth_bytes / 2**20
+        marker = _MARKERS[index % len(_MARKERS)]
+        axes.errorbar(time.median, memory, xerr=_bars([time]), fmt=marker, ms=8, capsize=3, label=run.variant)
+    axes.set(xlabel=f"Step time (s): {caption(len(runs[0].seconds))}", ylabel="Growth in peak memory (MiB)")
+    axes.update_datalim([(0, 0)])
+    axes.autoscale()
+    axes.set(xlim=(0, None), ylim=(0, None))
+    _finish(figure, axes, title, path)
+
+
+def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path) -> None:
+    figure = _figure(12, 7)
+    (write_rate, read_rate), (write_latency, read_latency) = figure.subplots(2, 2, sharex=True, sharey="row")
+    for index, route in enumerate(dict.fromkeys(measurement.route for measurement in measurements)):
+        line = sorted((each for each in measurements if each.route == route), key=lambda each: each.size)
+        # Routes come in pairs, with checksums and without.
+        style = f"C{index // 2 % 10}o{'-' if route.checksum else '--'}"
+        for axes, unit, samples in (
+            (write_rate, 1e9, [each.write_rates for each in line]),
+            (read_rate, 1e9, [each.read_rates for each in line]),
+            (write_latency, 1e-3, [each.write_latencies for each in line]),
+            (read_latency, 1e-3, [each.read_latencies for each in line]),
+        ):
+            points = [Estimate.of(sample / unit for sample in point) for point in samples]
+            sizes, medians = [each.size for each in line], [point.median for point in points]
+            axes.errorbar(sizes, medians, _bars(points), fmt=style, ms=4, capsize=3, label=str(route))
+    write_rate.set(title="Write", ylabel="Throughput (GB/s)", ylim=(0, None))
+    read_rate.set(title="Read")
+    write_latency.set(ylabel="Latency of one tensor (ms)", yscale="log")
+    sizes = sorted({measurement.size for measurement in measurements})
+    for axes in write_latency, read_latency:
+        axes.set(xlabel="Tensor size", xscale="log")
+        axes.set_xticks(sizes, [format_size(size) for size in sizes])
+        axes.set_xticks([], minor=True)
+    _finish(figure, write_rate, title, path)
+
+
+def _figure(width: float = 1, height: float = 1) -> "Figure":
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise OffloadError(f"--plot needs matplotlib ({error}): pip install matplotlib") from error
+    return Figure(figsize=(width, height), dpi=120, layout="constrained")
+
+
+def _bars(estimates: Iterable[Estimate]) -> list[tuple[float, ...]]:
+    return list(zip(*((median - low, high - median) for median, low, high in estimates), strict=True))
+
+
+def _finish(figure: "Figure", labelled: "Axes", title: str, path: Path) -> None:
+    for axes in figure.axes:
+        axes.grid(alpha=0.3)
+    figure.suptitle(title, fontsize="medium", parse_math=False)
+    figure.legend(*labelled.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise OffloadError(f"--plot {path}: {error.strerror}") from error

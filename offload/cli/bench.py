@@ -1,0 +1,30 @@
+"""Measures what offloading costs and saves on this machine."""
+
+import argparse
+from pathlib import Path
+
+from offload.benchmark.plots import check_plot
+from offload.cli import bench_io, bench_train
+
+_BENCHMARKS = {
+    "io": (bench_io, "throughput and latency of the drives"),
+    "train": (bench_train, "memory and step time, against other ways to save memory"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
+    for name, (module, summary) in _BENCHMARKS.items():
+        subparser = benchmarks.add_parser(name, help=summary, description=module.__doc__)
+        subparser.set_defaults(benchmark=module.run)
+        module.configure(subparser)
+        subparser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+        subparser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf too")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.plot is not None:
+        arguments.plot = arguments.plot.expanduser()
+        check_plot(arguments.plot)
+    status: int = arguments.benchmark(arguments)
+    return status

@@ -1,0 +1,124 @@
+"""Write and read throughput and latency, by tensor size, backend, device and number of drives."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+
+from offload.benchmark.machine import best_device, describe_machine, require_space
+from offload.benchmark.plots import plot_throughput
+from offload.benchmark.rounds import Estimate, caption, summarize
+from offload.benchmark.throughput import (
+    Measurement,
+    Route,
+    count_turns,
+    measure,
+    open_routes,
+    tensors_per_round,
+)
+from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_size
+from offload.cli.output import print_json, print_table, progress, say
+from offload.config import BACKENDS
+from offload.directories import resolve_directories
+from offload.errors import OffloadError
+from offload.sizes import format_size
+
+_SCHEMA = 1
+_SIZES = (256 << 10, 4 << 20, 32 << 20, 256 << 20)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("directories", nargs="*", metavar="DIR", help=f"{DIRECTORY_HELP}; one for each drive")
+    parser.add_argument(
+        "--size",
+        action="append",
+        type=positive_size,
+        help=f"a tensor size; may be repeated (default: {', '.join(map(format_size, _SIZES))})",
+    )
+    parser.add_argument(
+        "--backend", action="append", choices=BACKENDS, help="may be repeated (default: all that can run)"
+    )
+    parser.add_argument(
+        "--device",
+        action="append",
+        type=available_device,
+        help="cpu, cuda or cuda:N; may be repeated (default: the CPU and the first GPU)",
+    )
+    add_rounds(parser, default=9)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    directories = resolve_directories(arguments.directories or None)
+    sizes = list(dict.fromkeys(arguments.size or _SIZES))
+    devices = list(dict.fromkeys(arguments.device or [torch.device("cpu"), best_device()]))
+    require_space(directories, max(size * tensors_per_round(size) for size in sizes))
+    routes, unavailable = _find_routes(directories, arguments.backend, devices)
+
+    with progress("Writing and reading", count_turns(routes, sizes, arguments.rounds)) as advance:
+        measurements = [each for size in sizes for each in measure(routes, size, arguments.rounds, advance)]
+
+    title = f"{', '.join(directories)}: {caption(arguments.rounds)}"
+    if arguments.json:
+        settings = {"directories": directories, "rounds": arguments.rounds}
+        results = {"results": [_as_json(each) for each in measurements], "unavailable": unavailable}
+        print_json(_SCHEMA, {"machine": describe_machine(devices), "settings": settings, **results})
+    else:
+        say(f"{title}\n")
+        _print_tables(routes, measurements)
+        for missing in unavailable:
+            say("Not run: {backend} on {device}: {reason}".format_map(missing))
+    if arguments.plot:
+        plot_throughput(measurements, title, arguments.plot)
+    return 0
+
+
+def _find_routes(
+    directories: Sequence[str], named: Sequence[str] | None, devices: Sequence[torch.device]
+) -> tuple[list[Route], list[dict[str, str]]]:
+    """Also what can't run, and why. A backend that was named must run on one of the devices at least."""
+    routes: list[Route] = []
+    unavailable: list[dict[str, str]] = []
+    for backend in dict.fromkeys(named or (name for name in BACKENDS if name != "auto")):
+        reasons = {}
+        for device in devices:
+            try:
+                routes += open_routes(directories, backend, device)
+            except OffloadError as error:
+                reasons[str(device)] = str(error)
+        if len(reasons) == len(devices) and (named or backend == "native"):
+            raise OffloadError("; ".join(dict.fromkeys(reasons.values())))
+        unavailable += [{"backend": backend, "device": name, "reason": why} for name, why in reasons.items()]
+    return routes, unavailable
+
+
+def _print_tables(routes: Sequence[Route], measurements: Sequence[Measurement]) -> None:
+    headers = ["Size", "Write GB/s", "Read GB/s", "Write latency ms", "Read latency ms"]
+    for route in routes:
+        say(str(route), style="bold")
+        print_table(headers, [_as_row(each) for each in measurements if each.route == route])
+
+
+def _as_row(measurement: Measurement) -> list[str]:
+    return [
+        format_size(measurement.size),
+        Estimate.of(measurement.write_rates).format(unit=1e9),
+        Estimate.of(measurement.read_rates).format(unit=1e9),
+        Estimate.of(measurement.write_latencies).format(unit=1e-3),
+        Estimate.of(measurement.read_latencies).format(unit=1e-3),
+    ]
+
+
+def _as_json(measurement: Measurement) -> dict[str, object]:
+    route = measurement.route
+    return {
+        "backend": route.carrier.name,
+        "device": str(route.device),
+        "drives": route.drives,
+        "checksum": route.checksum,
+        "tensor_bytes": measurement.size,
+        "tensors_per_round": tensors_per_round(measurement.size),
+        "write_bytes_per_second": summarize(measurement.write_rates),
+        "read_bytes_per_second": summarize(measurement.read_rates),
+        "write_latency_seconds": summarize(measurement.write_latencies),
+        "read_latency_seconds": summarize(measurement.read_latencies),
+    }
