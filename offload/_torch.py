@@ -1,5 +1,6 @@
 """Every private torch API that the package uses, and a check that they behave as it expects."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -79,6 +80,39 @@ def is_recomputing() -> bool:
     if not _C._autograd._get_current_graph_task_keep_graph():
         return True
     return "Checkpoint" in type(_C._current_autograd_node()).__name__
+
+
+def current_backward() -> int:
+    """A number for the backward pass that this thread works for, or -1."""
+    backward: int = _C._current_graph_task_id()
+    return backward
+
+
+def current_node() -> object:
+    """The autograd node whose backward is running."""
+    return _C._current_autograd_node()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when the current backward pass ends, unless it ends with an exception."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_transform() -> bool:
+    """Whether a `torch.func` transform would wrap the tensors made here."""
+    active: bool = _C._are_functorch_transforms_active()
+    return active
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C._DisableFuncTorch()
+    return guard
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
+    if _C._autograd._profiler_enabled():
+        return torch.profiler.record_function(name)
+    return contextlib.nullcontext()
 
 
 def current_stream_handle(device_index: int) -> int:

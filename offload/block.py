@@ -7,8 +7,10 @@ from typing import Any
 from torch import UntypedStorage
 
 from offload._torch import holds_alone
-from offload.backends import Backend, Transfer
-from offload.stats import Counters, Reason
+from offload.backends import Transfer
+from offload.counters import Counters, Tally
+from offload.route import Route
+from offload.stats import Reason
 
 # The link from a storage to its block is an attribute of the storage itself. That makes one table for the
 # whole process, in which an address that is reused can't be mistaken for its previous owner.
@@ -30,8 +32,16 @@ class Block:
     """
 
     __slots__ = (
-        *("__weakref__", "_kept_as", "_read_back", "_record"),
-        *("counters", "nbytes", "owner", "state", "storage", "streams", "transfer"),
+        "__weakref__",
+        "_read_back",
+        "_record",
+        "nbytes",
+        "owner",
+        "state",
+        "storage",
+        "streams",
+        "tally",
+        "transfer",
     )
 
     def __init__(self, storage: UntypedStorage, stream: int, counters: Counters, owner: Any) -> None:
@@ -42,13 +52,10 @@ class Block:
         self.streams = [
             stream
         ]  # Those that have used the storage. For one read back, the first allocated it.
-        self.counters = counters
+        self.tally = Tally(counters, self.nbytes)
         self.owner = owner
         self._record: object = None
         self._read_back = False
-        self._kept_as: Reason | None = Reason.IN_USE
-        counters.bytes_kept[Reason.IN_USE] += self.nbytes
-        setattr(storage, _LINK, weakref.ref(self))
 
     @staticmethod
     def of(storage: UntypedStorage) -> "Block | None":
@@ -56,14 +63,9 @@ class Block:
         block: Block | None = link and link()
         return block if block is not None and block.storage is storage else None
 
-    def count_as_kept(self, reason: Reason | None) -> None:
-        """Moves its bytes to another reason. `None` takes them off for good: the block has been written."""
-        if self._kept_as is None:
-            return
-        self.counters.bytes_kept[self._kept_as] -= self.nbytes
-        self._kept_as = reason
-        if reason is not None:
-            self.counters.bytes_kept[reason] += self.nbytes
+    def link(self) -> None:
+        """Lets `Block.of` find this block."""
+        setattr(self.storage, _LINK, weakref.ref(self))
 
     def used_on(self, stream: int) -> bool:
         """Notes the stream. Returns whether the allocator must be told, having allocated on another."""
@@ -84,16 +86,17 @@ class Block:
         shared = self.storage.device.type == "cpu" and self.storage.is_shared()
         from_torch = self._read_back or self.storage.resizable()
         if shared or not from_torch or self.storage.nbytes() != self.nbytes:
-            self.count_as_kept(Reason.FOREIGN)
+            self.tally.kept(Reason.FOREIGN)
             return False
         return True
 
-    def start_write(self, backend: Backend[Any], stream: int, max_rate: float) -> None:
+    def start_write(self, route: Route, stream: int) -> None:
         assert self.storage is not None
         self.used_on(stream)
-        transfer, record = backend.write(self.storage, self.streams)
+        transfer, record = route.write(self.tally, self.storage, self.streams)
         self.state, self.transfer, self._record = State.WRITING, transfer, record
-        transfer.start(max_rate)
+        transfer.start(route.max_rate)
+        self.tally.kept(Reason.NEEDED_SOON)  # Unless the write gets to finish.
 
     def finish_write(self) -> None:
         """Lets the memory go. If the write failed, keeps it and raises OSError."""
@@ -103,24 +106,28 @@ class Block:
         except OSError:
             self.state, self.transfer, self._record = State.HELD, None, None
             raise
+        self.tally.written(self.transfer)
         self.state, self.transfer, self.storage = State.STORED, None, None
-        self.counters.bytes_written += self.nbytes
-        self.count_as_kept(None)
 
     def recall_write(self) -> None:
         """Ends a write at once: the block is then held, or stored if the write had just succeeded."""
         assert self.transfer is not None
         if self.transfer.cancel():
             self.state, self._record = State.HELD, None
-            self.count_as_kept(Reason.NEEDED_SOON)
         else:
             self.finish_write()
 
-    def start_read(self, backend: Backend[Any], stream: int) -> None:
-        transfer, storage = backend.read(self._record, [stream])
+    def bring_back(self, route: Route, stream: int) -> bool:
+        """Has the bytes in memory or on their way there. Returns whether that took a new read."""
+        if self.state is State.WRITING:
+            self.recall_write()
+        if self.state is not State.STORED:
+            return False
+        transfer, storage = route.read(self._record, [stream])
         self.streams, self._read_back = [stream], True
         self.state, self.transfer, self.storage = State.READING, transfer, storage
         transfer.start(0)
+        return True
 
     def finish_read(self) -> None:
         """Gives up the copy on disk, as backward may change the bytes. Raises OSError on a failed read."""
@@ -130,11 +137,18 @@ class Block:
         except OSError:
             self.abandon_read()
             raise
-        setattr(self.storage, _LINK, weakref.ref(self))
+        self.link()
+        self.tally.read(self.transfer)
         self.state, self.transfer, self._record = State.HELD, None, None
-        self.counters.bytes_read += self.nbytes
-        self.counters.reads += 1
 
     def abandon_read(self) -> None:
         """Nobody has seen the bytes, so the copy on disk still holds."""
         self.state, self.transfer, self.storage = State.STORED, None, None
+
+    def stop_transfer(self) -> None:
+        """Leaves the block held or stored."""
+        if self.state is State.WRITING:
+            self.recall_write()
+        if self.state is State.READING:
+            self.abandon_read()
+        self.transfer = None

@@ -2,11 +2,11 @@
 
 import difflib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from offload.directories import Directories, resolve_directories
+from offload.directories import Directories, resolve_directories, resolve_path
 from offload.errors import ConfigError, UnknownOptionError
 from offload.sizes import parse_size
 
@@ -27,6 +27,17 @@ def _parse_backend(value: object) -> str:
     if name not in BACKENDS:
         raise ValueError(f"expected one of {', '.join(BACKENDS)}")
     return name
+
+
+def _parse_keep(value: object) -> int | Literal["auto"]:
+    return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value)
+
+
+def _parse_file(value: object) -> str:
+    path = resolve_path(value)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("expected the name of a file")
+    return path
 
 
 def _parse_rate(value: object) -> int:
@@ -50,8 +61,14 @@ class Config:
     min_bytes: int = _option(256 << 10, parse_size)
     """Smaller storages stay in memory."""
 
-    keep: int = _option(0, parse_size)
-    """Bytes of saved activations that may stay on each device. Transfers in flight come on top."""
+    keep: int | Literal["auto"] = _option(0, _parse_keep)
+    """Bytes of saved activations that may stay on each device. Transfers in flight come on top.
+
+    `"auto"` keeps what the device's free memory allows.
+    """
+
+    host: int = _option(0, parse_size)
+    """Pinned RAM for each GPU. It takes the newest of what leaves the GPU, and the disk takes the rest."""
 
     disk: int | None = _option(None, parse_size)
     """Cap on the scratch space of the whole process. What doesn't fit stays in memory."""
@@ -65,8 +82,15 @@ class Config:
     max_write_rate: int | None = _option(None, _parse_rate)
     """Cap on the bytes that the whole process writes in a second."""
 
+    trace: str | None = _option(None, _parse_file)
+    """A file for a timeline of writes, reads and stalls."""
+
     enabled: bool = _option(True, _parse_switch)
     """`False` makes the block a no-op."""
+
+    def __post_init__(self) -> None:
+        if self.host and self.backend not in ("auto", "native"):
+            raise ConfigError(f"host={self.host} needs the native backend, not backend={self.backend!r}")
 
     @classmethod
     def parse(cls, path: Directories, options: Mapping[str, object]) -> "Config":
@@ -91,6 +115,15 @@ class Config:
 OPTIONS: Mapping[str, Callable[[object], Any]] = {
     option.name: option.metadata["parse"] for option in fields(Config) if option.metadata
 }
+
+
+def misspelt_variables() -> Iterator[str]:
+    """A message for each near miss. Other software has variables that begin with OFFLOAD_ too."""
+    known = ["DIR", *map(str.upper, OPTIONS)]
+    for variable in os.environ:
+        name = variable.removeprefix("OFFLOAD_")
+        if name not in (variable, *known) and (close := difflib.get_close_matches(name, known, 1, 0.7)):
+            yield f"${variable} is not a setting: did you mean OFFLOAD_{close[0]}?"
 
 
 def _suggest(name: str) -> str:

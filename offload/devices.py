@@ -4,8 +4,9 @@ import time
 
 import torch
 
-from offload._torch import current_stream_handle
+from offload._torch import current_stream_handle, profiler_range
 from offload.backends import Transfer
+from offload.free_memory import Memory, cuda_memory, host_memory
 
 # Waits return to Python this often, so that Ctrl-C is seen.
 _WAIT_SLICE_SECONDS = 0.05
@@ -26,13 +27,17 @@ class Device:
     def current_stream(self) -> int:
         return 0
 
+    def memory(self) -> Memory:
+        return host_memory()
+
     def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
         """Stops the allocator from reusing `storage` while the current stream still reads it."""
 
     def stall_on(self, transfer: Transfer) -> float:
         """Waits for the transfer, and returns for how many seconds computation stood still."""
         began = time.monotonic()
-        wait_for(transfer)
+        with profiler_range("offload::stall"):
+            wait_for(transfer)
         return time.monotonic() - began
 
 
@@ -44,6 +49,9 @@ class CudaDevice(Device):
 
     def current_stream(self) -> int:
         return current_stream_handle(self._device.index)
+
+    def memory(self) -> Memory:
+        return cuda_memory(self._device)
 
     def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
         carrier = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)

@@ -5,17 +5,21 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
 
 import torch
 
 from offload._torch import self_check
 from offload.backends import check_backend
 from offload.block import Block, State
-from offload.config import Config
+from offload.config import Config, misspelt_variables
+from offload.counters import Counters
+from offload.devices import open_device
 from offload.errors import Notices, OffloadError
 from offload.lane import Lane
-from offload.scratch import Scratch
-from offload.stats import Counters
+from offload.route import Route
+from offload.scratch import Scratch, ram_backed_warning
+from offload.trace import Trace
 
 # A fresh `to_ssd` in every step must find its engine again, but engines for old settings must not pile up.
 _ENGINES_KEPT = 4
@@ -31,12 +35,19 @@ class Engine:
         self._config = config
         self._scratch = Scratch(config.directories, config.disk)
         self._lanes: dict[torch.device, Lane] = {}  # Replaced, never changed, so it can be read with no lock.
+        self.trace = Trace.at(config.trace) if config.trace else None
+        for doubt in _doubts_about(config):
+            self.notices.add(doubt, doubt)
+
+    @property
+    def writes_finished(self) -> int:
+        return sum(lane.writes_finished for lane in self._lanes.values())
 
     @property
     def backend_name(self) -> str:
         """A GPU's backend, once there is one, says more than the CPU's."""
         lanes = sorted(self._lanes.items(), key=lambda item: item[0].type == "cpu")
-        return lanes[0][1].backend.name if lanes else self._planned_backend
+        return lanes[0][1].route.backend.name if lanes else self._planned_backend
 
     def save(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> Block:
         block = Block.of(storage)
@@ -66,6 +77,16 @@ class Engine:
     def flush(self) -> None:
         for lane in self._lanes.values():
             lane.flush()
+        self.report()
+
+    def report(self) -> None:
+        """At a pause between passes: brings the trace up to date, and gives any warnings."""
+        self.release_finished()
+        if self.trace:
+            try:
+                self.trace.save()
+            except OSError as error:
+                self.notices.add("trace", f"Can't write the trace to {self.trace.path}: {error.strerror}.")
         self.notices.give()
 
     def release_finished(self) -> None:
@@ -76,10 +97,18 @@ class Engine:
         if device not in self._lanes:
             with _lock:
                 if device not in self._lanes:
-                    lane = Lane(self._config, device, self._scratch, self.notices)
+                    route = Route(self._config, device, self._scratch, self.notices)
+                    lane = Lane(open_device(device), route, self._config.keep)
                     _live_lanes.add(lane)
                     self._lanes = {**self._lanes, device: lane}
         return self._lanes[device]
+
+
+def _doubts_about(config: Config) -> Iterator[str]:
+    yield from misspelt_variables()
+    yield from filter(None, map(ram_backed_warning, config.directories))
+    if config.host and not torch.cuda.is_available():
+        yield "`host` has no effect without a GPU. For CPU training, use `keep`."
 
 
 _lock = threading.Lock()

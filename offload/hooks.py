@@ -5,9 +5,11 @@ import itertools
 import torch
 
 from offload._torch import Dense, as_dense, base_of, is_recomputing, never_compiled
+from offload.advice import Advisor
+from offload.counters import Counters
 from offload.engine import Engine
 from offload.saved import KeptTensor, SavedView
-from offload.stats import Counters, Reason
+from offload.stats import Reason
 
 # One sequence for the process, since offloaders with different settings can save the same storage.
 _orders = itertools.count()
@@ -16,6 +18,7 @@ _orders = itertools.count()
 class Hooks:
     def __init__(self, engine: Engine, min_bytes: int, counters: Counters) -> None:
         self.engine = engine
+        self.advisor = Advisor(engine, counters)
         self._min_bytes = max(min_bytes, 1)
         self._counters = counters
 
@@ -36,9 +39,11 @@ class Hooks:
     def unpack(self, saved: KeptTensor | SavedView) -> torch.Tensor:
         if isinstance(saved, KeptTensor):
             if saved.order >= 0:
+                self.advisor.unpacked(0)
                 self.engine.follow(saved.order, self._counters)
             return saved.get()
         saved.check_version()
+        self.advisor.unpacked(saved.block.nbytes)
         return saved.rebuild(self.engine.restore(saved.block, saved.order, self._counters))
 
     def _reason_to_keep(self, tensor: torch.Tensor, dense: Dense, nbytes: int) -> Reason | None:

@@ -1,24 +1,21 @@
 """Carries out the policy's decisions for one device."""
 
-import errno
 import functools
 import threading
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
-import torch
+from torch import OutOfMemoryError, UntypedStorage
 
-from offload.backends import Transfer, open_backend
+from offload.auto_keep import AutoKeep
+from offload.backends import Transfer
 from offload.block import Block, State
-from offload.config import Config
-from offload.devices import open_device, wait_for
-from offload.errors import Notices, OffloadError
+from offload.counters import Counters
+from offload.devices import Device, wait_for
 from offload.policy import Entry, Policy
-from offload.scratch import Scratch
-from offload.sizes import format_size
-from offload.stats import Counters, Reason
+from offload.roster import Roster
+from offload.route import Route
+from offload.stats import Reason
 
 _Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
@@ -48,22 +45,19 @@ def _step(
 
 
 class Lane:
-    """Refers to blocks weakly, as saved views own them. It never waits for the drive under its lock."""
+    """Its public methods alternate short steps under a lock with waits outside it."""
 
-    def __init__(self, config: Config, device: torch.device, scratch: Scratch, notices: Notices) -> None:
-        self.backend = open_backend(config, device, scratch, notices)
-        self._device = open_device(device)
-        self.policy = Policy(config.keep, self._device.window)
-        self._max_rate = config.max_write_rate or 0
-        self._scratch = scratch
-        self._notices = notices
+    def __init__(self, device: Device, route: Route, keep: int | str) -> None:
+        self.route = route
+        self.writes_finished = 0
+        self._device = device
+        self._policy = Policy(keep if isinstance(keep, int) else 0, device.window)
+        self._auto_keep = None if isinstance(keep, int) else AutoKeep(device.memory)
+        self._roster = Roster()
         self._lock = threading.Lock()
         self._interrupted = False
-        self._entries: dict[weakref.ref[Block], Entry] = {}
-        self._blocks: dict[Entry, weakref.ref[Block]] = {}
-        self._dead: deque[weakref.ref[Block]] = deque()
 
-    def add(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> Block:
+    def add(self, storage: UntypedStorage, order: int, counters: Counters) -> Block:
         """Makes a block for a storage that is being saved, and pushes older ones out."""
         block, started = self._add(storage, order, counters)
         self._hold_bound(started, counters)
@@ -74,33 +68,33 @@ class Lane:
         if block.state is State.WRITING:
             block.recall_write()
         block.used_on(self._device.current_stream())
-        self.policy.packed_again(self._entry_of(block), order)
+        self._policy.packed_again(self._roster.entry_of(block), order)
 
-    def fetch(self, block: Block, order: int, counters: Counters) -> torch.UntypedStorage:
+    def fetch(self, block: Block, order: int, counters: Counters) -> UntypedStorage:
         """The block's storage, ready for the current stream."""
         found, started = self._demand(block, order, counters)
-        while not isinstance(found, torch.UntypedStorage):
-            counters.stall_seconds += self._device.stall_on(found)
+        while not isinstance(found, UntypedStorage):
+            counters.stalled(self._device.stall_on(found))
             found = self._claim(block)
         self._hold_bound(started, counters)
         return found
 
     def follow(self, cursor: int, counters: Counters) -> None:
         """Backward has reached `cursor`, at a tensor that is not one of this lane's blocks."""
-        if self.policy.has_away:
+        if self._policy.has_away and cursor not in self._policy.prepared:
             self._hold_bound(self._follow(cursor, counters), counters)
         else:
             self.release_finished()
 
     def flush(self) -> None:
         self._push_out_everything()
-        while (transfer := self._oldest_write()) is not None:
+        while transfer := self._oldest_write() or (self.route.tier and self.route.tier.next_spill()):
             wait_for(transfer)
-            del transfer  # It holds the storage that the next step releases.
+            del transfer  # It holds the memory that the next step releases.
 
     def release_finished(self) -> None:
         # A lock that is taken means that someone is at it, perhaps the very code that a signal interrupted.
-        if (self._dead or self.policy.is_writing) and not self._lock.locked():
+        if (self._roster.dead or self._policy.is_writing or self.route.tier) and not self._lock.locked():
             self._oldest_write()
 
     def stop_transfers(self) -> None:
@@ -108,64 +102,64 @@ class Lane:
             self._rebuild()
 
     def _hold_bound(self, just_started: int, counters: Counters) -> None:
-        while self.policy.must_wait(just_started):
+        while self._policy.must_wait(just_started):
             transfer = self._oldest_write()
-            if transfer is not None and self.policy.must_wait(just_started):
-                counters.stall_seconds += self._device.stall_on(transfer)
+            if transfer is not None and self._policy.must_wait(just_started):
+                counters.stalled(self._device.stall_on(transfer))
             del transfer
 
     @_step
-    def _add(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> tuple[Block, int]:
-        self._poll(counters)
-        started = self._push_out(self.policy.push_out_for_new_block())
+    def _add(self, storage: UntypedStorage, order: int, counters: Counters) -> tuple[Block, int]:
         block = Block(storage, self._device.current_stream(), counters, self)
+        self._look_around(block.nbytes, counters)
+        started = self._push_out(self._policy.push_out_for_new_block())
+        if self.route.tier:
+            self.route.tier.make_room(self._policy.bytes_still_to_leave)
         entry = Entry(block.nbytes, order)
-        # See "No finalizers" in docs/architecture.md.
-        reference = weakref.ref(block, self._dead.append)
-        self._entries[reference] = entry
-        self._blocks[entry] = reference
-        self.policy.held(entry)
+        self._roster.add(block, entry)
+        self._policy.held(entry)
+        block.link()
         return block, started
 
     @_step
-    def _demand(
-        self, block: Block, order: int, counters: Counters
-    ) -> tuple[torch.UntypedStorage | Transfer, int]:
-        entry = self._entry_of(block)
-        if not entry.visited and self.policy.is_held(entry):
+    def _demand(self, block: Block, order: int, counters: Counters) -> tuple[UntypedStorage | Transfer, int]:
+        entry = self._roster.entry_of(block)
+        if not entry.visited and self._policy.is_held(entry):
             self._is_free(entry)  # If it was let go since the last poll, it no longer counts as in use.
-        self.policy.unpacked(entry, order)
+        self._policy.unpacked(entry, order)
         found = self._storage_or_read(block)
+        self._look_around(block.nbytes, counters)
         return found, self._advance(order, counters)
 
     @_step
-    def _claim(self, block: Block) -> torch.UntypedStorage | Transfer:
-        self.policy.held(self._entry_of(block))
+    def _claim(self, block: Block) -> UntypedStorage | Transfer:
+        self._policy.held(self._roster.entry_of(block))
         return self._storage_or_read(block)
 
     @_step
     def _follow(self, cursor: int, counters: Counters) -> int:
+        self._look_around(0, counters)
         return self._advance(cursor, counters)
 
     @_step
     def _push_out_everything(self) -> None:
-        self.policy.poll(self._is_free, everything=True)
-        self._push_out(self.policy.push_out_everything())
-        self.backend.rest()
+        self._policy.poll(self._is_free, everything=True)
+        self._push_out(self._policy.push_out_everything())
+        self.route.backend.rest()
 
     @_step
     def _oldest_write(self) -> Transfer | None:
-        entry = self.policy.oldest_write()
-        block = entry and self._blocks[entry]()
+        entry = self._policy.oldest_write()
+        block = entry and self._roster.block_of(entry)
         return block.transfer if block else None
 
     # The rest runs inside a step.
 
-    def _storage_or_read(self, block: Block) -> torch.UntypedStorage | Transfer:
+    def _storage_or_read(self, block: Block) -> UntypedStorage | Transfer:
         stream = self._device.current_stream()
         try:
-            if self._bring_back(block, stream):
-                block.counters.prefetch_misses += 1
+            if block.bring_back(self.route, stream):
+                block.tally.missed()
             if block.state is State.READING:
                 assert block.transfer is not None
                 if not block.transfer.done():
@@ -173,37 +167,24 @@ class Lane:
                     return block.transfer
                 block.finish_read()
         except OSError as error:
-            raise OffloadError(
-                f"Can't read {format_size(block.nbytes)} of saved activations back from "
-                f"{self._directory_of(error)}: {error.strerror}. This step's gradients are incomplete."
-            ) from error
+            raise self.route.read_failed(error, block.nbytes) from error
         assert block.storage is not None
         if block.used_on(stream):
             self._device.share_with_current_stream(block.storage)
         return block.storage
 
-    def _bring_back(self, block: Block, stream: int) -> bool:
-        """Returns whether that took a new read."""
-        if block.state is State.WRITING:
-            block.recall_write()
-        if block.state is not State.STORED:
-            return False
-        block.start_read(self.backend, stream)
-        return True
-
     def _advance(self, cursor: int, counters: Counters) -> int:
-        self._poll(counters)
-        started = self._push_out(self.policy.push_out_behind(cursor))
-        for entry in self.policy.prefetch(cursor):
-            if block := self._blocks[entry]():
+        started = self._push_out(self._policy.push_out_behind(cursor))
+        for entry in self._policy.prefetch(cursor):
+            if block := self._roster.block_of(entry):
                 try:
-                    self._bring_back(block, self._device.current_stream())
-                except (torch.OutOfMemoryError, OSError):
+                    block.bring_back(self.route, self._device.current_stream())
+                except (OutOfMemoryError, OSError):
                     # There may be room by the time it is needed. If not, that is when to fail.
-                    self.policy.written(entry)
+                    self._policy.written(entry)
                     break
-        if not self.policy.has_away:
-            self.backend.rest()
+        if not self._policy.has_away:
+            self.route.backend.rest()
         self._note_peak(counters)
         return started
 
@@ -211,90 +192,69 @@ class Lane:
         """Returns how many writes it started."""
         started = 0
         for entry in entries:
-            block = self._blocks[entry]()
+            block = self._roster.block_of(entry)
             if block is None:
-                self.policy.forget(entry)
+                self._policy.forget(entry)
             elif block.state is State.READING:
                 block.abandon_read()
-                self.policy.written(entry)
+                self._policy.written(entry)
             elif not block.is_free():
-                self.policy.held(entry)
+                self._policy.held(entry)
             else:
                 try:
-                    block.start_write(self.backend, self._device.current_stream(), self._max_rate)
+                    block.start_write(self.route, self._device.current_stream())
+                    started += 1
                 except OSError as error:
                     self._keep_after_failure(block, entry, error)
-                else:
-                    block.count_as_kept(Reason.NEEDED_SOON)
-                    started += 1
         return started
 
-    def _poll(self, counters: Counters) -> None:
-        self.policy.poll(self._is_free)
+    def _look_around(self, nbytes: int, counters: Counters) -> None:
+        self._policy.poll(self._is_free)
         self._note_peak(counters)
+        if self._auto_keep:
+            self._policy.keep = self._auto_keep.after(nbytes, self._policy.resident_bytes)
 
     def _is_free(self, entry: Entry) -> bool:
-        block = self._blocks[entry]()
+        block = self._roster.block_of(entry)
         if block is None or not block.is_free():
             return False
         if not entry.visited:
-            block.count_as_kept(Reason.KEEP if self.policy.keep else Reason.NEEDED_SOON)
+            block.tally.kept(Reason.KEEP if self._policy.keep else Reason.NEEDED_SOON)
         return True
 
     def _note_peak(self, counters: Counters) -> None:
-        counters.peak_resident_bytes = max(counters.peak_resident_bytes, self.policy.resident_bytes)
+        counters.peak_resident_bytes = max(counters.peak_resident_bytes, self._policy.resident_bytes)
 
     def _collect(self) -> None:
-        while self._dead:
-            if entry := self._entries.pop(self._dead.popleft(), None):
-                del self._blocks[entry]
-                self.policy.forget(entry)
-                if not self._entries:
-                    self.backend.rest()
-        while entry := self.policy.oldest_write():
-            block = self._blocks[entry]()
+        if self._roster.dead:
+            for dead in self._roster.remove_dead():
+                self._policy.forget(dead)
+            if not self._roster:
+                self.route.backend.rest()
+        if self.route.tier:
+            self.route.tier.next_spill()
+        while entry := self._policy.oldest_write():
+            block = self._roster.block_of(entry)
             if block is None:
-                self.policy.forget(entry)
+                self._policy.forget(entry)
                 continue
             if block.transfer is not None and not block.transfer.done():
                 return
             try:
                 block.finish_write()
+                self.writes_finished += 1
+                self._policy.written(entry)
             except OSError as error:
-                self._scratch.report_failure(error.filename)
                 self._keep_after_failure(block, entry, error)
-            else:
-                self.policy.written(entry)
 
     def _keep_after_failure(self, block: Block, entry: Entry, error: OSError) -> None:
-        self.policy.stuck(entry)
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        reason = Reason.DISK_FULL if full else Reason.WRITE_FAILED
-        block.count_as_kept(reason)
-        directory = self._directory_of(error)
-        self._notices.add(
-            (directory, reason),
-            f"Can't write saved activations to {directory}: {error.strerror}. They stay in memory, so "
-            "results are exact but more memory is used. Offloading resumes once writes succeed.",
-        )
+        self._policy.stuck(entry)
+        block.tally.kept(self.route.write_failed(error))
 
     def _rebuild(self) -> None:
-        self.policy = Policy(self.policy.keep, self.policy.window)
-        self._entries = {reference: entry for reference, entry in self._entries.items() if reference()}
-        self._blocks = {entry: reference for reference, entry in self._entries.items()}
-        for reference, entry in self._entries.items():
+        self._policy = Policy(self._policy.keep, self._policy.window)
+        for block, entry in self._roster.recount():
+            block.stop_transfer()
             entry.place = None
-            if block := reference():
-                if block.state is State.WRITING:
-                    block.recall_write()
-                if block.state is State.READING:
-                    block.abandon_read()
-                block.transfer = None
-                (self.policy.written if block.state is State.STORED else self.policy.held)(entry)
+            (self._policy.written if block.state is State.STORED else self._policy.held)(entry)
         self._interrupted = False
-
-    def _entry_of(self, block: Block) -> Entry:
-        return self._entries[weakref.ref(block)]
-
-    def _directory_of(self, error: OSError) -> str:
-        return error.filename or ", ".join(drive.directory for drive in self._scratch.drives)

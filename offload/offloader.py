@@ -6,10 +6,11 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch import never_compiled
 from offload.config import Config
+from offload.counters import Counters
 from offload.directories import Directories
 from offload.engine import engine_for
 from offload.hooks import Hooks
-from offload.stats import Counters, Stats
+from offload.stats import Stats
 
 
 class Offloader:
@@ -29,6 +30,7 @@ class Offloader:
     @never_compiled
     def __enter__(self) -> Self:
         if hooks := self._current_hooks():
+            hooks.advisor.forward_begins()
             saved_tensors_hooks(hooks.pack, hooks.unpack).__enter__()
         return self
 
@@ -36,9 +38,10 @@ class Offloader:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if hooks := self._hooks:
             saved_tensors_hooks(hooks.pack, hooks.unpack).__exit__()
-            hooks.engine.release_finished()
             if error_type is None:
-                hooks.engine.notices.give()
+                hooks.engine.report()
+            else:
+                hooks.engine.release_finished()
 
     @never_compiled
     def flush(self) -> None:
@@ -63,6 +66,7 @@ class Offloader:
     def _current_hooks(self) -> Hooks | None:
         if self._config.enabled and (self._hooks is None or self._hooks.engine.inherited):
             self._hooks = Hooks(engine_for(self._config), self._config.min_bytes, self._counters)
+            self._counters.trace = self._hooks.engine.trace
         return self._hooks
 
 
@@ -75,7 +79,7 @@ def to_ssd(path: Directories = None, **options: object) -> Offloader:
         loss.backward()
 
     `path` is a directory, or a sequence with one per drive, created if missing. `None` means `$OFFLOAD_DIR`,
-    else a folder in the user's cache. docs/reference.md lists the options. Calls with equal settings share files,
-    threads and buffers, so a fresh call in every step is cheap.
+    else a folder in the user's cache. docs/reference.md lists the options. Calls with equal settings share
+    files, threads and buffers, so a fresh call in every step is cheap.
     """
     return Offloader(Config.parse(path, options))

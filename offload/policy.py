@@ -94,7 +94,10 @@ class Policy:
         self._ahead = _Sorted()  # Prefetched or on the way back.
         self._peak_bytes = 0  # Of this step, resident or not.
         self._expected_bytes = 0  # The last step's peak.
+        self._peak_away = self._expected_away = 0  # The same for `_away`.
         self._backward_began = False
+        self.prepared = range(0)
+        """Cursors for which there is nothing more to prefetch just now."""
 
     @property
     def resident_bytes(self) -> int:
@@ -104,6 +107,11 @@ class Policy:
     @property
     def has_away(self) -> bool:
         return bool(self._away.entries)
+
+    @property
+    def bytes_still_to_leave(self) -> int:
+        """In this step, going by the last."""
+        return self._expected_away - self._away.nbytes
 
     @property
     def is_writing(self) -> bool:
@@ -179,6 +187,7 @@ class Policy:
         if self._backward_began:
             self._backward_began = False
             self._expected_bytes, self._peak_bytes = self._peak_bytes, 0
+            self._expected_away, self._peak_away = self._peak_away, 0
         while self._visited.entries:
             self._move(self._visited.entries[-1], self._idle)
         self._peak_bytes = max(self._peak_bytes, self._waiting_bytes() + self._away.nbytes)
@@ -215,13 +224,14 @@ class Policy:
 
     def prefetch(self, cursor: int) -> Iterator[Entry]:
         """Newest first. The next block always comes; more fill the window and whatever `keep` has free."""
+        ahead = self._ahead.entries
         while entry := self._away.last_before(cursor):
-            ahead = self._ahead.entries
             is_next = not ahead or ahead[-1].order < entry.order
             if not (is_next or self._has_room_for(entry)):
-                return
+                break
             self._move(entry, self._ahead)
             yield entry
+        self.prepared = range(ahead[-1].order if ahead else 0, cursor + 1)
 
     def _has_room_for(self, entry: Entry) -> bool:
         return (
@@ -238,6 +248,8 @@ class Policy:
     def _push_out(self, entry: Entry) -> Entry:
         self._move(entry, self._away)
         self._writing.add(entry)
+        self._peak_away = max(self._peak_away, self._away.nbytes)
+        self.prepared = range(0)
         return entry
 
     def _move(self, entry: Entry, place: _Place) -> None:

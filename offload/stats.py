@@ -1,6 +1,5 @@
 """What an offloader has done."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
@@ -16,6 +15,7 @@ class Reason(StrEnum):
     SMALL = "small"
     IN_USE = "in_use"
     KEEP = "keep"
+    HOST = "host"
     NEEDED_SOON = "needed_soon"
     RECOMPUTED = "recomputed"
     UNSUPPORTED = "unsupported"
@@ -68,33 +68,7 @@ class Stats:
         return "\n".join(f"{label:<15}{value}" for label, value in rows.items())
 
 
-class Counters:
-    """The running totals behind `Stats`."""
-
-    def __init__(self) -> None:
-        self.bytes_written = 0
-        self.bytes_read = 0
-        self.bytes_kept: defaultdict[Reason, int] = defaultdict(int)
-        self.peak_resident_bytes = 0
-        self.stall_seconds = 0.0
-        self.reads = 0
-        self.prefetch_misses = 0
-
-    def snapshot(self, backend: str) -> Stats:
-        kept = {reason.value: nbytes for reason, nbytes in self.bytes_kept.copy().items() if nbytes}
-        return Stats(
-            bytes_written=self.bytes_written,
-            bytes_read=self.bytes_read,
-            bytes_kept=_FrozenCounts(kept),
-            peak_resident_bytes=self.peak_resident_bytes,
-            stall_seconds=self.stall_seconds,
-            reads=self.reads,
-            prefetch_misses=self.prefetch_misses,
-            backend=backend,
-        )
-
-
-class _FrozenCounts(dict[str, int]):
+class FrozenCounts(dict[str, int]):
     """Unlike a mapping proxy, it can be pickled, copied and dumped as JSON."""
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:

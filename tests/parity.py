@@ -1,6 +1,7 @@
 """Comparing a run through offload with the same run through plain PyTorch."""
 
 import contextlib
+import time
 
 import torch
 
@@ -47,6 +48,13 @@ def assert_parity(forward, leaves, path, flush=True, **options):
     assert ssd.stats.bytes_written > 0
     assert ssd.stats.bytes_read > 0
     return ssd.stats
+
+
+def settle(ssd):
+    """Waits for the writes in flight. Unlike `flush`, it starts none."""
+    deadline = time.monotonic() + 30
+    while "needed_soon" in ssd.stats.bytes_kept and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def leaf(nbytes, device="cpu"):

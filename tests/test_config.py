@@ -129,6 +129,14 @@ def test_the_environment_supplies_options_that_are_not_given(tmp_path, monkeypat
         offload.to_ssd(tmp_path)
 
 
+def test_a_misspelt_variable_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_KEPP", "8G")
+    monkeypatch.setenv("OFFLOAD_REPORT", "someone else's")
+    with pytest.warns(offload.OffloadWarning, match="OFFLOAD_KEPP .* did you mean OFFLOAD_KEEP") as caught:
+        offload.to_ssd(tmp_path)
+    assert len(caught) == 1
+
+
 @pytest.mark.parametrize("options", [{"backend": "native"}, {"backend": "auto"}, {"checksum": False}])
 def test_backend_and_checksum(tmp_path, options):
     assert offloads_to(tmp_path, **options).backend == "native"

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import offload
-from offload.devices import Device
 from tests.harness.scripts import run_script
 from tests.parity import KIB, MIB, assert_parity, assert_same_bits, chain, gradients, leaf
 
@@ -147,16 +146,18 @@ def test_a_run_that_fits_in_keep_writes_nothing(tmp_path):
     assert (ssd.stats.bytes_written, ssd.stats.bytes_kept) == (0, {"keep": 24 * MIB})
 
 
-def test_forward_waits_for_a_slow_drive(tmp_path, faults):
-    faults.watch(tmp_path).limit_rate(60e6)
-    x = leaf(4 * MIB)
+def test_forward_waits_for_a_slow_drive(tmp_path, faults, monkeypatch):
+    monkeypatch.setattr("offload.devices.Device.window", MIB)
+    faults.watch(tmp_path).limit_rate(10e6)
+    x = leaf(256 * KIB)
     stats = assert_parity(lambda: chain(x, 18), [x], tmp_path, flush=False)
-    assert stats.peak_resident_bytes <= Device.window + 3 * 4 * MIB
+    assert stats.peak_resident_bytes <= MIB + 2 * x.nbytes
     assert stats.stall_seconds > 0
 
 
-def test_two_large_blocks_are_in_flight_and_come_back_from_memory(tmp_path):
-    x = leaf(Device.window + MIB)
+def test_two_large_blocks_are_in_flight_and_come_back_from_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr("offload.devices.Device.window", MIB)
+    x = leaf(2 * MIB)
     ssd = offload.to_ssd(tmp_path, max_write_rate=1)
     offloaded = gradients(lambda: chain(x, 3), [x], ssd, flush=False)
     assert_same_bits(offloaded, gradients(lambda: chain(x, 3), [x]))

@@ -1,0 +1,65 @@
+"""How much memory a device has, and how much of it this process can still take."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+def cuda_memory(device: torch.device) -> Memory:
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    # What the caching allocator holds unused is free too.
+    reachable = min(allowed, free + torch.cuda.memory_reserved(device))
+    return Memory(reachable - torch.cuda.memory_allocated(device), allowed)
+
+
+def host_memory() -> Memory:
+    """The tightest of the machine's memory and the limits of the process's cgroup and its parents."""
+    machine = _read_table(_PROC / "meminfo")
+    bounds = [Memory(machine["MemAvailable:"] << 10, machine["MemTotal:"] << 10), *_cgroup_bounds()]
+    return Memory(min(bound.free for bound in bounds), min(bound.total for bound in bounds))
+
+
+def _cgroup_bounds() -> Iterator[Memory]:
+    try:
+        memberships = (_PROC / "self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if controllers == "":
+            root, names = _CGROUPS, ("memory.max", "memory.current", "inactive_file")
+        elif "memory" in controllers.split(","):
+            root = _CGROUPS / "memory"
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+        else:
+            continue
+        # In a container the path may be the host's, with the container's own group mounted at the root.
+        group = Path(path.lstrip("/"))
+        for directory in (group, *group.parents):
+            if bound := _read_cgroup(root / directory, *names):
+                yield bound
+
+
+def _read_cgroup(group: Path, limit_file: str, usage_file: str, cache_key: str) -> Memory | None:
+    try:
+        limit = int((group / limit_file).read_text())
+        usage = int((group / usage_file).read_text())
+        droppable = _read_table(group / "memory.stat").get(cache_key, 0)
+    except (OSError, ValueError):  # No such group, or its limit is "max".
+        return None
+    return Memory(limit - usage + droppable, limit)
+
+
+def _read_table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}
