@@ -53,6 +53,13 @@ print("torch", torch.__version__, "CUDA", torch.version.cuda)
 print(torch.cuda.get_device_properties(0))'
 stage build 120 "$python" setup.py egg_info build_ext --inplace
 stage tests 200 "$python" -m pytest -m cuda -ra --timeout=60 -p no:cacheprovider
+# The most telling come first, in case time runs out.
+stage long-context 120 "$python" benchmarks/long_context_gpu.py --rounds 3
+stage bench-io 60 "$python" -m offload bench io --device cuda --rounds 6 --plot "$out/io.png"
+stage bench-transformer 100 "$python" -m offload bench train --device cuda --dtype bfloat16 --rounds 3 \
+  --batch 1 --length 8192 --width 512 --layers 12 --plot "$out/transformer.png"
+stage bench-cnn 80 "$python" -m offload bench train --device cuda --model cnn --rounds 3 --plot "$out/cnn.png"
+stage hook-time 45 "$python" benchmarks/hook_time.py --device cuda --tensors 200 --rounds 6
 stage demo 45 "$python" -m offload demo
 stage cifar-cnn 30 "$python" examples/cifar_cnn.py
 

@@ -160,9 +160,9 @@ def _classification(model: nn.Module, batch: int, side: int) -> Task:
 
 
 def _checkpoint_hugging_face(model: Any) -> None:
-    # Later versions of transformers renamed it. In all, the default is the non-reentrant kind.
+    # Later versions of transformers renamed it.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable()
+    enable({"use_reentrant": False})
 
 
 def _require(module: str) -> Any:

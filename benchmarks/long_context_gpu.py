@@ -1,0 +1,64 @@
+"""A Llama in bfloat16 at 32k tokens: checkpointing plus offload, against checkpointing and `save_on_cpu`.
+
+The three variants share the GPU, so it must hold them all at once. For a trial with no GPU:
+
+    python benchmarks/long_context_gpu.py --device cpu --length 1024 --layers 4 --width 128
+"""
+
+import argparse
+import sys
+
+import torch
+
+from offload.benchmark.machine import describe_device, require_space
+from offload.benchmark.trainer import Setup
+from offload.benchmark.training import compare, count_steps
+from offload.benchmark.variants import VARIANTS
+from offload.benchmark.workloads import Llama
+from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
+from offload.cli.comparison import Comparison
+from offload.cli.output import progress, say
+from offload.config import Config
+from offload.errors import OffloadError
+
+RIVALS = ("checkpoint", "checkpoint+save-on-cpu", "checkpoint+offload")
+HEAD_WIDTH = 128
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add_directories(parser)
+    add_rounds(parser, default=5)
+    parser.add_argument(
+        "--device", type=available_device, default="cuda", help="cuda (default), cuda:N or cpu"
+    )
+    parser.add_argument("--length", type=positive_count, default=32768, help="tokens (default: 32768)")
+    parser.add_argument("--layers", type=positive_count, default=16, help="default: 16")
+    parser.add_argument("--width", type=positive_count, default=2048, help="hidden size (default: 2048)")
+    arguments = parser.parse_args()
+    device, width = arguments.device, arguments.width
+    if width % HEAD_WIDTH:
+        parser.error(f"--width {width}: expected a multiple of {HEAD_WIDTH}")
+
+    model = Llama(1, arguments.length, arguments.layers, width, width * 7 // 2, heads=width // HEAD_WIDTH)
+    setup = Setup(model, Config.parse(arguments.directories, {}), device, torch.bfloat16)
+    # Each layer's input, and the last norm's few tensors, some of them float32.
+    require_space(setup.config.directories, (model.layers + 6) * model.length * width * 2)
+    variants = [name for name in RIVALS if device.type == "cuda" or not VARIANTS[name].needs_gpu]
+    with progress("Training", count_steps(setup, variants, arguments.rounds)) as advance:
+        comparison = Comparison(compare(setup, variants, arguments.rounds, advance))
+
+    say(f"{model} in bfloat16 on {describe_device(device)}")
+    comparison.print()
+    comparison.check()
+    if not any(run.bytes_written_per_step for run in comparison.finished):
+        raise OffloadError("nothing was offloaded")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OffloadError as error:
+        sys.exit(str(error))
