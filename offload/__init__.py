@@ -1,7 +1,19 @@
 """Move PyTorch's saved activations to NVMe and back, with the same gradients bit for bit."""
 
+from offload.attach import Attachment, attach
 from offload.errors import OffloadError, OffloadWarning
 from offload.offloader import Offloader, to_ssd
 from offload.stats import Stats
+from offload.verify import Verification, verify
 
-__all__ = ["OffloadError", "OffloadWarning", "Offloader", "Stats", "to_ssd"]
+__all__ = [
+    "Attachment",
+    "OffloadError",
+    "OffloadWarning",
+    "Offloader",
+    "Stats",
+    "Verification",
+    "attach",
+    "to_ssd",
+    "verify",
+]

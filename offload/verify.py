@@ -1,0 +1,162 @@
+"""`verify`: shows that offloading leaves the gradients of a user's own step as they are."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Literal, NamedTuple
+
+import torch
+
+from offload.directories import Directories
+from offload.errors import OffloadError
+from offload.offloader import Offloader, to_ssd
+from offload.sizes import format_size
+from offload.snapshot import Snapshot, bytes_of, local_part
+from offload.stats import Stats
+
+Step = Callable[[], torch.Tensor]
+Outcome = Literal["equal", "different", "nondeterministic", "nothing_offloaded"]
+
+# Before offloading is blamed, the step must repeat itself this often without it.
+_REPEATS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verify` found. True only if bytes came back from the disk and every gradient was equal."""
+
+    outcome: Outcome
+    """`"different"` is a fault of offloading. `"nondeterministic"`: the step differs from itself."""
+
+    first_difference: str | None
+    """`"the loss"`, or the name of the parameter nearest to the loss whose gradient differs."""
+
+    gradients: int
+    """How many were compared."""
+
+    stats: Stats
+    """Of the offloaded run."""
+
+    def __bool__(self) -> bool:
+        return self.outcome == "equal"
+
+    def __str__(self) -> str:
+        moved = f"{format_size(self.stats.bytes_read)} went to disk and back"
+        match self.outcome:
+            case "equal":
+                return f"Equal: the loss and all gradients ({self.gradients}) match bit for bit; {moved}."
+            case "different":
+                return (
+                    f"Different: offloading changes the result, first at {self.first_difference}; {moved}. "
+                    "Without offloading, the step repeats itself exactly. Please report this."
+                )
+            case "nondeterministic":
+                return (
+                    "Not deterministic: two runs without offloading already differ, first at "
+                    f"{self.first_difference}. Give the step a fixed batch, and try "
+                    "torch.use_deterministic_algorithms(True)."
+                )
+            case "nothing_offloaded":
+                kept = ", ".join(f"{why} {format_size(size)}" for why, size in self.stats.bytes_kept.items())
+                cause = f"Kept in memory: {kept}." if kept else "Offloading is off, or saw no saved tensor."
+                return f"Nothing offloaded: no bytes came back from the disk, so nothing is shown. {cause}"
+
+
+def verify(step: Step, path: Directories = None, **options: object) -> Verification:
+    """Runs `step` and its backward with and without offloading, and compares the results bit for bit.
+
+        report = offload.verify(lambda: model(batch).loss, "/mnt/nvme")
+        assert report, str(report)
+
+    `step()` runs a forward on a fixed batch and returns the loss. It is called twice, or up to five times
+    if results differ, and must fit in memory without offloading. Every run starts from the gradients, module
+    buffers and random generators as they are now, and that is how they are left.
+
+    `path` and `options` are those of `to_ssd`. To test as much as possible, `min_bytes` defaults to 0, and
+    everything that may leave memory does so before backward.
+    """
+    ssd = to_ssd(path, **{"min_bytes": 0, **options})
+    no_offloading = to_ssd(path, enabled=False)
+    snapshot = Snapshot(step)
+    plain = _run(step, snapshot, no_offloading)
+    difference = _first_difference(plain, _run(step, snapshot, ssd))
+
+    outcome: Outcome = "equal" if ssd.stats.bytes_read else "nothing_offloaded"
+    if difference:
+        outcome = "different"
+        for _ in range(_REPEATS):
+            if own_difference := _first_difference(plain, _run(step, snapshot, no_offloading)):
+                outcome, difference = "nondeterministic", own_difference
+                break
+    return Verification(
+        outcome=outcome, first_difference=difference, gradients=len(plain) - 1, stats=ssd.stats
+    )
+
+
+class _Result(NamedTuple):
+    """A digest, so that no second set of gradients has to fit in memory."""
+
+    name: str
+    digest: bytes
+
+
+def _run(step: Step, snapshot: Snapshot, ssd: Offloader) -> list[_Result]:
+    """The loss, then the gradients, nearest to the loss first."""
+    try:
+        for leaf in snapshot.leaves:
+            leaf.grad = None
+        with torch.enable_grad(), ssd:
+            loss = step()
+        _check_loss(loss)
+        in_graph = _leaves_behind(loss)
+        for leaf in in_graph:
+            snapshot.add_leaf(leaf)
+            leaf.grad = None
+        ssd.flush()
+        loss.backward()
+
+        # Reentrant checkpoints and sharding give gradients to leaves that the graph doesn't show.
+        leaves = {id(leaf): leaf for leaf in (*in_graph, *reversed(snapshot.leaves))}.values()
+        gradients = [
+            _Result(snapshot.name_of(leaf), _digest(leaf.grad)) for leaf in leaves if leaf.grad is not None
+        ]
+        if not gradients:
+            raise OffloadError("Backward left no gradient to compare. Does a hook consume them?")
+        return [_Result("the loss", _digest(loss)), *gradients]
+    finally:
+        snapshot.restore()
+
+
+def _check_loss(loss: object) -> None:
+    if not isinstance(loss, torch.Tensor):
+        raise OffloadError(f"step() must return the loss as a tensor, not {type(loss).__name__}")
+    if loss.numel() != 1:
+        raise OffloadError(f"step() must return a loss with one element, not of shape {list(loss.shape)}")
+    if not loss.requires_grad:
+        raise OffloadError("step() returned a loss that doesn't require a gradient")
+
+
+def _leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
+    nodes = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
+
+
+def _digest(tensor: torch.Tensor) -> bytes:
+    tensor = local_part(tensor)
+    if tensor.layout is not torch.strided:
+        tensor = tensor.values() if tensor.is_nested else tensor.to_dense()
+    return hashlib.sha256(bytes_of(tensor).numpy().data).digest()
+
+
+def _first_difference(expected: list[_Result], actual: list[_Result]) -> str | None:
+    for wanted, got in zip_longest(expected, actual):
+        if wanted != got:
+            return (wanted or got).name
+    return None
