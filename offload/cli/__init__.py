@@ -11,6 +11,7 @@ from offload.errors import OffloadError
 _COMMANDS = {
     "demo": "train a small transformer with and without offloading",
     "bench": "measure the drives, or training against its alternatives",
+    "plan": "estimate what offloading would save and cost for a language model",
 }
 
 _INTERRUPTED = 130

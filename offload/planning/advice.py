@@ -1,0 +1,100 @@
+"""From the estimates to one recommendation."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from offload.planning.estimates import Estimate
+from offload.planning.hardware import Hardware
+from offload.sizes import format_size
+
+# A simpler way, or one that spares the drive, is worth this much of the step time.
+_WORTH_OF_SIMPLICITY = 1.05
+_PREFERENCE = ("plain", "checkpoint", "checkpoint+ram", "offload", "checkpoint+offload")
+_SHORT_LIFE_DAYS = 365
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    name: str | None
+    """That of an estimate, or `None` if nothing fits."""
+    reason: str
+    code: str | None
+
+
+def recommend(
+    estimates: Sequence[Estimate], hardware: Hardware, checkpoint_code: str | None
+) -> Recommendation:
+    """`checkpoint_code` turns checkpointing on. It is `None` for a step that has it already."""
+    fitting = [estimate for estimate in estimates if estimate.fits]
+    if not fitting:
+        return Recommendation(None, _why_nothing_fits(estimates, hardware), None)
+    good_enough = min(estimate.slowdown for estimate in fitting) * _WORTH_OF_SIMPLICITY
+    best = min(
+        (estimate for estimate in fitting if estimate.slowdown <= good_enough),
+        key=lambda estimate: _PREFERENCE.index(estimate.name),
+    )
+    lines = [checkpoint_code] if checkpoint_code and best.name.startswith("checkpoint") else []
+    if best.keep_bytes is not None:
+        lines.append(f"with offload.to_ssd({_arguments(best, hardware)}): loss = model(batch)")
+    reason = _why(best, estimates, hardware)
+    return Recommendation(best.name, reason, "\n".join(lines) or "loss = model(batch)")
+
+
+def format_days(days: float) -> str:
+    if days >= 2 * 365:
+        return f"{days / 365:.1f} years"
+    return f"{days:.0f} days" if days >= 2 else f"{days * 24:.0f} hours"
+
+
+def _why(best: Estimate, estimates: Sequence[Estimate], hardware: Hardware) -> str:
+    cost = f"{format_size(best.peak_bytes)}, at {best.slowdown:.2f}x the time"
+    if best is estimates[0]:
+        return f"Don't use the disk: the step fits as it is, in {format_size(best.peak_bytes)}."
+    if best.name == "checkpoint":
+        return f"Don't use the disk: checkpointing alone fits in {cost}."
+    if best.name == "checkpoint+ram":
+        ram = format_size(best.host_bytes)
+        return f"Don't use the disk: checkpointing with {ram} of pinned RAM fits in {cost}."
+
+    way = "Offload" if best.name == "offload" else "Checkpoint and offload"
+    sentences = [f"{way}: it fits in {cost}, and writes {format_size(best.bytes_written)} a step."]
+    unhindered = next(e for e in estimates if e.name == ("plain" if best.name == "offload" else "checkpoint"))
+    moving = best.bytes_written * (1 / hardware.drives.link.write_speed + 1 / hardware.drives.link.read_speed)
+    if best.slowdown > unhindered.slowdown * _WORTH_OF_SIMPLICITY and moving > best.step_seconds / 2:
+        sentences.append(f"More or faster drives would bring that towards {unhindered.slowdown:.2f}x.")
+    if best.drive_life_days is not None and best.drive_life_days < _SHORT_LIFE_DAYS:
+        sentences.append(f"Nonstop training uses up the rated writes in {format_days(best.drive_life_days)}.")
+    return " ".join(sentences)
+
+
+def _why_nothing_fits(estimates: Sequence[Estimate], hardware: Hardware) -> str:
+    if cramped := [estimate.scratch_bytes for estimate in estimates if estimate.short_of == "disk"]:
+        return (
+            f"Don't use the disk as it is: offloading would fit in memory, but needs "
+            f"{format_size(min(cramped))} of scratch space, and there is {format_size(hardware.drives.room)}."
+        )
+    lowest = min(estimate.peak_bytes for estimate in estimates)
+    return (
+        f"Don't use the disk: even with it the step needs {format_size(lowest)}, and there is "
+        f"{format_size(hardware.usable_memory)}. Use a smaller batch or shorter sequences, train fewer "
+        "weights, or shard the model."
+    )
+
+
+def _arguments(best: Estimate, hardware: Hardware) -> str:
+    directories = hardware.drives.directories
+    arguments = [json.dumps(directories[0] if len(directories) == 1 else directories, ensure_ascii=False)]
+    if best.keep_bytes:
+        arguments.append(f'keep="{_exact_size(best.keep_bytes)}"')
+    if best.host_bytes:
+        arguments.append(f'host="{_exact_size(-(-best.host_bytes >> 20) << 20)}"')
+    return ", ".join(arguments)
+
+
+def _exact_size(nbytes: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if nbytes >= size and 4 * nbytes % size == 0:
+            return f"{Decimal(nbytes) / size}{unit}"
+    return f"{nbytes}B"

@@ -1,0 +1,118 @@
+"""What a plan has to work with: memory and drives, as given or as measured."""
+
+import math
+import numbers
+import shutil
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from offload.benchmark.machine import require_space
+from offload.benchmark.transfers import Carrier, random_storages
+from offload.config import Config
+from offload.planning.link import Link
+from offload.scratch import ram_backed_warning
+from offload.sizes import format_size, parse_size
+
+# The rest goes to fragmentation, workspaces and the CUDA context.
+_USABLE_SHARE = 0.9
+
+_PROBE_STORAGE_BYTES = 16 << 20
+_PROBE_STORAGES = 8
+_PROBE_ROUNDS = 3
+
+# Below this, someone has left out the unit.
+_LEAST_AMOUNT = 1 << 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drives:
+    directories: Sequence[str]
+    """One for each drive."""
+    link: Link
+    measured: bool = False
+    room: float = math.inf
+    """For scratch files."""
+    tbw: float | None = None
+    """Terabytes that each drive is rated to write."""
+
+    def describe(self) -> str:
+        count = len(self.directories)
+        subject = "One drive writes" if count == 1 else f"{count} drives together write"
+        source = "in a short test; many slow down once their cache is full" if self.measured else "as given"
+        rating = f", and a drive lasts for {self.tbw:g} TB of writes" if self.tbw else ""
+        return (
+            f"{subject} {_format_speed(self.link.write_speed)} and read{'s' * (count == 1)} "
+            f"{_format_speed(self.link.read_speed)}, {source}. Training runs all day{rating}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    memory: int
+    """Of the device."""
+    drives: Drives
+    bus: Link | None = None
+    """From a GPU to pinned RAM."""
+    ram: int = 0
+    """That may be pinned."""
+
+    @property
+    def usable_memory(self) -> int:
+        return usable(self.memory)
+
+    @property
+    def path_to_disk(self) -> Link:
+        """From a GPU, no number of drives is faster than its bus."""
+        link, bus = self.drives.link, self.bus or self.drives.link
+        return Link(min(link.write_speed, bus.write_speed), min(link.read_speed, bus.read_speed), link.toll)
+
+    def describe(self) -> list[str]:
+        ram = f" Up to {format_size(self.ram)} of RAM may be pinned." if self.bus else ""
+        fit = f"{format_size(self.usable_memory)}, which is {_USABLE_SHARE:.0%} of {format_size(self.memory)}"
+        in_ram = filter(None, map(ram_backed_warning, self.drives.directories))
+        return [f"A peak fits up to {fit}.{ram}", self.drives.describe(), *in_ram]
+
+
+def usable(memory: int) -> int:
+    return int(memory * _USABLE_SHARE)
+
+
+def measure_drives(config: Config, device: torch.device) -> Drives:
+    """Through the engine's own backend, with as many bytes in flight."""
+    require_space(config.directories, _PROBE_STORAGES * _PROBE_STORAGE_BYTES)
+    carrier = Carrier(config, device)
+    sources = random_storages(_PROBE_STORAGES, _PROBE_STORAGE_BYTES, device)
+    carrier.round_trip(sources)  # This grows the scratch files, which in training only the first step does.
+    rounds = [carrier.round_trip(sources) for _ in range(_PROBE_ROUNDS)]
+    carrier.rest()
+    writing, reading = map(statistics.median, zip(*rounds, strict=True))
+    nbytes = _PROBE_STORAGES * _PROBE_STORAGE_BYTES
+    room = sum(shutil.disk_usage(directory).free for directory in config.directories)
+    link = Link(nbytes / writing, nbytes / reading)
+    return Drives(directories=config.directories, link=link, measured=True, room=room or math.inf)
+
+
+def parse_amount(value: object) -> int:
+    """A size such as `80GiB`, or a speed such as `3GB/s`. Raises ValueError with the reason."""
+    amount = parse_size(value.strip().lower().removesuffix("/s") if isinstance(value, str) else value)
+    if amount < _LEAST_AMOUNT:
+        raise ValueError(f"that is {amount} bytes; expected more, with a unit, as in '3GB'")
+    return amount
+
+
+def parse_tbw(value: object) -> float:
+    """Raises ValueError with the reason."""
+    try:
+        terabytes = float(value.lower().removesuffix("tb")) if isinstance(value, str) else value
+    except ValueError:
+        terabytes = None
+    if not isinstance(terabytes, numbers.Real) or not 0 < float(terabytes) < math.inf:
+        raise ValueError("expected the terabytes that a drive is rated to write, such as 1200")
+    return float(terabytes)
+
+
+def _format_speed(speed: float) -> str:
+    return f"{speed / 1e9:.3g} GB/s" if speed >= 1e9 else f"{speed / 1e6:.3g} MB/s"

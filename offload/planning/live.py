@@ -1,0 +1,110 @@
+"""Recording and timing a real step on this machine."""
+
+import contextlib
+import statistics
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import UntypedStorage
+
+from offload._torch_tracing import Operator, innermost_hooks, not_intercepted
+from offload.benchmark.probes import synchronize
+from offload.benchmark.transfers import as_bytes
+from offload.errors import OffloadWarning
+from offload.offloader import Offloader
+from offload.planning.recorder import Fetch, Step, record, tensors_in
+from offload.planning.trace import Trace
+from offload.snapshot import Snapshot
+
+_TIMED_RUNS = 3
+
+# The engine's advice on trial runs that the user never asked for. The plan says it better.
+_ADVICE = "A step spent most|Nothing was offloaded"
+
+
+class Timing(NamedTuple):
+    """Seconds, apart from those spent waiting for the drive."""
+
+    forward: float
+    backward: float
+    bytes_moved: float
+
+    @property
+    def seconds(self) -> float:
+        return self.forward + self.backward
+
+
+class LiveStep:
+    """Every run starts with no gradients, and leaves the user's state as it was found."""
+
+    def __init__(self, step: Step, ssd: Offloader, min_bytes: int) -> None:
+        self._step = step
+        self._ssd = ssd
+        self._min_bytes = min_bytes
+        self._snapshot = Snapshot(step)
+
+    def trace(self) -> Trace:
+        with self._undone():
+            return record(self._step, _ThisMachine(self._ssd), self._min_bytes)
+
+    def time(self, device: torch.device, offloaded: bool) -> Timing:
+        """Medians, which pass over a first run that finds the allocator cold."""
+        runs = [self._time_once(device, offloaded) for _ in range(_TIMED_RUNS)]
+        return Timing(*map(statistics.median, zip(*runs, strict=True)))
+
+    def _time_once(self, device: torch.device, offloaded: bool) -> Timing:
+        def clock() -> float:
+            synchronize(device)
+            return time.perf_counter() - self._ssd.stats.stall_seconds
+
+        with self._undone():
+            moved, began = self._bytes_moved(), clock()
+            with self._ssd if offloaded else contextlib.nullcontext():
+                loss = self._step()
+            turned = clock()
+            loss.backward()
+            return Timing(turned - began, clock() - turned, self._bytes_moved() - moved)
+
+    def _bytes_moved(self) -> int:
+        stats = self._ssd.stats
+        return stats.bytes_written + stats.bytes_read
+
+    @contextlib.contextmanager
+    def _undone(self) -> Iterator[None]:
+        try:
+            for leaf in self._snapshot.leaves:
+                leaf.grad = None
+            with torch.enable_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", _ADVICE, OffloadWarning)
+                yield
+        finally:
+            self._snapshot.restore()
+
+
+class _ThisMachine:
+    """Times each operator, and has the engine hold the recorder's copies, so that they go to disk."""
+
+    def __init__(self, ssd: Offloader) -> None:
+        with ssd:
+            self._pack, self._unpack = innermost_hooks()
+
+    def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, float]:
+        began = time.perf_counter()
+        result = operator(*args, **kwargs)
+        for tensor in tensors_in(result):
+            synchronize(tensor.device)
+        return result, time.perf_counter() - began
+
+    def put_aside(self, storage: UntypedStorage) -> Fetch:
+        with not_intercepted():
+            packed = self._pack(as_bytes(storage).clone())
+
+        def fetch() -> UntypedStorage:
+            with not_intercepted():
+                copy: torch.Tensor = self._unpack(packed).clone()
+            return copy.untyped_storage()
+
+        return fetch

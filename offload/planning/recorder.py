@@ -1,0 +1,211 @@
+"""Runs one step, on real or fake tensors, and records its trace.
+
+The recorder never holds a storage that the engine could take. It puts a copy aside, so the original dies at
+the very moment when the program lets go of it, and memory stays as low as with offloading.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.graph import saved_tensors_hooks
+
+from offload._torch import base_of, is_recomputing
+from offload._torch_tracing import Operator, intercepted_by, is_plain
+from offload.errors import ConfigError
+from offload.planning.trace import Allocate, Compute, Drop, Event, Pack, Release, Trace, Unpack
+
+Step = Callable[[], Tensor]
+"""Runs a forward pass and returns the loss."""
+
+Fetch = Callable[[], UntypedStorage]
+
+
+class Machine(Protocol):
+    """Where a step is recorded."""
+
+    def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, float]:
+        """The operator's result, and the seconds that it takes."""
+
+    def put_aside(self, storage: UntypedStorage) -> Fetch:
+        """Returns a function that makes a new storage like this one. Neither refers to the other."""
+
+
+class _Origin(NamedTuple):
+    nbytes: int
+    device: torch.device
+
+
+@dataclass(eq=False)
+class _Stored:
+    """A storage that is saved for backward. Saved views own it."""
+
+    number: int
+    fetch: Fetch
+    in_use: weakref.ref[UntypedStorage]
+
+
+@dataclass(eq=False)
+class _Saved:
+    order: int
+    rebuild: Callable[[], Tensor]
+
+
+def record(step: Step, machine: Machine, min_bytes: int) -> Trace:
+    recorder = _Recorder(machine, min_bytes)
+    with intercepted_by(recorder.run):
+        with saved_tensors_hooks(recorder.pack, recorder.unpack):
+            loss = checked_loss(step())
+        forward_events = len(recorder.events)
+        loss.backward()
+        del loss
+    return recorder.finish(forward_events)
+
+
+def checked_loss(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ConfigError(f"step() must return the loss, a tensor with one element, not {found}")
+    if not loss.requires_grad:
+        raise ConfigError("the loss needs no gradient: is the model frozen, or step() under torch.no_grad()?")
+    return loss
+
+
+def tensors_in(*values: object) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor) and is_plain(value):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(*value)
+
+
+class _Recorder:
+    def __init__(self, machine: Machine, min_bytes: int) -> None:
+        self.events: list[Event] = []
+        self._machine = machine
+        self._min_bytes = max(min_bytes, 1)
+        self._orders = 0
+        self._in_hook = False
+        self._recomputes = False
+        self._made: list[_Origin] = []
+        self._numbers: dict[int, int] = {}  # Of the live storages that the step made, by their `id`.
+        self._stored: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
+        self._found: weakref.WeakKeyDictionary[UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
+        self._trained: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._in_hook:
+            return operator(*args, **kwargs)
+        self._recomputes |= torch.is_grad_enabled() and is_recomputing()
+        for tensor in tensors_in(*args, *kwargs.values()):
+            self._note_input(tensor)
+        result, seconds = self._machine.run(operator, args, kwargs)
+        for tensor in tensors_in(result):
+            self._note_output(tensor)
+        if seconds:
+            self.events.append(Compute(seconds))
+        return result
+
+    def pack(self, tensor: Tensor) -> _Saved:
+        order, self._orders = self._orders, self._orders + 1
+        self._in_hook = True
+        try:
+            if self._may_leave(tensor):
+                stored = self._store(tensor.untyped_storage())
+                self.events.append(Pack(order, stored.number))
+                saved = _Saved(order, self._view_like(tensor, stored))
+            else:
+                self.events.append(Pack(order, None))
+                kept = tensor if tensor.is_leaf else tensor.detach()  # An output would form a cycle.
+                saved = _Saved(order, lambda: kept)
+        finally:
+            self._in_hook = False
+        weakref.finalize(saved, self.events.append, Drop(order))
+        return saved
+
+    def unpack(self, saved: _Saved) -> Tensor:
+        self.events.append(Unpack(saved.order))
+        self._in_hook = True
+        try:
+            return saved.rebuild()
+        finally:
+            self._in_hook = False
+
+    def finish(self, forward_events: int) -> Trace:
+        """The plan is for the device on which the step allocates most. Other storages count for nothing."""
+        allocated: Counter[torch.device] = Counter()
+        for origin in self._made:
+            allocated[origin.device] += origin.nbytes
+        device = max(allocated, key=allocated.__getitem__)
+        sizes = [origin.nbytes if origin.device == device else 0 for origin in self._made]
+        found = {storage: origin.nbytes for storage, origin in self._found.items() if origin.device == device}
+        return Trace(
+            forward=self.events[:forward_events],
+            backward=self.events[forward_events:],
+            sizes=sizes,
+            device=device,
+            recomputes=self._recomputes,
+            weight_bytes=sum(found.values()),
+            trained_bytes=sum(found.get(storage, 0) for storage in self._trained),
+        )
+
+    def _note_input(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if id(storage) in self._numbers:
+            return
+        if storage not in self._found:
+            self._found[storage] = _Origin(storage.nbytes(), tensor.device)
+        if tensor.requires_grad and isinstance(tensor, torch.nn.Parameter):
+            self._trained.add(storage)
+
+    def _note_output(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._numbers and storage not in self._found:
+            self.events.append(Allocate(len(self._made)))
+            self._watch(storage, len(self._made))
+            self._made.append(_Origin(storage.nbytes(), tensor.device))
+
+    def _watch(self, storage: UntypedStorage, number: int) -> None:
+        self._numbers[id(storage)] = number
+        weakref.finalize(storage, self._released, id(storage))
+
+    def _released(self, key: int) -> None:
+        self.events.append(Release(self._numbers.pop(key)))
+
+    def _may_leave(self, tensor: Tensor) -> bool:
+        """What the step didn't make is held by someone else throughout."""
+        return (
+            is_plain(tensor)
+            and id(tensor.untyped_storage()) in self._numbers
+            and tensor.untyped_storage().nbytes() >= self._min_bytes
+            and not (tensor.requires_grad and tensor.is_leaf)
+            and not isinstance(base_of(tensor), torch.nn.Parameter)
+            and not (tensor.is_neg() or is_recomputing())
+        )
+
+    def _store(self, storage: UntypedStorage) -> _Stored:
+        number = self._numbers[id(storage)]
+        stored = self._stored.get(number)
+        if stored is None:
+            stored = _Stored(number, self._machine.put_aside(storage), weakref.ref(storage))
+            self._stored[number] = stored
+        return stored
+
+    def _view_like(self, tensor: Tensor, stored: _Stored) -> Callable[[], Tensor]:
+        dtype, device, conjugate = tensor.dtype, tensor.device, tensor.is_conj()
+        geometry = tensor.storage_offset(), tensor.size(), tensor.stride()
+
+        def rebuild() -> Tensor:
+            storage = stored.in_use()
+            if storage is None:
+                storage = stored.fetch()
+                stored.in_use = weakref.ref(storage)
+                self._watch(storage, stored.number)
+            view = torch.empty(0, dtype=dtype, device=device).set_(storage, *geometry)
+            return view.conj() if conjugate else view
+
+        return rebuild

@@ -1,0 +1,68 @@
+"""The planner's answer, as an object, as text and as data."""
+
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
+
+from offload.planning.advice import Recommendation, format_days
+from offload.planning.estimates import Estimate
+from offload.sizes import format_size
+
+_WIDTH = 100
+_NOTHING = "-"
+_FITS = {None: "yes", "memory": "no", "ram": "no: RAM", "disk": "no: disk"}
+
+_COLUMNS: Mapping[str, Callable[[Estimate], str]] = {
+    "Peak": lambda row: format_size(row.peak_bytes),
+    "Fits": lambda row: _FITS[row.short_of],
+    "Step": lambda row: f"{row.step_seconds:.{1 if row.step_seconds >= 10 else 3}f} s",
+    "Slowdown": lambda row: f"{row.slowdown:.2f}x",
+    "Keep": lambda row: _NOTHING if row.keep_bytes is None else format_size(row.keep_bytes),
+    "RAM": lambda row: format_size(row.host_bytes) if row.host_bytes else _NOTHING,
+    "Scratch": lambda row: format_size(row.scratch_bytes) if row.scratch_bytes else _NOTHING,
+    "TB/day": lambda row: f"{row.terabytes_per_day:.1f}" if row.bytes_written else _NOTHING,
+    "Drive life": lambda row: format_days(row.drive_life_days) if row.drive_life_days else _NOTHING,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """Estimates for one training step. Print it."""
+
+    subject: str
+    memory_bytes: int
+    """What a peak may reach and still fit."""
+    estimates: Mapping[str, Estimate]
+    assumptions: tuple[str, ...]
+    recommendation: Recommendation
+
+    def __str__(self) -> str:
+        lines = [f"Estimates for {self.subject}", "", *self._table(), "", "Assumptions"]
+        for assumption in self.assumptions:
+            lines += textwrap.wrap(assumption, _WIDTH, initial_indent="- ", subsequent_indent="  ")
+        lines += ["", *textwrap.wrap(self.recommendation.reason, _WIDTH)]
+        if self.recommendation.code:
+            lines += ["", textwrap.indent(self.recommendation.code, "    ")]
+        return "\n".join(lines)
+
+    def _table(self) -> list[str]:
+        rows = self.estimates.values()
+        columns = [[title, *map(cell, rows)] for title, cell in _COLUMNS.items()]
+        padded = [[name.ljust(max(map(len, self.estimates))) for name in ("", *self.estimates)]]
+        for column in columns:
+            if set(column[1:]) != {_NOTHING}:
+                padded.append([cell.rjust(max(map(len, column))) for cell in column])
+        return ["  ".join(cells) for cells in zip(*padded, strict=True)]
+
+
+def as_document(plan: Plan) -> dict[str, object]:
+    public = [field.name for field in fields(Estimate) if field.repr]
+    return {
+        "subject": plan.subject,
+        "memory_bytes": plan.memory_bytes,
+        "estimates": {
+            key: {name: getattr(row, name) for name in public} for key, row in plan.estimates.items()
+        },
+        "assumptions": plan.assumptions,
+        "recommendation": asdict(plan.recommendation),
+    }

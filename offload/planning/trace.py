@@ -1,0 +1,85 @@
+"""One training step, reduced to what memory and the engine see of it.
+
+A storage is known by its index in `Trace.sizes`, and a saved tensor by its order, as in the policy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import torch
+
+
+class Compute(NamedTuple):
+    seconds: float
+
+
+class Allocate(NamedTuple):
+    storage: int
+
+
+class Release(NamedTuple):
+    """The program lets go of a storage. Autograd may still have it saved."""
+
+    storage: int
+
+
+class Pack(NamedTuple):
+    order: int
+    storage: int | None
+    """`None` for what the engine leaves alone, which counts as held by the program."""
+
+
+class Unpack(NamedTuple):
+    """The program holds the storage again, until its next `Release`."""
+
+    order: int
+
+
+class Drop(NamedTuple):
+    """Autograd is done with a saved tensor."""
+
+    order: int
+
+
+Event = Compute | Allocate | Release | Pack | Unpack | Drop
+
+
+@dataclass(frozen=True)
+class Trace:
+    forward: Sequence[Event]
+    backward: Sequence[Event]
+    sizes: Sequence[int]
+    device: torch.device
+    recomputes: bool
+    """Whether backward runs parts of forward again, as checkpointing does."""
+    weight_bytes: int
+    """What was there before the step: weights, buffers and inputs."""
+    trained_bytes: int
+    """The part of that which gets gradients."""
+
+    @property
+    def seconds(self) -> float:
+        return _seconds_in(self.forward) + _seconds_in(self.backward)
+
+    @property
+    def optimizer_bytes(self) -> int:
+        """AdamW keeps two moments, in the type of the weights."""
+        return 2 * self.trained_bytes
+
+    def paced(self, forward_seconds: float, backward_seconds: float) -> Self:
+        """With each pass stretched evenly to last that long."""
+        return replace(
+            self,
+            forward=_stretched(self.forward, forward_seconds),
+            backward=_stretched(self.backward, backward_seconds),
+        )
+
+
+def _seconds_in(events: Sequence[Event]) -> float:
+    return sum(event.seconds for event in events if isinstance(event, Compute))
+
+
+def _stretched(events: Sequence[Event], seconds: float) -> list[Event]:
+    factor = seconds / (_seconds_in(events) or 1)
+    return [Compute(event.seconds * factor) if isinstance(event, Compute) else event for event in events]

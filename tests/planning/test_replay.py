@@ -1,0 +1,118 @@
+"""The replay on traces whose answers can be worked out by hand."""
+
+import pytest
+import torch
+
+from offload.planning.advice import recommend
+from offload.planning.estimates import estimate_all
+from offload.planning.hardware import Drives, Hardware
+from offload.planning.link import Link, Queue
+from offload.planning.replay import replay, replay_plain
+from offload.planning.trace import Allocate, Compute, Drop, Pack, Release, Trace, Unpack
+
+GIB = 1 << 30
+LAYERS = 32
+WEIGHTS = 4 * GIB
+
+
+def chain(nbytes=GIB, backward_seconds=2.0):
+    """Each layer saves its input, and takes a second in forward."""
+    forward, backward = [], []
+    for layer in range(LAYERS):
+        forward += [Allocate(layer), Pack(layer, layer), Compute(1.0), Release(layer)]
+    for layer in reversed(range(LAYERS)):
+        backward += [Unpack(layer), Compute(backward_seconds), Drop(layer), Release(layer)]
+    return Trace(forward, backward, [nbytes] * LAYERS, torch.device("cuda", 0), False, WEIGHTS, 0)
+
+
+def link(speed):
+    return Link(speed, speed)
+
+
+def advise(memory, ram=0, speed=4 * GIB, **drives):
+    """Checkpointing saves an eighth as much, and repeats forward."""
+    disk = Drives(directories=["/ssd"], link=link(speed), **drives)
+    hardware = Hardware(memory=memory, drives=disk, bus=link(64 * GIB), ram=ram)
+    estimates = estimate_all(chain(8 * GIB), chain(backward_seconds=3.0), hardware)
+    return {row.name: row for row in estimates}, recommend(estimates, hardware, "checkpoint()")
+
+
+def test_reads_overtake_writes_and_a_demand_overtakes_reads():
+    queue = Queue(Link(write_speed=1, read_speed=2))
+    write, prefetch, demand = queue.write(10), queue.read(8), queue.read(4)
+    queue.hurry(demand)
+    ends = []
+    for transfer in (demand, prefetch, write):
+        queue.wait(transfer)
+        ends.append(queue.now)
+    assert ends == [2, 6, 16]
+
+
+def test_plain_training_holds_everything():
+    outcome = replay_plain(chain())
+    assert (outcome.peak_bytes, outcome.seconds, outcome.bytes_written) == (WEIGHTS + LAYERS * GIB, 96, 0)
+
+
+def test_a_fast_drive_is_hidden():
+    outcome = replay(chain(), link(2 * GIB), keep=0)
+    assert outcome.seconds == 96
+    assert outcome.bytes_written == outcome.peak_away_bytes == (LAYERS - 1) * GIB
+    assert outcome.peak_bytes <= WEIGHTS + 3 * GIB
+
+
+def test_a_slow_drive_sets_the_pace_and_the_bound_holds():
+    outcome = replay(chain(), link(GIB / 10), keep=0)
+    assert outcome.seconds == pytest.approx(2 * outcome.bytes_written / GIB * 10, rel=0.02)
+    assert outcome.peak_bytes <= WEIGHTS + 4 * GIB
+
+
+def test_the_toll_is_paid_both_ways():
+    outcome = replay(chain(), Link(8 * GIB, 8 * GIB, toll=0.25 / GIB), keep=0)
+    assert outcome.seconds == pytest.approx(96 + 2 * 0.25 * (LAYERS - 1))
+
+
+def test_the_second_step_writes_early_so_a_slower_drive_will_do():
+    outcome = replay(chain(), link(GIB / 3), keep=24 * GIB)
+    assert outcome.bytes_written == 7 * GIB
+    assert outcome.seconds == 96
+
+
+@pytest.mark.parametrize(
+    ("memory", "ram", "name", "code"),
+    [
+        (400, 0, "plain", "loss = model(batch)"),
+        (50, 0, "checkpoint", "checkpoint()"),
+        (20, 64, "checkpoint+ram", 'to_ssd("/ssd", keep="11.75GiB", host="20GiB")'),
+        (20, 8, "checkpoint+offload", 'checkpoint()\nwith offload.to_ssd("/ssd", keep="11.75GiB")'),
+    ],
+)
+def test_the_disk_is_recommended_only_when_nothing_simpler_fits(memory, ram, name, code):
+    estimates, advice = advise(memory * GIB, ram * GIB)
+    assert advice.name == name
+    assert estimates[name].fits
+    assert code in advice.code
+    assert advice.reason.startswith("Don't use the disk") == (name != "checkpoint+offload")
+
+
+def test_a_small_overflow_is_cheaper_to_offload_than_to_recompute():
+    estimates, advice = advise(270 * GIB)
+    assert advice.name == "offload"
+    assert estimates["offload"].slowdown < estimates["checkpoint"].slowdown
+    assert estimates["offload"].bytes_written < LAYERS * 8 * GIB / 4
+
+
+@pytest.mark.parametrize(("memory", "room", "cause"), [(5, 1000, "even with it"), (20, 1, "scratch space")])
+def test_nothing_fits(memory, room, cause):
+    _, advice = advise(memory * GIB, room=room * GIB)
+    assert (advice.name, advice.code) == (None, None)
+    assert advice.reason.startswith("Don't use the disk")
+    assert cause in advice.reason
+
+
+def test_wear_and_a_slow_drive_are_mentioned():
+    estimates, advice = advise(20 * GIB, speed=GIB / 8, tbw=600)
+    row = estimates["checkpoint+offload"]
+    assert row.terabytes_per_day == pytest.approx(row.bytes_written * (86400 / row.step_seconds) / 1e12)
+    assert row.drive_life_days == pytest.approx(600 / row.terabytes_per_day)
+    assert "faster drives" in advice.reason
+    assert f"{row.drive_life_days:.0f} days" in advice.reason
