@@ -1,0 +1,196 @@
+"""What each of two ranks runs: every kind of parallelism, with and without offloading.
+
+One launch serves all the cases, as starting the ranks takes longer than running them.
+"""
+
+import functools
+import os
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed, nn
+from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, parallel
+from torch.utils.checkpoint import checkpoint
+
+import offload
+from offload.block import Block
+from offload.devices import Device
+
+RANKS = 2
+WIDTH = 64
+LAYERS = 8
+STEPS = 3
+MICRO_BATCHES = 8
+
+# A prime, so that an activation's size is never a weight's.
+ROWS = 509
+
+
+class Layer(nn.Module):
+    def __init__(self, checkpointed=False):
+        super().__init__()
+        self.checkpointed = checkpointed
+        self.up = nn.Linear(WIDTH, 2 * WIDTH)
+        self.down = nn.Linear(2 * WIDTH, WIDTH)
+
+    def forward(self, hidden):
+        return checkpoint(self.mix, hidden, use_reentrant=False) if self.checkpointed else self.mix(hidden)
+
+    def mix(self, hidden):
+        return self.down(nn.functional.gelu(self.up(hidden))).tanh() + hidden
+
+
+class Flush(nn.Module):
+    """Forces out whatever may leave memory, so that no count depends on how fast the drive is."""
+
+    def __init__(self, ssd):
+        super().__init__()
+        self.ssd = ssd
+
+    def forward(self, hidden):
+        self.ssd.flush()
+        return hidden
+
+
+def tower(ssd, seed=0, **options):
+    torch.manual_seed(seed)
+    return nn.Sequential(*(Layer(**options) for _ in range(LAYERS)), Flush(ssd))
+
+
+def batch(seed, rows=ROWS):
+    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(seed))
+
+
+def local(tensor):
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().clone()
+
+
+def train(model, forward_and_backward):
+    """This rank's gradients in every step, then its final weights."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    tensors = []
+    for step in range(STEPS):
+        forward_and_backward(step)
+        tensors += [local(parameter.grad) for parameter in model.parameters()]
+        optimizer.step()
+        optimizer.zero_grad()
+    return tensors + [local(parameter) for parameter in model.parameters()]
+
+
+def train_in_block(model, ssd, data_rank):
+    def forward_and_backward(step):
+        with ssd:
+            loss = model(batch(step * RANKS + data_rank)).square().mean()
+        ssd.flush()
+        loss.backward()
+
+    return train(model, forward_and_backward), [ssd.stats]
+
+
+def ddp(path, **options):
+    ssd = offload.to_ssd(path, **options)
+    return train_in_block(nn.parallel.DistributedDataParallel(tower(ssd)), ssd, distributed.get_rank())
+
+
+def fsdp2(path, reshard=True, checkpointed=False, **options):
+    ssd = offload.to_ssd(path, **options)
+    model = tower(ssd, checkpointed=checkpointed)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for module in [*model[:LAYERS], model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
+    return train_in_block(model, ssd, distributed.get_rank())
+
+
+def tensor_parallel(path, sequence=False, **options):
+    ssd = offload.to_ssd(path, **options)
+    model = tower(ssd)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    layout = Shard(0) if sequence else None
+    for layer in model[:LAYERS]:
+        plan = {
+            "up": parallel.ColwiseParallel(input_layouts=layout),
+            "down": parallel.RowwiseParallel(output_layouts=layout),
+        }
+        parallel.parallelize_module(layer, mesh, plan)
+    return train_in_block(model, ssd, distributed.get_rank() if sequence else 0)
+
+
+def pipeline(schedule_class, path, stages_per_rank=1, **options):
+    rank, count = distributed.get_rank(), RANKS * stages_per_rank
+    ssd = offload.to_ssd(path, **options)
+    modules = {index: tower(ssd, seed=index) for index in range(rank, count, RANKS)}
+    handles = [offload.attach(module, path, **options) for module in modules.values()]
+    cpu = torch.device("cpu")
+    stages = [pipelining.PipelineStage(module, index, count, cpu) for index, module in modules.items()]
+    schedule = schedule_class(stages if len(stages) > 1 else stages[0], MICRO_BATCHES, loss_fn=nn.MSELoss())
+
+    def forward_and_backward(step):
+        data = batch(step, MICRO_BATCHES * ROWS)
+        if rank == 0:
+            schedule.step(data)
+        else:
+            schedule.step(target=data.flip(0))
+
+    return train(nn.ModuleList(modules.values()), forward_and_backward), [handle.stats for handle in handles]
+
+
+CASES = {
+    "ddp": ddp,
+    "fsdp2": fsdp2,
+    "fsdp2_unsharded": functools.partial(fsdp2, reshard=False),
+    "fsdp2_checkpointed": functools.partial(fsdp2, checkpointed=True),
+    "tensor_parallel": tensor_parallel,
+    "sequence_parallel": functools.partial(tensor_parallel, sequence=True),
+    "gpipe": functools.partial(pipeline, pipelining.ScheduleGPipe),
+    "1f1b": functools.partial(pipeline, pipelining.Schedule1F1B),
+    "zero_bubble": functools.partial(pipeline, pipelining.ScheduleInterleavedZeroBubble, stages_per_rank=2),
+}
+
+
+def record_writes():
+    """The list to which the size of every storage that starts on its way to disk is added."""
+    sizes = []
+    start_write = Block.start_write
+
+    def recording(block, *args, **kwargs):
+        sizes.append(block.nbytes)
+        start_write(block, *args, **kwargs)
+
+    Block.start_write = recording
+    return sizes
+
+
+def open_files_under(directory):
+    links = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
+    targets = [os.readlink(link) for link in links if os.path.exists(link)]
+    return [target for target in targets if target.startswith(f"{directory}/")]
+
+
+def main(folder):
+    warnings.simplefilter("error", offload.OffloadWarning)
+    distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
+    # Or the whole of these small graphs would be prefetched at once, in whatever order.
+    Device.window = 4 * ROWS * WIDTH * 4
+    sizes = record_writes()
+    results = {}
+    for name, case in CASES.items():
+        sizes.clear()
+        tensors, stats = case(folder / "shared", min_bytes=0)
+        expected, _ = case(None, enabled=False)
+        results[name] = {"tensors": tensors, "expected": expected, "stats": stats, "sizes": set(sizes)}
+
+    os.environ["LOCAL_RANK"] = str(10 + distributed.get_rank())  # On one machine it equals the rank.
+    _, stats = ddp(f"{folder}/own/drive{{local_rank}}/rank{{rank}}", min_bytes=0)
+    results["placeholders"] = {"stats": stats, "files": open_files_under(folder / "own")}
+    torch.save(results, folder / f"rank{distributed.get_rank()}.pt")
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
