@@ -50,7 +50,7 @@ def resolve_path(path: object) -> str:
 
 
 def _from_environment() -> tuple[str, ...]:
-    listed = [part for part in os.environ.get("OFFLOAD_DIR", "").split(os.pathsep) if part]
+    listed = [part for part in re.split(":(?!//)", os.environ.get("OFFLOAD_DIR", "")) if part]
     if listed:
         return resolve_directories(listed)
     # Not the temporary directory, which is often RAM.
@@ -67,6 +67,8 @@ def _split(text: str) -> list[str]:
         return [part.strip().strip("'\"") for part in text[1:-1].split(",")]
     if re.match(r"\w+://", text):
         raise ValueError("expected a directory on this machine, not a URL")
+    if text.lower() in ("none", "null", "true", "false"):
+        raise ValueError(f"expected a directory; write ./{text} if that is its name")
     if re.match(_ROOT, text):
         return _SEPARATOR.split(text)
     if "," in text or _SEPARATOR.search(text):

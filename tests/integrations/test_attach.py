@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import offload
-from offload.attach import attach
+from offload import attach
 from tests.parity import assert_same_bits
 
 

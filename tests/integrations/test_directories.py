@@ -72,6 +72,7 @@ def test_variables_and_literal_braces(monkeypatch):
         ("$NO_SUCH_VARIABLE/x", "NO_SUCH_VARIABLE is not set"),
         ("a,b", "one directory or several"),
         ("s3://bucket/x", "not a URL"),
+        ("None", "write ./None if that is its name"),
         ("[]", "not the name of"),
     ],
 )

@@ -1,0 +1,1 @@
+"""Offloading in other libraries' trainers. Each module imports its own framework, and nothing else does."""

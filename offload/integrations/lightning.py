@@ -1,0 +1,111 @@
+"""Offloading for Lightning's `Trainer`, as a callback."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from offload.config import Config
+from offload.integrations._metrics import TOTAL_WRITTEN, Meter
+from offload.offloader import to_ssd
+from offload.stats import Stats
+
+__all__ = ["OffloadCallback"]
+
+
+class OffloadCallback(Callback):
+    """Runs each training batch inside `to_ssd`, and logs `offload/` metrics.
+
+    The options are those of `to_ssd`, spelt out because LightningCLI reads them from the signature.
+
+    Args:
+        path: Where saved activations go: one directory for each drive.
+        min_bytes: Smaller storages stay in memory.
+        keep: Saved activations that may stay on a device: a size, or auto.
+        host: Pinned RAM for the newest activations that leave a GPU.
+        disk: Cap on each process's scratch space.
+        backend: What carries the bytes: auto, native, kvikio or dali.
+        checksum: Verify what comes back.
+        max_write_rate: Cap on each process's writes, such as 500MB/s.
+        trace: File for a timeline that Perfetto opens.
+        enabled: False makes the callback do nothing.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | list[str | Path] | None = None,
+        *,
+        min_bytes: int | float | str | None = None,
+        keep: int | float | str | None = None,
+        host: int | float | str | None = None,
+        disk: int | float | str | None = None,
+        backend: str | None = None,
+        checksum: bool | str | None = None,
+        max_write_rate: int | float | str | None = None,
+        trace: str | Path | None = None,
+        enabled: bool | str | None = None,
+    ) -> None:
+        options = {
+            "min_bytes": min_bytes,
+            "keep": keep,
+            "host": host,
+            "disk": disk,
+            "backend": backend,
+            "checksum": checksum,
+            "max_write_rate": max_write_rate,
+            "trace": trace,
+            "enabled": enabled,
+        }
+        self._path = path
+        self._options = {name: value for name, value in options.items() if value is not None}
+        self._enabled = Config.parse(path, self._options).enabled
+        self._offloader = to_ssd(enabled=False)
+        self._meter = Meter(self._offloader)
+        self._batch = contextlib.ExitStack()
+        self._logged_step = 0
+        self._total_written = 0.0
+
+    @property
+    def stats(self) -> Stats:
+        """This process's counters for the latest `fit`."""
+        return self._offloader.stats
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in the constructor, which may run before this process exists or knows its rank.
+        self._offloader = to_ssd(self._path, **self._options)
+        self._meter = Meter(self._offloader)
+        self._logged_step = trainer.global_step
+
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        # For the whole batch, as manual optimization and L-BFGS run more forwards after the first backward.
+        self._batch.enter_context(self._offloader)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+    ) -> None:
+        self._batch.close()
+        if self._enabled and trainer.global_step != self._logged_step:
+            self._logged_step = trainer.global_step
+            self._log(pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A module that returns -1 from its own `on_train_batch_start` skips the end of the batch.
+        self._batch.close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._batch.__exit__(type(exception), exception, exception.__traceback__)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"total_bytes_written": self._total_written} if self._enabled else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._total_written = state_dict["total_bytes_written"]
+
+    def _log(self, module: LightningModule) -> None:
+        metrics = self._meter.read(1, self._total_written)
+        self._total_written = metrics[TOTAL_WRITTEN]
+        for name, value in metrics.items():
+            # Lightning would round a number to float32 and copy it to the GPU, which waits for the GPU.
+            module.log(name, torch.tensor(value, dtype=torch.float64, device="cpu"), batch_size=1)
