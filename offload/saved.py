@@ -2,7 +2,7 @@
 
 import torch
 
-from offload._torch import Dense, negative_view, version_of
+from offload._torch import Dense, in_transform, negative_view, outside_transforms, version_of
 from offload.block import Block
 
 with torch.inference_mode(False):
@@ -54,6 +54,12 @@ class SavedView:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 return self.rebuild(storage)
+        if in_transform():
+            with outside_transforms():
+                return self._rebuild(storage)
+        return self._rebuild(storage)
+
+    def _rebuild(self, storage: torch.UntypedStorage) -> torch.Tensor:
         offset, size, stride = self._geometry
         if storage.nbytes() < self.block.nbytes:
             self._check_fits(storage)
