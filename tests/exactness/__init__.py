@@ -1,0 +1,1 @@
+"""Offloading gives what PyTorch gives with no hooks, bit for bit, errors included."""

@@ -1,0 +1,80 @@
+"""The limits that docs/guarantees.md states. If one of these fails, that page is out of date."""
+
+import ctypes
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import offload
+from tests.exactness.scenarios import ELEMENTS, NBYTES, finish, fresh
+from tests.exactness.test_tensor_kinds import save_and_load
+
+
+@pytest.fixture
+def ssd(tmp_path):
+    return offload.to_ssd(tmp_path, min_bytes=0)
+
+
+def test_a_weak_reference_does_not_hold_a_storage(ssd):
+    with ssd:
+        hidden = fresh() + 1
+        y = hidden.sin()
+    weak, address = StorageWeakRef(hidden.untyped_storage()), hidden.data_ptr()
+    assert ctypes.c_float.from_address(address).value == hidden[0].item()
+    del hidden
+    ssd.flush()
+    assert weak.expired()
+    assert ssd.stats.bytes_written == y.nbytes
+
+
+def test_a_cpu_storage_that_was_read_back_cannot_be_resized(ssd):
+    loaded = save_and_load(ssd, lambda: torch.randn(ELEMENTS))
+    with pytest.raises(RuntimeError, match="not resizable"):
+        loaded.untyped_storage().resize_(0)
+
+
+def test_a_cuda_storage_that_was_read_back_can(ssd, plain_cuda):
+    loaded = save_and_load(ssd, lambda: torch.randn(ELEMENTS).to(plain_cuda))
+    assert loaded.untyped_storage().resize_(0).nbytes() == 0
+    assert ssd.stats.bytes_read == NBYTES
+
+
+def test_swapping_the_data_of_an_activation_is_not_followed(ssd):
+    x = fresh()
+    with ssd:
+        hidden = x + 1
+        y = hidden.sin()
+    hidden.data = torch.zeros(ELEMENTS)
+    assert torch.equal(*finish(ssd, y, x), (x + 1).cos())
+
+
+def test_a_storage_that_was_freed_raises_where_pytorch_reads_freed_memory(ssd):
+    x = fresh()
+    with ssd:
+        hidden = x + 1
+        y = hidden.sin()
+    hidden.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="resized to 0 bytes"):
+        finish(ssd, y, x)
+
+
+def test_torch_func_grad_refuses_hooks(ssd):
+    with ssd, pytest.raises(RuntimeError, match="saved tensor hooks"):
+        torch.func.grad(lambda x: x.sin().sum())(torch.ones(4))
+
+
+def test_python_attributes_of_saved_tensors_do_not_survive(ssd):
+    weight = nn.Parameter(torch.ones(4))
+    weight.main_grad = torch.zeros(4)
+    assert hasattr(save_and_load(offload.to_ssd(enabled=False), lambda: weight), "main_grad")
+    assert not hasattr(save_and_load(ssd, lambda: weight), "main_grad")
+
+
+def test_an_inner_hook_takes_the_tensors_away(ssd):
+    x = fresh()
+    with ssd, torch.autograd.graph.save_on_cpu():
+        y = (x + 1).sin()
+    assert torch.equal(*finish(ssd, y, x), (x + 1).cos())
+    assert (ssd.stats.bytes_written, ssd.stats.bytes_kept) == (0, {})
