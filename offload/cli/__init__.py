@@ -10,6 +10,7 @@ from offload.errors import OffloadError
 
 _COMMANDS = {
     "demo": "train a small transformer with and without offloading",
+    "doctor": "check whether this machine is ready for offloading",
     "bench": "measure the drives, or training against its alternatives",
     "plan": "estimate what offloading would save and cost for a language model",
 }
