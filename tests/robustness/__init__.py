@@ -1,0 +1,1 @@
+"""Faults of the drive, the process and the caller."""

@@ -1,0 +1,1 @@
+from tests.exactness.conftest import one_thread  # noqa: F401

@@ -1,0 +1,75 @@
+"""Jobs that are killed, that exit in mid-transfer, and that share a directory."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+import offload
+from tests.harness.scripts import run_script
+from tests.robustness.steps import SAVED, Step
+
+PROLOGUE = """
+import os, signal, sys, offload
+from tests.harness.faults import Faults
+from tests.robustness.steps import SAVED, Step
+
+directory, device = sys.argv[1:]
+drive = Faults().watch(directory)
+step = Step(device)
+"""
+
+KILLED = """
+drive.refuse_tmpfile()
+named = offload.to_ssd(directory, min_bytes=0)
+drive.heal()
+unnamed = offload.to_ssd(directory + "/unnamed", min_bytes=0)
+losses = [step.forward(named), step.forward(unnamed)]
+with drive.writes.hold():
+    losses.append(step.forward(unnamed, flush=False))
+    drive.writes.wait_until_held()
+    print(named.stats.bytes_written, unnamed.stats.bytes_written, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+# At exit, reads and writes are running, and more wait for a rate cap.
+EXITING = """
+ssd = offload.to_ssd(directory, min_bytes=0)
+assert step.run(ssd) == SAVED
+stored = step.forward(ssd)
+capped = step.forward(offload.to_ssd(directory + "/capped", min_bytes=0, max_write_rate=1), flush=False)
+drive.limit_rate(1e6)
+stored.grad_fn.next_functions[0][0]._saved_self
+writing = step.forward(ssd, flush=False)
+print(ssd.stats.bytes_read < 2 * SAVED, ssd.stats.bytes_written < 3 * SAVED)
+"""
+
+devices = pytest.mark.parametrize("name", ["cpu", "cuda"])
+
+
+def run_job(source, directory, name, **options):
+    return run_script(PROLOGUE + source, directory, name, cuda=name == "cuda", faults=True, **options)
+
+
+def files_in(directory):
+    return [path for path in directory.rglob("*") if not path.is_dir()]
+
+
+@devices
+def test_sigkill_leaves_no_file(tmp_path, name):
+    job = run_job(KILLED, tmp_path, name, check=False)
+    assert (job.returncode, job.stdout.split()) == (-signal.SIGKILL, [str(SAVED)] * 2), job.stderr
+    assert files_in(tmp_path) == []
+
+
+@devices
+def test_exit_with_transfers_in_flight_beside_another_job(tmp_path, name):
+    step, ssd = Step(), offload.to_ssd(tmp_path, min_bytes=0)
+    waiting = step.forward(ssd)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(run_job, EXITING, tmp_path, name)
+        while not wait([other], timeout=0.02).done:
+            assert step.run(ssd) >= SAVED
+    assert (other.result().stdout, other.result().stderr) == ("True True\n", "")
+    step.backward(waiting)
+    assert files_in(tmp_path) == []
