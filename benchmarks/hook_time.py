@@ -18,10 +18,10 @@ from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
 from offload.cli.output import print_table, progress, say
 from offload.config import Config
+from offload.counters import Counters
 from offload.engine import engine_for
 from offload.errors import OffloadError
 from offload.hooks import Hooks
-from offload.counters import Counters
 
 FACTOR = 10
 MOST_GROWTH = 12

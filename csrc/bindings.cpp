@@ -148,6 +148,13 @@ void bind_host(py::module_& module) {
     auto read = make_host_read(std::move(layout), reinterpret_cast<std::byte*>(image));
     return std::make_unique<Handle>(std::move(read), std::move(holding));
   });
+  module.def(
+      "hand_pages_back",
+      [](uintptr_t address, size_t length) {
+        heap::discard(reinterpret_cast<std::byte*>(address), length);
+        heap::trim_after(length);
+      },
+      WithoutGil());
   module.def("heap_hoards_freed_memory", &heap::hoards_freed_memory);
 }
 

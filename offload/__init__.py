@@ -3,6 +3,7 @@
 from offload.attach import Attachment, attach
 from offload.errors import OffloadError, OffloadWarning
 from offload.offloader import Offloader, to_ssd
+from offload.planning import Plan, plan
 from offload.stats import Stats
 from offload.verify import Verification, verify
 
@@ -11,9 +12,11 @@ __all__ = [
     "OffloadError",
     "OffloadWarning",
     "Offloader",
+    "Plan",
     "Stats",
     "Verification",
     "attach",
+    "plan",
     "to_ssd",
     "verify",
 ]

@@ -14,6 +14,8 @@ def checksum_at(address: int, nbytes: int, /) -> int:
 
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...
+def hand_pages_back(address: int, length: int, /) -> None:
+    """For heap memory that is about to be freed. Its contents are lost."""
 
 class IoQueue:
     """The threads that serve one file. The caller keeps the descriptor open."""

@@ -132,8 +132,22 @@ def test_a_backend_that_cannot_run_is_reported_and_fails_only_if_named(bench, mo
     status, output, _ = bench("io", "--size", "4KiB", "--rounds", 1, "--device", "cpu")
     assert status == 0
     assert "native, cpu, 1 drive, checksum on" in output
-    assert "Not run: dali on cpu: no dali here" in output
+    assert "Not run: dali, cpu, checksum on: no dali here" in output
     assert bench("io", "--backend", "dali") == (1, "", "offload: no dali here\n")
+
+
+def test_a_backend_with_no_checksums_is_measured_without(bench, monkeypatch):
+    def refuse_checksums(config):
+        if config.checksum:
+            raise OffloadError("no checksums here")
+
+    monkeypatch.setattr("offload.benchmark.transfers.check_backend", refuse_checksums)
+    _, output, _ = bench(
+        "io", "--backend", "native", "--size", "4KiB", "--rounds", 1, "--device", "cpu", "--json"
+    )
+    report = json.loads(output)
+    assert [result["checksum"] for result in report["results"]] == [False]
+    assert [missing["reason"] for missing in report["unavailable"]] == ["no checksums here"]
 
 
 def test_train_compares_the_variants(bench, tmp_path):
@@ -223,6 +237,8 @@ def test_a_hugging_face_folder_is_a_workload(tmp_path):
     with pytest.raises(OffloadError, match="takes at most 8 tokens"):
         Pretrained(str(tmp_path), length=9).build(checkpointed=False)
     with pytest.raises(OffloadError, match="can't load a causal language model"):
+        Pretrained(str(tmp_path.parent)).build(checkpointed=False)
+    with pytest.raises(OffloadError, match="no such folder"):
         Pretrained(str(tmp_path / "missing")).build(checkpointed=False)
 
 

@@ -23,8 +23,6 @@ from offload.scratch.file import is_direct, whole_pages, write_new_file
 _FILE_BYTES = 8 << 20
 _WORKERS_PER_DIRECTION = 2
 
-_libc = ctypes.CDLL(None)
-
 
 @dataclass
 class _Part:
@@ -102,7 +100,9 @@ class DaliBackend:
         record = self._reserve(storage.nbytes())
         # Our own read buffers, which can't be resized, are recycled instead.
         from_heap = self._device.type == "cpu" and storage.resizable()
-        on_success = partial(_hand_pages_back, storage) if from_heap else None
+        on_success = (
+            partial(_native.hand_pages_back, storage.data_ptr(), record.nbytes) if from_heap else None
+        )
         pieces = _pieces(self._writers, _Worker.write, storage, record)
         return ThreadedTransfer(pieces, events_after(self._device, after), on_success), record
 
@@ -139,12 +139,3 @@ def _pieces(
         Piece(crews[part.drive], part.drive.directory, part.nbytes, partial(move, storage=storage, part=part))
         for part in record.parts
     ]
-
-
-def _hand_pages_back(storage: torch.UntypedStorage) -> None:
-    """Freeing alone would not lower resident memory, as glibc keeps the pages."""
-    page = mmap.PAGESIZE
-    begin = -(-storage.data_ptr() // page) * page
-    end = (storage.data_ptr() + storage.nbytes()) // page * page
-    if begin < end and _native.heap_hoards_freed_memory():
-        _libc.madvise(ctypes.c_void_p(begin), ctypes.c_size_t(end - begin), mmap.MADV_DONTNEED)

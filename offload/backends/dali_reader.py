@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from offload.backends.extras import DALI
 from offload.scratch.file import drop_cached_pages
@@ -40,7 +41,7 @@ class DaliReader:
         except RuntimeError as error:
             raise OSError(errno.EIO, f"DALI failed: {' '.join(str(error).split())}") from error
         self._pipeline = pipeline
-        return torch.from_dlpack(batch[0])
+        return from_dlpack(batch[0])
 
 
 def _build_pipeline() -> Any:

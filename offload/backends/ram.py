@@ -19,17 +19,6 @@ class Room:
         self.layout = Layout([(ram.queue, *extent)], 0, nbytes, False)
 
 
-class _UnbrokenExtents(FreeExtents):
-    def take_unbroken(self, nbytes: int) -> Extent | None:
-        for index, (offset, length) in enumerate(self._free):
-            if length >= nbytes:
-                self._free[index : index + 1] = (
-                    [(offset + nbytes, length - nbytes)] if length > nbytes else []
-                )
-                return offset, nbytes
-        return None
-
-
 class Ram:
     """Not thread-safe, except that a room may be dropped anywhere."""
 
@@ -37,7 +26,7 @@ class Ram:
         self.memory = memory
         self.queue = IoQueue()  # Its own, so that copies never wait behind the disk.
         self.capacity = nbytes
-        self._free = _UnbrokenExtents()
+        self._free = FreeExtents()
         self._free.add((0, nbytes))
         self._taken: dict[weakref.ref[Room], Extent] = {}
         self._vacated: deque[weakref.ref[Room]] = deque()

@@ -46,10 +46,11 @@ def plot_training(runs: Sequence[Run], title: str, path: Path) -> None:
 def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path) -> None:
     figure = _figure(12, 7)
     (write_rate, read_rate), (write_latency, read_latency) = figure.subplots(2, 2, sharex=True, sharey="row")
-    for index, route in enumerate(dict.fromkeys(measurement.route for measurement in measurements)):
+    colors: dict[object, int] = {}
+    for route in dict.fromkeys(measurement.route for measurement in measurements):
         line = sorted((each for each in measurements if each.route == route), key=lambda each: each.size)
-        # Routes come in pairs, with checksums and without.
-        style = f"C{index // 2 % 10}o{'-' if route.checksum else '--'}"
+        color = colors.setdefault((route.carrier.name, route.device, route.drives), len(colors))
+        style = f"C{color % 10}o{'-' if route.checksum else '--'}"
         for axes, unit, samples in (
             (write_rate, 1e9, [each.write_rates for each in line]),
             (read_rate, 1e9, [each.read_rates for each in line]),

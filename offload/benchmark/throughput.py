@@ -40,13 +40,14 @@ class Measurement:
     read_latencies: list[float] = field(default_factory=list)
 
 
-def open_routes(directories: Sequence[str], backend: str, device: torch.device) -> list[Route]:
-    """Over the first directory, the first two and so on, each with checksums and without."""
+def open_routes(
+    directories: Sequence[str], backend: str, device: torch.device, checksum: bool
+) -> list[Route]:
+    """Over the first directory, the first two, and so on."""
     routes = []
     for drives in range(1, len(directories) + 1):
-        for checksum in (True, False):
-            config = Config(tuple(directories[:drives]), backend=backend, checksum=checksum)
-            routes.append(Route(Carrier(config, device), device, drives, checksum))
+        config = Config(tuple(directories[:drives]), backend=backend, checksum=checksum)
+        routes.append(Route(Carrier(config, device), device, drives, checksum))
     return routes
 
 

@@ -81,8 +81,9 @@ class Trainer:
         self._optimizer = None
         if setup.learning_rate is not None:
             self._optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)
-        if setup.preallocate_gradients:
-            for parameter in model.parameters():
+        for parameter in model.parameters():
+            parameter.sum()  # Weights that are mapped from a file take memory only once they are read.
+            if setup.preallocate_gradients:
                 parameter.grad = torch.zeros_like(parameter)
         # The first checkpoint imports much of torch, which is no part of what a step needs.
         checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False).backward()

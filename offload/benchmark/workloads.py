@@ -1,6 +1,7 @@
 """What gets trained: a model, its data and its loss, described so that another process can build them."""
 
 import importlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -130,10 +131,13 @@ class Pretrained:
     length: int = 512
 
     def build(self, checkpointed: bool) -> Task:
+        name = os.path.expanduser(self.name)
+        if self.name.startswith((".", "/", "~")) and not os.path.isdir(name):
+            raise ConfigError(f"model={self.name!r}: there is no such folder")
         transformers = _require("transformers")
         transformers.logging.disable_progress_bar()
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(self.name)
+            model = transformers.AutoModelForCausalLM.from_pretrained(name)
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise ConfigError(f"model={self.name!r}: can't load a causal language model: {cause}") from error

@@ -1,6 +1,8 @@
 """Write and read throughput and latency, by tensor size, backend, device and number of drives."""
 
 import argparse
+import itertools
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -21,6 +23,7 @@ from offload.cli.output import print_json, print_table, progress, say
 from offload.config import BACKENDS
 from offload.directories import resolve_directories
 from offload.errors import OffloadError
+from offload.scratch import ram_backed_warning
 from offload.sizes import format_size
 
 _SCHEMA = 1
@@ -52,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = list(dict.fromkeys(arguments.size or _SIZES))
     devices = list(dict.fromkeys(arguments.device or [torch.device("cpu"), best_device()]))
     require_space(directories, max(size * tensors_per_round(size) for size in sizes))
+    for warning in filter(None, map(ram_backed_warning, directories)):
+        print(warning, file=sys.stderr)
     routes, unavailable = _find_routes(directories, arguments.backend, devices)
 
     with progress("Writing and reading", count_turns(routes, sizes, arguments.rounds)) as advance:
@@ -66,7 +71,10 @@ def run(arguments: argparse.Namespace) -> int:
         say(f"{title}\n")
         _print_tables(routes, measurements)
         for missing in unavailable:
-            say("Not run: {backend} on {device}: {reason}".format_map(missing))
+            checksum = "on" if missing["checksum"] else "off"
+            say(
+                f"Not run: {missing['backend']}, {missing['device']}, checksum {checksum}: {missing['reason']}"
+            )
     if arguments.plot:
         plot_throughput(measurements, title, arguments.plot)
     return 0
@@ -74,20 +82,21 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _find_routes(
     directories: Sequence[str], named: Sequence[str] | None, devices: Sequence[torch.device]
-) -> tuple[list[Route], list[dict[str, str]]]:
-    """Also what can't run, and why. A backend that was named must run on one of the devices at least."""
+) -> tuple[list[Route], list[dict[str, object]]]:
+    """Also what can't run, and why. A backend that was named must run in one way at least."""
     routes: list[Route] = []
-    unavailable: list[dict[str, str]] = []
+    unavailable: list[dict[str, object]] = []
     for backend in dict.fromkeys(named or (name for name in BACKENDS if name != "auto")):
-        reasons = {}
-        for device in devices:
+        found_before = len(routes)
+        for device, checksum in itertools.product(devices, (True, False)):
             try:
-                routes += open_routes(directories, backend, device)
+                routes += open_routes(directories, backend, device, checksum)
             except OffloadError as error:
-                reasons[str(device)] = str(error)
-        if len(reasons) == len(devices) and (named or backend == "native"):
-            raise OffloadError("; ".join(dict.fromkeys(reasons.values())))
-        unavailable += [{"backend": backend, "device": name, "reason": why} for name, why in reasons.items()]
+                unavailable.append(
+                    {"backend": backend, "device": str(device), "checksum": checksum, "reason": str(error)}
+                )
+        if len(routes) == found_before and (named or backend == "native"):
+            raise OffloadError(unavailable[-1]["reason"])
     return routes, unavailable
 
 

@@ -11,8 +11,9 @@ from offload.sizes import format_size
 
 # A simpler way, or one that spares the drive, is worth this much of the step time.
 _WORTH_OF_SIMPLICITY = 1.05
-_PREFERENCE = ("plain", "checkpoint", "checkpoint+ram", "offload", "checkpoint+offload")
+_PREFERENCE = ("checkpoint", "checkpoint+ram", "offload", "checkpoint+offload")
 _SHORT_LIFE_DAYS = 365
+_FORWARD = "loss = model(batch)"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ def recommend(
     estimates: Sequence[Estimate], hardware: Hardware, checkpoint_code: str | None
 ) -> Recommendation:
     """`checkpoint_code` turns checkpointing on. It is `None` for a step that has it already."""
+    if estimates[0].fits:
+        reason = f"Don't use the disk: the step fits as it is, in {format_size(estimates[0].peak_bytes)}."
+        return Recommendation(estimates[0].name, reason, _FORWARD)
     fitting = [estimate for estimate in estimates if estimate.fits]
     if not fitting:
         return Recommendation(None, _why_nothing_fits(estimates, hardware), None)
@@ -37,9 +41,8 @@ def recommend(
     )
     lines = [checkpoint_code] if checkpoint_code and best.name.startswith("checkpoint") else []
     if best.keep_bytes is not None:
-        lines.append(f"with offload.to_ssd({_arguments(best, hardware)}): loss = model(batch)")
-    reason = _why(best, estimates, hardware)
-    return Recommendation(best.name, reason, "\n".join(lines) or "loss = model(batch)")
+        lines.append(f"with offload.to_ssd({_arguments(best, hardware)}): {_FORWARD}")
+    return Recommendation(best.name, _why(best, estimates, hardware), "\n".join(lines))
 
 
 def format_days(days: float) -> str:
@@ -50,8 +53,6 @@ def format_days(days: float) -> str:
 
 def _why(best: Estimate, estimates: Sequence[Estimate], hardware: Hardware) -> str:
     cost = f"{format_size(best.peak_bytes)}, at {best.slowdown:.2f}x the time"
-    if best is estimates[0]:
-        return f"Don't use the disk: the step fits as it is, in {format_size(best.peak_bytes)}."
     if best.name == "checkpoint":
         return f"Don't use the disk: checkpointing alone fits in {cost}."
     if best.name == "checkpoint+ram":

@@ -1,12 +1,11 @@
 """What each way of training would cost on given hardware."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from offload.planning.hardware import Hardware
 from offload.planning.link import Link
-from offload.planning.replay import Outcome, Sample, replay, replay_plain
+from offload.planning.replay import Curve, Outcome, replay, replay_plain
 from offload.planning.trace import Trace
 
 _KEEP_STEPS = 64
@@ -30,7 +29,7 @@ class Estimate:
     bytes_written: int
     terabytes_per_day: float
     drive_life_days: float | None
-    _memory: Sequence[Sample] = field(repr=False, compare=False)
+    _memory: Curve = field(repr=False, compare=False)
 
 
 def estimate_all(

@@ -32,8 +32,8 @@ def plot_memory(plan: Plan, path: Path) -> None:
 
 
 def _draw(axes: "Axes", estimate: Estimate, plan: Plan) -> None:
-    seconds = [sample.seconds for sample in estimate._memory]
-    gibibytes = [sample.nbytes / _GIB for sample in estimate._memory]
+    seconds = estimate._memory.seconds
+    gibibytes = [nbytes / _GIB for nbytes in estimate._memory.nbytes]
     colour = "C0" if estimate.fits else "C7"
     axes.fill_between(seconds, gibibytes, step="post", color=colour, alpha=0.3, linewidth=0)
     axes.step(seconds, gibibytes, where="post", color=colour, linewidth=0.7)

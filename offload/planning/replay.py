@@ -14,9 +14,11 @@ from offload.planning.trace import Allocate, Compute, Drop, Event, Pack, Release
 from offload.policy import Entry, Policy
 
 
-class Sample(NamedTuple):
-    seconds: float
-    nbytes: int
+class Curve(NamedTuple):
+    """Memory over time: each size holds from its moment until the next."""
+
+    seconds: list[float]
+    nbytes: list[int]
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Outcome:
     peak_away_bytes: int = 0
     peak_bytes: int = 0
     """On the device, with weights, gradients and optimizer state."""
-    memory: list[Sample] = field(default_factory=list)
+    memory: Curve = field(default_factory=lambda: Curve([], []))
 
 
 def replay(trace: Trace, link: Link, keep: int) -> Outcome:
@@ -76,7 +78,7 @@ class _Replay:
         for entry in self._by_entry:
             self._policy.forget(entry)
         self._outcome.seconds = self._queue.now
-        self._outcome.peak_bytes = max(sample.nbytes for sample in self._outcome.memory)
+        self._outcome.peak_bytes = max(self._outcome.memory.nbytes)
         return self._outcome
 
     def _play(self, event: Event) -> None:
@@ -197,4 +199,5 @@ class _Replay:
             self._sample()
 
     def _sample(self) -> None:
-        self._outcome.memory.append(Sample(self._queue.now, self._resident_bytes))
+        self._outcome.memory.seconds.append(self._queue.now)
+        self._outcome.memory.nbytes.append(self._resident_bytes)

@@ -23,9 +23,17 @@ class FreeExtents:
         for index, (offset, length) in enumerate(self._free):
             if length >= nbytes:
                 taken = [*self._free[:index], (offset, nbytes)]
-                self._free[: index + 1] = [(offset + nbytes, length - nbytes)] if length > nbytes else []
+                self._free[: index + 1] = _rest_of(offset, length, nbytes)
                 return taken
             nbytes -= length
+        return None
+
+    def take_unbroken(self, nbytes: int) -> Extent | None:
+        """The same in one piece."""
+        for index, (offset, length) in enumerate(self._free):
+            if length >= nbytes:
+                self._free[index : index + 1] = _rest_of(offset, length, nbytes)
+                return offset, nbytes
         return None
 
     def add(self, extent: Extent) -> None:
@@ -38,3 +46,7 @@ class FreeExtents:
             end = sum(self._free[last])
             last += 1
         self._free[first:last] = [(begin, end - begin)]
+
+
+def _rest_of(offset: int, length: int, taken: int) -> list[Extent]:
+    return [(offset + taken, length - taken)] if length > taken else []

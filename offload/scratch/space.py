@@ -60,8 +60,9 @@ class Scratch:
         with _lock:
             rested = time.monotonic() - _REST_SECONDS
             healthy = [drive for drive in self.drives if drive.failed_at < rested]
-            with contextlib.suppress(OSError):
-                return self._spread(nbytes, healthy or self.drives, take)
+            if (self._cap_left() or 0) >= 0:
+                with contextlib.suppress(OSError):
+                    return self._spread(nbytes, healthy or self.drives, take)
             # Files that are left over from other settings may be what takes the room.
             for drive in list(_drives.values()):
                 drive.shrink_if_unused()
