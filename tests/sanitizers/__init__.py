@@ -1,0 +1,1 @@
+"""What scripts/sanitize.sh needs, and races for the sanitizers to watch."""
