@@ -49,9 +49,8 @@ class Block:
         self.storage: UntypedStorage | None = storage
         self.transfer: Transfer | None = None
         self.nbytes = storage.nbytes()
-        self.streams = [
-            stream
-        ]  # Those that have used the storage. For one read back, the first allocated it.
+        # Those that have used the storage. For one read back, the first allocated it.
+        self.streams = [stream]
         self.tally = Tally(counters, self.nbytes)
         self.owner = owner
         self._record: object = None

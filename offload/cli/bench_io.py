@@ -72,9 +72,8 @@ def run(arguments: argparse.Namespace) -> int:
         _print_tables(routes, measurements)
         for missing in unavailable:
             checksum = "on" if missing["checksum"] else "off"
-            say(
-                f"Not run: {missing['backend']}, {missing['device']}, checksum {checksum}: {missing['reason']}"
-            )
+            route = f"{missing['backend']}, {missing['device']}, checksum {checksum}"
+            say(f"Not run: {route}: {missing['reason']}")
     if arguments.plot:
         plot_throughput(measurements, title, arguments.plot)
     return 0
