@@ -1,7 +1,7 @@
 // The Python face of the extension. offload/_native.pyi documents it.
+#include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include "checksum.h"
 #include "error.h"
@@ -19,6 +19,9 @@ namespace {
 using Direction = Transfer::Direction;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// Rises in each forked child. Unlike getpid, it costs the hooks no system call.
+unsigned fork_generation = 0;
+
 // Python's share of an object whose destructor may block. A forked child has neither the threads nor the
 // CUDA context that the destructor needs, so there the object is leaked.
 template <class T>
@@ -27,7 +30,7 @@ class Owned {
   explicit Owned(std::shared_ptr<T> object) : object_(std::move(object)) {}
   Owned(const Owned&) = delete;
   ~Owned() {
-    if (owner_ != getpid()) {
+    if (generation_ != fork_generation) {
       new std::shared_ptr<T>(object_);
       return;
     }
@@ -40,7 +43,7 @@ class Owned {
 
  private:
   std::shared_ptr<T> object_;
-  const pid_t owner_ = getpid();
+  const unsigned generation_ = fork_generation;
 };
 
 // A transfer, and the Python objects that own its memory and extents. Dropping it cancels the transfer and
@@ -51,7 +54,7 @@ class Handle {
       : holding_(std::move(holding)), transfer_(std::move(transfer)) {}
 
   ~Handle() {
-    if (owner_ != getpid()) {
+    if (generation_ != fork_generation) {
       new std::shared_ptr<Transfer>(transfer_);
       return;
     }
@@ -67,7 +70,7 @@ class Handle {
  private:
   py::object holding_;
   std::shared_ptr<Transfer> transfer_;
-  const pid_t owner_ = getpid();
+  const unsigned generation_ = fork_generation;
 };
 
 using Queue = Owned<IoQueue>;
@@ -140,21 +143,16 @@ void bind_host(py::module_& module) {
       .def("take", &ReadBuffers::take)
       .def("release", &ReadBuffers::release);
 
-  module.def("write_host", [](LayoutPtr layout, uintptr_t source, py::object holding, bool discard) {
-    auto write = make_host_write(std::move(layout), reinterpret_cast<std::byte*>(source), discard);
+  module.def("write_host", [](LayoutPtr layout, uintptr_t source, py::object holding) {
+    auto write = make_host_write(std::move(layout), reinterpret_cast<std::byte*>(source));
     return std::make_unique<Handle>(std::move(write), std::move(holding));
   });
   module.def("read_host", [](LayoutPtr layout, uintptr_t image, py::object holding) {
     auto read = make_host_read(std::move(layout), reinterpret_cast<std::byte*>(image));
     return std::make_unique<Handle>(std::move(read), std::move(holding));
   });
-  module.def(
-      "hand_pages_back",
-      [](uintptr_t address, size_t length) {
-        heap::discard(reinterpret_cast<std::byte*>(address), length);
-        heap::trim_after(length);
-      },
-      WithoutGil());
+  module.def("trim_heap", &heap::trim, WithoutGil());
+  module.def("trim_heap_if_grown", &heap::trim_if_grown, WithoutGil());
   module.def("heap_hoards_freed_memory", &heap::hoards_freed_memory);
 }
 
@@ -202,6 +200,7 @@ uint32_t checksum_of(std::string_view bytes) {
 
 PYBIND11_MODULE(_native, module) {
   using namespace offload;
+  pthread_atfork(nullptr, nullptr, [] { ++fork_generation; });
   py::register_local_exception_translator(raise_os_error);
   module.attr("PAGE") = kPage;
   module.attr("CHUNK_BYTES") = kChunkBytes;

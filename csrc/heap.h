@@ -8,10 +8,10 @@ namespace offload::heap {
 // by itself. Allocators such as tcmalloc reuse them at once; under those, these functions do nothing.
 bool hoards_freed_memory();
 
-// Hands back the whole pages inside a block that is about to be freed. Their contents are lost.
-void discard(std::byte* data, size_t length);
+// Hands the pages of all freed blocks back to the system.
+void trim();
 
-// Counts bytes moved, and now and then hands back the pages of everything else that was freed meanwhile.
-void trim_after(size_t bytes_moved);
+// Trims if freed blocks are about to raise the process's peak. Call it as bytes are moved.
+void trim_if_grown(size_t bytes_moved);
 
 }  // namespace offload::heap

@@ -14,8 +14,8 @@ namespace {
 
 class HostWrite : public Transfer {
  public:
-  HostWrite(std::shared_ptr<Layout> layout, std::byte* source, bool discard)
-      : Transfer(std::move(layout), Direction::kWrite), source_(source), discard_(discard) {}
+  HostWrite(std::shared_ptr<Layout> layout, std::byte* source)
+      : Transfer(std::move(layout), Direction::kWrite), source_(source) {}
 
  private:
   // Partial pages at either end go through zeroed copies, so that no neighbouring heap bytes reach the disk.
@@ -39,14 +39,9 @@ class HostWrite : public Transfer {
     chunk.queue->file().write(parts, count, chunk.file_offset);
   }
 
-  void on_success() override {
-    if (!discard_) return;
-    heap::discard(source_, layout().nbytes);
-    heap::trim_after(layout().nbytes);
-  }
+  void on_success() override { heap::trim_if_grown(layout().nbytes); }
 
   std::byte* const source_;
-  const bool discard_;
 };
 
 class HostRead : public Transfer {
@@ -61,18 +56,18 @@ class HostRead : public Transfer {
     layout().verify(chunk, destination + layout().payload(chunk).in_chunk);
   }
 
-  void on_success() override { heap::trim_after(layout().nbytes); }
+  void on_success() override { heap::trim_if_grown(layout().nbytes); }
 
   std::byte* const image_;
 };
 
 }  // namespace
 
-std::shared_ptr<Transfer> make_host_write(std::shared_ptr<Layout> layout, std::byte* source, bool discard) {
+std::shared_ptr<Transfer> make_host_write(std::shared_ptr<Layout> layout, std::byte* source) {
   if (reinterpret_cast<uintptr_t>(source) % kPage != layout->lead) {
     throw IoError(EINVAL, "the layout's lead does not match the address");
   }
-  return std::make_shared<HostWrite>(std::move(layout), source, discard);
+  return std::make_shared<HostWrite>(std::move(layout), source);
 }
 
 std::shared_ptr<Transfer> make_host_read(std::shared_ptr<Layout> layout, std::byte* image) {

@@ -5,8 +5,7 @@
 namespace offload {
 
 // Writes CPU memory from where it lies. The layout's lead must be the address's offset into its page.
-// With `discard`, the source's contents are lost once the write has succeeded.
-std::shared_ptr<Transfer> make_host_write(std::shared_ptr<Layout> layout, std::byte* source, bool discard);
+std::shared_ptr<Transfer> make_host_write(std::shared_ptr<Layout> layout, std::byte* source);
 
 // Reads the whole image, padding included, into page-aligned memory.
 std::shared_ptr<Transfer> make_host_read(std::shared_ptr<Layout> layout, std::byte* image);

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -38,6 +39,8 @@ class IoQueue {
 
  private:
   void work();
+  void idle(std::unique_lock<std::mutex>& lock);
+  void sleep_until(std::optional<Clock::time_point> deadline, std::unique_lock<std::mutex>& lock);
   void serve_write(std::unique_lock<std::mutex>& lock);
   void run_first(std::deque<Task>& tasks, std::unique_lock<std::mutex>& lock);
   void stop();
@@ -47,6 +50,10 @@ class IoQueue {
   std::condition_variable changed_;
   std::deque<Task> urgent_reads_, reads_, writes_;
   SpeedMeter write_meter_;
+  Clock::time_point last_push_;
+  int sleeping_ = 0;
+  bool waking_ = false;  // A sleeper has been told, and will pass the word on.
+  bool has_lookout_ = false;
   bool stopping_ = false;
   std::vector<std::thread> workers_;
 };

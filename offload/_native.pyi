@@ -14,8 +14,11 @@ def checksum_at(address: int, nbytes: int, /) -> int:
 
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...
-def hand_pages_back(address: int, length: int, /) -> None:
-    """For heap memory that is about to be freed. Its contents are lost."""
+def trim_heap() -> None:
+    """Hands the pages of freed blocks back to the system, if the allocator hoards them."""
+
+def trim_heap_if_grown(bytes_moved: int, /) -> None:
+    """The same, if they are about to raise the process's peak. Host transfers call it themselves."""
 
 class IoQueue:
     """The threads that serve one file. The caller keeps the descriptor open."""
@@ -66,8 +69,8 @@ class ReadBuffers:
     def take(self, size: int, /) -> Buffer: ...
     def release(self) -> None: ...
 
-def write_host(layout: Layout, source: int, holding: object, discard: bool, /) -> Transfer:
-    """`layout.lead` must be `source % PAGE`. With `discard`, success may wipe the source."""
+def write_host(layout: Layout, source: int, holding: object, /) -> Transfer:
+    """`layout.lead` must be `source % PAGE`."""
 
 def read_host(layout: Layout, image: int, holding: object, /) -> Transfer:
     """Fills `layout.image_bytes` at the page-aligned address `image`."""

@@ -74,15 +74,13 @@ class Block:
 
     def is_free(self) -> bool:
         """Whether nothing else can reach the bytes, so that they are final and writing them frees memory."""
-        if self.state is not State.HELD:
-            return False
-        if self.transfer is not None and self.transfer.done():
+        if self.transfer is not None and self.state is State.HELD and self.transfer.done():
             self.transfer = None  # A cancelled write, which held the storage too.
-        if not holds_alone(self):
+        if not holds_alone(self) or self.state is not State.HELD:
             return False
         assert self.storage is not None
         # On CUDA every storage calls itself shared.
-        shared = self.storage.device.type == "cpu" and self.storage.is_shared()
+        shared = self.storage.is_shared() and self.storage.device.type == "cpu"
         from_torch = self._read_back or self.storage.resizable()
         if shared or not from_torch or self.storage.nbytes() != self.nbytes:
             self.tally.kept(Reason.FOREIGN)

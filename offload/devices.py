@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from offload._native import trim_heap
 from offload._torch import current_stream_handle, profiler_range
 from offload.backends import Transfer
 from offload.free_memory import Memory, cuda_memory, host_memory
@@ -30,6 +31,10 @@ class Device:
     def memory(self) -> Memory:
         return host_memory()
 
+    def reclaim_freed_memory(self) -> None:
+        """Makes what has been freed available to whatever needs memory next."""
+        trim_heap()
+
     def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
         """Stops the allocator from reusing `storage` while the current stream still reads it."""
 
@@ -52,6 +57,9 @@ class CudaDevice(Device):
 
     def memory(self) -> Memory:
         return cuda_memory(self._device)
+
+    def reclaim_freed_memory(self) -> None:
+        """The caching allocator reuses it as it is."""
 
     def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
         carrier = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)

@@ -24,9 +24,10 @@ class Hooks:
 
     @never_compiled
     def pack(self, tensor: torch.Tensor) -> KeptTensor | SavedView:
-        dense = as_dense(tensor) if type(tensor) is torch.Tensor else None
-        if isinstance(tensor, torch.nn.Parameter):
-            return self._keep(tensor, Reason.PARAMETER)
+        if type(tensor) is not torch.Tensor:
+            is_weight = isinstance(tensor, torch.nn.Parameter)
+            return self._keep(tensor, Reason.PARAMETER if is_weight else Reason.UNSUPPORTED)
+        dense = as_dense(tensor)
         if dense is None or self.engine.inherited:
             return self._keep(tensor, Reason.UNSUPPORTED)
         storage = tensor.untyped_storage()
@@ -50,7 +51,9 @@ class Hooks:
         if is_recomputing():
             return Reason.RECOMPUTED
         # Weights are never let go. Setting them aside here keeps the engine from asking again and again.
-        if isinstance(base_of(tensor), torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+        base = base_of(tensor)
+        views_weight = base is not None and isinstance(base, torch.nn.Parameter)
+        if views_weight or (tensor.is_leaf and tensor.requires_grad):
             return Reason.PARAMETER
         if nbytes < self._min_bytes:
             return Reason.SMALL

@@ -91,6 +91,7 @@ class Lane:
         while transfer := self._oldest_write() or (self.route.tier and self.route.tier.next_spill()):
             wait_for(transfer)
             del transfer  # It holds the memory that the next step releases.
+        self._device.reclaim_freed_memory()
 
     def release_finished(self) -> None:
         # A lock that is taken means that someone is at it, perhaps the very code that a signal interrupted.
@@ -223,7 +224,8 @@ class Lane:
         return True
 
     def _note_peak(self, counters: Counters) -> None:
-        counters.peak_resident_bytes = max(counters.peak_resident_bytes, self._policy.resident_bytes)
+        if (resident := self._policy.resident_bytes) > counters.peak_resident_bytes:
+            counters.peak_resident_bytes = resident
 
     def _collect(self) -> None:
         if self._roster.dead:

@@ -167,15 +167,16 @@ class Policy:
         """Asks which held storages have been let go."""
         for entry in [entry for entry in self._fresh.entries if is_free(entry)]:
             self._settle(entry)
-        misses = len(self._lingering.entries)
-        if not everything:
-            misses = min(misses, _LINGERING_POLLED)
-        for _ in range(len(self._lingering.entries)):
-            entry = next(iter(self._lingering.entries))
+        lingering = self._lingering.entries
+        if not lingering:
+            return
+        misses = len(lingering) if everything else _LINGERING_POLLED
+        for _ in range(len(lingering)):
+            entry = next(iter(lingering))
             if is_free(entry):
                 self._settle(entry)
                 continue
-            self._lingering.entries.move_to_end(entry)
+            lingering.move_to_end(entry)
             misses -= 1
             if misses == 0:
                 break

@@ -34,9 +34,7 @@ class Stored:
         ctypes.memmove(self.source.address + lead, self.data, nbytes)
 
     def write(self):
-        return _native.write_host(
-            self.record.layout, self.source.address + self.record.layout.lead, self, False
-        )
+        return _native.write_host(self.record.layout, self.source.address + self.record.layout.lead, self)
 
     def read(self):
         image = _native.ReadBuffers().take(self.record.layout.image_bytes)

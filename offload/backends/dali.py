@@ -98,13 +98,7 @@ class DaliBackend:
 
     def write(self, storage: torch.UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
         record = self._reserve(storage.nbytes())
-        # Our own read buffers, which can't be resized, are recycled instead.
-        from_heap = self._device.type == "cpu" and storage.resizable()
-        on_success = (
-            partial(_native.hand_pages_back, storage.data_ptr(), record.nbytes) if from_heap else None
-        )
-        pieces = _pieces(self._writers, _Worker.write, storage, record)
-        return ThreadedTransfer(pieces, events_after(self._device, after), on_success), record
+        return self._transfer(_pieces(self._writers, _Worker.write, storage, record), record, after), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         if self._device.type == "cpu":
@@ -112,13 +106,16 @@ class DaliBackend:
             storage = torch.frombuffer(buffer, dtype=torch.uint8, count=record.nbytes).untyped_storage()
         else:
             storage = torch.UntypedStorage(record.nbytes, device=self._device)
-        pieces = _pieces(self._readers, _Worker.read, storage, record)
-        return ThreadedTransfer(pieces, events_after(self._device, after)), storage
+        return self._transfer(_pieces(self._readers, _Worker.read, storage, record), record, after), storage
 
     def rest(self) -> None:
         self._buffers.release()
         for drive in self._scratch.drives:
             drive.folder.tidy()
+
+    def _transfer(self, pieces: list[Piece[_Worker]], record: Record, after: Sequence[int]) -> Transfer:
+        trim = partial(_native.trim_heap_if_grown, record.nbytes) if self._device.type == "cpu" else None
+        return ThreadedTransfer(pieces, events_after(self._device, after), on_success=trim)
 
     def _reserve(self, nbytes: int) -> Record:
         parts, begin = [], 0

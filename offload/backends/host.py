@@ -23,9 +23,7 @@ class HostBackend:
     def write(self, storage: torch.UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
         address = storage.data_ptr()
         record = reserve(self._scratch, address % _native.PAGE, storage.nbytes(), self._checksum)
-        # Pages of torch's heap are handed back. Our own read buffers, which can't be resized, are recycled.
-        discard = storage.resizable()
-        return _native.write_host(record.layout, address, (storage, record), discard), record
+        return _native.write_host(record.layout, address, (storage, record)), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         layout = record.layout

@@ -60,9 +60,8 @@ class ThreadedTransfer(Generic[Kit]):
     def hurry(self) -> None:
         if self._can_hurry:
             self._can_hurry = False
-            self._submit(
-                0, urgent=True
-            )  # Each piece then has two tickets, and the first to be served counts.
+            # Each piece then has two tickets, and the first to be served counts.
+            self._submit(0, urgent=True)
 
     def check(self) -> None:
         if not self._progress.succeeded:

@@ -48,9 +48,15 @@ class Drive:
 
     def lease(self, nbytes: int, may_grow_by: int | None) -> Lease:
         """`nbytes` is a whole number of pages. Raises OSError if there is no room."""
-        self._reclaim()
-        while (extents := self._free.take(nbytes)) is None:
+        while (lease := self.lease_free_space(nbytes)) is None:
             self._grow(nbytes - self._free.total(), may_grow_by)
+        return lease
+
+    def lease_free_space(self, nbytes: int) -> Lease | None:
+        """`None` if the file would have to grow."""
+        self._reclaim()
+        if (extents := self._free.take(nbytes)) is None:
+            return None
         lease = Lease(self, extents)
         # See "No finalizers" in docs/architecture.md.
         self._leased[weakref.ref(lease, self._expired.append)] = extents

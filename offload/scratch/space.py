@@ -44,6 +44,10 @@ class Scratch:
 
     def reserve(self, nbytes: int) -> Space:
         """At least `nbytes`, in whole pages. Raises OSError, naming a directory, if there is no room."""
+        if len(self.drives) == 1 and self._cap is None:  # The usual case, and a hook is waiting.
+            with _lock:
+                if lease := self.drives[0].lease_free_space(whole_pages(nbytes)):
+                    return [lease]
         return self._reserve(nbytes, Drive.lease)
 
     def reserve_files(self, nbytes: int, file_bytes: int) -> list[FileLease]:
