@@ -55,6 +55,7 @@ constexpr uint32_t multiply(uint32_t left, uint32_t right) {
 
 // The instruction takes three cycles but can start on every one, so three lanes run side by side.
 constexpr size_t kLane = 16 << 10;
+constexpr size_t kCacheLine = 64;
 
 // x^(8 * kLane): multiplying a CRC by it moves that CRC past one lane.
 constexpr uint32_t kPastLane = [] {
@@ -73,10 +74,16 @@ __attribute__((target("sse4.2"))) uint32_t extend_hardware(uint32_t crc, const s
                                                            size_t length) {
   for (; length >= 3 * kLane; data += 3 * kLane, length -= 3 * kLane) {
     uint64_t first = crc, second = 0, third = 0;
-    for (size_t i = 0; i < kLane; i += 8) {
-      first = _mm_crc32_u64(first, load_word(data + i));
-      second = _mm_crc32_u64(second, load_word(data + kLane + i));
-      third = _mm_crc32_u64(third, load_word(data + 2 * kLane + i));
+    // The bytes are seldom in the cache, and the processor's own prefetcher stops at every page.
+    const std::byte* next = length >= 6 * kLane ? data + 3 * kLane : data;
+    for (size_t line = 0; line < kLane; line += kCacheLine) {
+      for (size_t lane = 0; lane < 3; ++lane) __builtin_prefetch(next + lane * kLane + line);
+#pragma GCC unroll 8
+      for (size_t i = line; i < line + kCacheLine; i += 8) {
+        first = _mm_crc32_u64(first, load_word(data + i));
+        second = _mm_crc32_u64(second, load_word(data + kLane + i));
+        third = _mm_crc32_u64(third, load_word(data + 2 * kLane + i));
+      }
     }
     crc = multiply(multiply(first, kPastLane) ^ second, kPastLane) ^ third;
   }
