@@ -63,7 +63,7 @@ class Trace:
         draft = f"{self.path}.{threading.get_native_id()}.tmp"
         try:
             with open(draft, "w", encoding="utf-8") as file:
-                file.write(f'{{"schema_version": {_SCHEMA_VERSION}, "traceEvents": [\n{events}\n]}}\n')
+                file.write(f'{{"schema": {_SCHEMA_VERSION}, "traceEvents": [\n{events}\n]}}\n')
             os.replace(draft, self.path)
         finally:
             if os.path.exists(draft):

@@ -13,7 +13,7 @@ from tests.parity import MIB, assert_parity, chain, leaf
 def read(path):
     """The slices, and the name of each track."""
     document = json.loads(path.read_text())
-    assert document["schema_version"] == 1
+    assert document["schema"] == 1
     events = document["traceEvents"]
     tracks = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
     return [event for event in events if event["ph"] == "X"], tracks
