@@ -132,11 +132,10 @@ void bind_queue(py::module_& module) {
 void bind_host(py::module_& module) {
   py::class_<ReadBuffers::Buffer>(module, "Buffer", py::buffer_protocol())
       .def_buffer([](ReadBuffers::Buffer& buffer) {
-        return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.memory.data()), buffer.memory.size());
+        return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data), buffer.size);
       })
-      .def_property_readonly("address", [](ReadBuffers::Buffer& buffer) {
-        return reinterpret_cast<uintptr_t>(buffer.memory.data());
-      });
+      .def_property_readonly(
+          "address", [](ReadBuffers::Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data); });
 
   py::class_<ReadBuffers, std::shared_ptr<ReadBuffers>>(module, "ReadBuffers")
       .def(py::init<>())

@@ -16,7 +16,7 @@ namespace {
 // Every page that is handed back must be faulted in again, which is the main cost of offloading on a CPU.
 // So freed blocks may fill memory that the process has needed before, up to kMostBelowPeak, and kSlack more.
 constexpr size_t kMostBelowPeak = 128 << 20;
-constexpr size_t kSlack = 40 << 20;
+constexpr size_t kSlack = 56 << 20;
 constexpr size_t kBytesBetweenLooks = 2 << 20;
 // For when the resident size can't be read.
 constexpr size_t kBytesBetweenBlindTrims = 192 << 20;

@@ -1,9 +1,10 @@
 #include "mapping.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
-#include <utility>
+#include <cstdint>
 
 #include "error.h"
 
@@ -16,24 +17,13 @@ Mapping::Mapping(size_t size) : size_(size) {
   data_ = static_cast<std::byte*>(address);
 }
 
-Mapping::Mapping(Mapping&& other) noexcept : data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+Mapping::~Mapping() { munmap(data_, size_); }
 
-Mapping& Mapping::operator=(Mapping&& other) noexcept {
-  std::swap(data_, other.data_);
-  std::swap(size_, other.size_);
-  return *this;
-}
-
-Mapping::~Mapping() {
-  if (data_) munmap(data_, size_);
-}
-
-void Mapping::resize(size_t size) {
-  if (size == size_) return;
-  void* address = mremap(data_, size_, size, MREMAP_MAYMOVE);
-  if (address == MAP_FAILED) throw call_failed("mremap", errno);
-  data_ = static_cast<std::byte*>(address);
-  size_ = size;
+void discard_pages(std::byte* data, size_t length) {
+  const size_t page = getpagesize();  // On ARM it can be larger than kPage.
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = round_up(address, page), end = round_down(address + length, page);
+  if (begin < end) madvise(data + (begin - address), end - begin, MADV_DONTNEED);
 }
 
 }  // namespace offload

@@ -14,19 +14,18 @@ constexpr size_t round_up(size_t value, size_t unit) { return round_down(value +
 class Mapping {
  public:
   explicit Mapping(size_t size);
-  Mapping(Mapping&& other) noexcept;
-  Mapping& operator=(Mapping&& other) noexcept;
+  Mapping(const Mapping&) = delete;
   ~Mapping();
-
-  // Keeps the pages already faulted in. The address may change.
-  void resize(size_t size);
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
 
  private:
   std::byte* data_;
-  size_t size_;
+  const size_t size_;
 };
+
+// Hands back the whole pages inside a range of a mapping. Their contents are lost.
+void discard_pages(std::byte* data, size_t length);
 
 }  // namespace offload
