@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import itertools
 import os
 import random
 import time
@@ -160,3 +161,32 @@ def test_extents_that_do_not_fit_are_refused(tmp_path):
 def test_a_missing_driver_is_an_error_not_a_crash():
     with pytest.raises(OSError, match=r"CUDA driver|cuInit"):
         _native.Stage(0, 1, 0, 0)
+
+
+def test_read_buffers_never_overlap_and_freed_neighbours_merge():
+    pool, rng, live = _native.ReadBuffers(), random.Random(0), []
+    first = pool.take(1).address
+    for _ in range(2000):
+        if live and rng.random() < 0.5:
+            live.pop(rng.randrange(len(live)))
+            continue
+        size = rng.choice([1, _native.PAGE, 300_000, 3 << 20, 20 << 20])
+        live.append((pool.take(size), size))
+        ranges = sorted((buffer.address, size) for buffer, size in live)
+        assert all(address % _native.PAGE == 0 for address, _ in ranges)
+        assert all(begin + size <= after for (begin, size), (after, _) in itertools.pairwise(ranges))
+    live.clear()
+    assert pool.take(64 << 20).address == first
+
+
+def test_releasing_read_buffers_wipes_only_those_that_are_not_in_use():
+    pool, size = _native.ReadBuffers(), 1 << 20
+    before, kept, after = (pool.take(size) for _ in range(3))
+    for buffer in before, kept, after:
+        ctypes.memset(buffer.address, 0xAA, size)
+    freed = before.address, after.address
+    del before, buffer
+    pool.release()
+    del after
+    assert ctypes.string_at(kept.address, size) == b"\xaa" * size
+    assert all(ctypes.string_at(address, size) == bytes(size) for address in freed)
