@@ -86,7 +86,7 @@ def gives_wrong_values(copy: Path, removal: Removal) -> bool:
         subprocess.run(build, cwd=copy, check=True)
     test = [sys.executable, "-m", "pytest", "-q", f"tests/test_cuda_orderings.py::test_{removal.test}"]
     output = subprocess.run(test, cwd=copy, capture_output=True, text=True).stdout
-    return "differs" in output or "assert not True" in output
+    return any(sign in output for sign in ("differs", "assert not True", "checksum mismatch"))
 
 
 def main() -> int:

@@ -83,17 +83,24 @@ def test_a_slot_is_refilled_only_after_its_upload(cuda, tmp_path):
     assert_parity(lambda: chain(x, 1), [x], tmp_path)
 
 
-def test_backward_waits_for_the_upload(x, cuda, tmp_path):
-    assert_parity(lambda: chain(x, 1), [x], tmp_path)
+def test_backward_waits_for_the_upload(x, cuda, ssd):
+    with ssd:
+        loss = chain(x, 1)
+    ssd.flush()
+    wipers = [torch.zeros_like(x) for _ in range(4)]  # Or the freed memory would still hold the right bytes.
+    del wipers
+    assert_same_bits(torch.autograd.grad(loss, x), torch.autograd.grad(chain(x, 1), x))
+    assert ssd.stats.bytes_read == MIB
 
 
 def test_an_upload_follows_the_last_user_of_its_memory(x, ssd):
     with ssd:
         y = (x + 1).sin()
     ssd.flush()
+    expected = x + 1  # Made later, it would take the memory that is meant for the upload.
     delay(torch.cuda.current_stream(), LONG)
     torch.zeros_like(x)  # Freed at once, and filled much later.
-    assert_saved(y, x + 1, ssd)
+    assert_saved(y, expected, ssd)
 
 
 @pytest.mark.standin

@@ -60,9 +60,8 @@ class StagedBackend:
 
     def read_from_ram(self, room: Room, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         storage = torch.UntypedStorage(room.layout.nbytes, device=self._device)
-        return self._stage.read(
-            room.layout, storage.data_ptr(), after, (storage, room), room.ram.memory
-        ), storage
+        transfer = self._stage.read(room.layout, storage.data_ptr(), after, (storage, room), room.ram.memory)
+        return transfer, storage
 
     def _warn_if_unpinned(self, pinning_error: str) -> None:
         if pinning_error:
