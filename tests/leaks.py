@@ -26,6 +26,11 @@ def hooks_are_installed():
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def untangle(error):
+    """From Python 3.12, an error that a `contextmanager` swallows forms a cycle with its frames."""
+    error.__traceback__ = None
+
+
 @contextlib.contextmanager
 def nothing_left_behind():
     """Every block and lease made inside is gone at the end, with no help from the garbage collector."""

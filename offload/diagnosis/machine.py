@@ -6,7 +6,7 @@ import torch
 
 from offload import _native
 from offload._torch import self_check
-from offload.backends import check_backend, open_backend
+from offload.backends import Backend, check_backend, open_backend
 from offload.backends.extras import DALI, KVIKIO, Extra
 from offload.config import Config
 from offload.devices import open_device, wait_for
@@ -100,18 +100,23 @@ def _library(extra: Extra, device: torch.device | None, directory: str | None) -
 def _try_backend(name: str, device: torch.device, directory: str) -> str | None:
     """Returns what went wrong."""
     config = Config((directory,), backend=name)
-    expected = torch.arange(_native.PAGE, dtype=torch.int32, device="cpu")
     try:
         check_backend(config)
         backend = open_backend(config, device, Scratch([directory]), Notices())
-        after = [open_device(device).current_stream()]
-        write, record = backend.write(expected.to(device, copy=True).untyped_storage(), after)
-        read, storage = backend.read(record, after)
-        for transfer in (write, read):
-            transfer.start(0)
-            wait_for(transfer)
-            transfer.check()
+        intact = _survives_round_trip(backend, device)
     except (OSError, RuntimeError) as error:
         return str(error)
-    returned = torch.empty(0, dtype=expected.dtype, device=device).set_(storage).cpu()
-    return None if torch.equal(returned, expected) else "other bytes came back than were written"
+    backend.rest()  # Its files go now, instead of soon.
+    return None if intact else "other bytes came back than were written"
+
+
+def _survives_round_trip(backend: Backend, device: torch.device) -> bool:
+    expected = torch.arange(_native.PAGE, dtype=torch.int32, device="cpu")
+    after = [open_device(device).current_stream()]
+    write, record = backend.write(expected.to(device, copy=True).untyped_storage(), after)
+    read, storage = backend.read(record, after)
+    for transfer in (write, read):
+        transfer.start(0)
+        wait_for(transfer)
+        transfer.check()
+    return torch.equal(torch.empty(0, dtype=expected.dtype, device=device).set_(storage).cpu(), expected)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import offload
 from offload.devices import CudaDevice, Device
 from tests.exactness.scenarios import IN_PLACE_ERROR
-from tests.leaks import nothing_left_behind
+from tests.leaks import nothing_left_behind, untangle
 from tests.parity import bits
 
 SIDE = 48  # Every value is a square matrix, so that any two can be combined. One spans a few pages.
@@ -96,6 +96,7 @@ class Machine:
             yield
         except RuntimeError as error:
             self.log.append((type(error), IN_PLACE_ERROR if IN_PLACE_ERROR in str(error) else str(error)))
+            untangle(error)
 
 
 instructions = st.tuples(

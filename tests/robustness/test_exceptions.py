@@ -14,7 +14,7 @@ import offload
 from offload.backends.host import HostBackend
 from offload.devices import CudaDevice, Device
 from tests.harness import standin
-from tests.leaks import nothing_left_behind
+from tests.leaks import nothing_left_behind, untangle
 from tests.parity import MIB, chain, leaf
 from tests.robustness.steps import LENGTH, SAVED, Step
 
@@ -120,10 +120,14 @@ def ctrl_c_while_held(calls, release=False):
     # A process that is started in the background ignores SIGINT.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt), calls.hold():  # noqa: PT012
+        with calls.hold():
             thread.start()
             yield
             thread.join()
+    except KeyboardInterrupt as error:
+        untangle(error)
+    else:
+        pytest.fail("Ctrl-C was swallowed")
     finally:
         thread.join()
         signal.signal(signal.SIGINT, handler)
