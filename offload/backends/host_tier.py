@@ -121,7 +121,7 @@ class HostTier:
         except OSError as error:
             self._on_error(error)
             return 0
-        spill = write_host(record.layout, parcel.room.address, (parcel.room, record), False)
+        spill = write_host(record.layout, parcel.room.address, (parcel.room, record))
         spill.start(self._max_rate)
         parcel.spill, parcel.on_disk = spill, record
         self._spilling.append(weakref.ref(parcel))

@@ -1,6 +1,7 @@
 """The checks on the machine and its libraries."""
 
 import resource
+from typing import Any
 
 import torch
 
@@ -110,7 +111,7 @@ def _try_backend(name: str, device: torch.device, directory: str) -> str | None:
     return None if intact else "other bytes came back than were written"
 
 
-def _survives_round_trip(backend: Backend, device: torch.device) -> bool:
+def _survives_round_trip(backend: Backend[Any], device: torch.device) -> bool:
     expected = torch.arange(_native.PAGE, dtype=torch.int32, device="cpu")
     after = [open_device(device).current_stream()]
     write, record = backend.write(expected.to(device, copy=True).untyped_storage(), after)
