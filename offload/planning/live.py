@@ -1,7 +1,6 @@
 """Recording and timing a real step on this machine."""
 
 import contextlib
-import statistics
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,9 +50,9 @@ class LiveStep:
             return record(self._step, _ThisMachine(self._ssd), self._min_bytes)
 
     def time(self, device: torch.device, offloaded: bool) -> Timing:
-        """Medians, which pass over a first run that finds the allocator cold."""
+        """The fastest run, since a cold allocator and other processes only ever add time."""
         runs = [self._time_once(device, offloaded) for _ in range(_TIMED_RUNS)]
-        return Timing(*map(statistics.median, zip(*runs, strict=True)))
+        return min(runs, key=lambda run: run.seconds)
 
     def _time_once(self, device: torch.device, offloaded: bool) -> Timing:
         def clock() -> float:
