@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from offload.sizes import parse_size
+from tests.backend_tools import require
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -18,11 +19,12 @@ def run_example(tmp_path, monkeypatch, capsys):
     # The examples set these for their whole process.
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     # Tensors this small could be wanted back before they reach the disk, so wait for each forward's writes.
     monkeypatch.setattr("offload.devices.Device.window", 1)
+    monkeypatch.setattr("offload.devices.CudaDevice.window", 1)
 
-    def run(name, *arguments):
+    def run(name, *arguments, on_cuda=False):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: on_cuda)
         monkeypatch.setattr(sys, "argv", [name, "--dir", str(tmp_path), *map(str, arguments)])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
@@ -38,9 +40,19 @@ def assert_offloaded_with_identical_losses(output, steps):
     assert parse_size(re.search(r"written\s+(.*)", output)[1]) > 0
 
 
-def test_cifar_cnn(run_example):
-    output = run_example("cifar_cnn.py", "--batch", 64, "--steps", 2, "--backend", "native")
+@pytest.mark.parametrize("backend", ["native", "dali"])
+def test_cifar_cnn(run_example, backend):
+    require(backend)
+    output = run_example("cifar_cnn.py", "--batch", 64, "--steps", 2, "--backend", backend)
     assert_offloaded_with_identical_losses(output, steps=2)
+
+
+@pytest.mark.parametrize("backend", ["native", "kvikio", "dali"])
+def test_cifar_cnn_on_cuda(run_example, plain_cuda, backend):
+    require(backend)
+    output = run_example("cifar_cnn.py", "--batch", 64, "--steps", 2, "--backend", backend, on_cuda=True)
+    assert_offloaded_with_identical_losses(output, steps=2)
+    assert re.search(f"backend +{backend}", output)
 
 
 def test_finetuning_a_model_in_a_folder(run_example, tmp_path):
