@@ -50,7 +50,7 @@ class Block:
         self.transfer: Transfer | None = None
         self.nbytes = storage.nbytes()
         # Those that have used the storage. For one read back, the first allocated it.
-        self.streams = [stream]
+        self.streams: tuple[int, ...] = (stream,)
         self.tally = Tally(counters, self.nbytes)
         self.owner = owner
         self._record: object = None
@@ -69,7 +69,7 @@ class Block:
     def used_on(self, stream: int) -> bool:
         """Notes the stream. Returns whether the allocator must be told, having allocated on another."""
         if stream not in self.streams:
-            self.streams.append(stream)
+            self.streams += (stream,)
         return self._read_back and stream != self.streams[0]
 
     def is_free(self) -> bool:
@@ -121,7 +121,7 @@ class Block:
         if self.state is not State.STORED:
             return False
         transfer, storage = route.read(self._record, [stream])
-        self.streams, self._read_back = [stream], True
+        self.streams, self._read_back = (stream,), True
         self.state, self.transfer, self.storage = State.READING, transfer, storage
         transfer.start(0)
         return True

@@ -13,6 +13,7 @@ class Roster:
 
     def __init__(self) -> None:
         self.dead: deque[weakref.ref[Block]] = deque()
+        self._note_death = self.dead.append
         self._entries: dict[weakref.ref[Block], Entry] = {}
         self._blocks: dict[Entry, weakref.ref[Block]] = {}
 
@@ -21,7 +22,7 @@ class Roster:
 
     def add(self, block: Block, entry: Entry) -> None:
         # See "No finalizers" in docs/architecture.md.
-        reference = weakref.ref(block, self.dead.append)
+        reference = weakref.ref(block, self._note_death)
         self._entries[reference] = entry
         self._blocks[entry] = reference
 

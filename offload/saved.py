@@ -38,7 +38,8 @@ class SavedView:
         self.order = order
         self._dense = dense
         self._dtype = tensor.dtype
-        self._geometry = tensor.storage_offset(), tensor.size(), tensor.stride()
+        # Plain tuples of numbers, unlike a `torch.Size`, are no work for the garbage collector.
+        self._geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
         self._version = version_of(tensor)
         # It shares the tensor's version counter, but not its memory.
         self._witness = tensor.detach()
