@@ -14,7 +14,7 @@ tests=(tests/test_native.py tests/test_cuda_orderings.py tests/sanitizers)
 # CUDA maps memory where ASan would guard its shadow.
 export ASAN_OPTIONS=detect_leaks=0:protect_shadow_gap=0
 export UBSAN_OPTIONS=print_stacktrace=1
-export TSAN_OPTIONS=halt_on_error=1
+export TSAN_OPTIONS="halt_on_error=1:suppressions='$PWD/tests/sanitizers/tsan.supp'"
 # OpenMP's own synchronisation is invisible to TSan.
 export OMP_NUM_THREADS=1
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
