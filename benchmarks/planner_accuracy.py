@@ -3,22 +3,23 @@
     python -m benchmarks.planner_accuracy [--dir DIR]
 
 Run it from the repository's root, on a quiet machine. The test harness's fault injector limits the drive, for
-reads and writes together. The planner studies each step once, on the unlimited drive, and then sees only the
-speed that it measures under each limit. Exits with 1 if bytes are off by over 5%, or step time by over 15%.
+reads and writes together. In each round the planner studies the step afresh, on the unlimited drive, and then
+sees only the speed that it measures under each limit. A plan is compared with the run that follows it, as a
+machine's speed drifts. Exits with 1 if the median is off by over 5% in bytes, or by over 15% in step time.
 """
 
 import argparse
 import os
-import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
 
 import offload
 from offload.benchmark.machine import describe_device
+from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Llama, Workload
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds
 from offload.cli.output import format_seconds, print_table, progress, say
@@ -41,7 +42,7 @@ WORKLOADS: Mapping[str, Workload] = {
 LIMITS = {"hidden": 2, "just enough": 1, "3x too slow": 1 / 3}
 BYTES_TOLERANCE = 0.05
 TIME_TOLERANCE = 0.15
-HEADERS = ["Model", "Drive", "MB/s", "Planned bytes", "Written", "Error", "Planned step", "Measured", "Error"]
+HEADERS = ["Model", "Drive", "MB/s", "Written", "Plan's error", "Step", "Plan's error"]
 CPU = torch.device("cpu")
 
 
@@ -51,29 +52,32 @@ class Cost(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """A plan and a run for each round."""
+
     model: str
     limit: str
     rate: float
-    planned: Cost
-    measured: Cost
+    planned: list[Cost]
+    measured: list[Cost]
 
-    @property
-    def error(self) -> Cost:
-        return Cost(
-            self.planned.nbytes / self.measured.nbytes - 1, self.planned.seconds / self.measured.seconds - 1
+    def errors(self) -> tuple[Estimate, Estimate]:
+        """In bytes, and in step time."""
+        rounds = list(zip(self.planned, self.measured, strict=True))
+        return (
+            Estimate.of(plan.nbytes / run.nbytes - 1 for plan, run in rounds),
+            Estimate.of(plan.seconds / run.seconds - 1 for plan, run in rounds),
         )
 
     @property
     def met(self) -> bool:
-        return abs(self.error.nbytes) <= BYTES_TOLERANCE and abs(self.error.seconds) <= TIME_TOLERANCE
+        in_bytes, in_time = self.errors()
+        return abs(in_bytes.median) <= BYTES_TOLERANCE and abs(in_time.median) <= TIME_TOLERANCE
 
     def cells(self) -> list[str]:
-        costs = self.planned, self.measured
-        return [
-            *(self.model, self.limit, f"{self.rate / 1e6:.0f}"),
-            *(*(format_size(cost.nbytes) for cost in costs), f"{self.error.nbytes:+.1%}"),
-            *(*(format_seconds(cost.seconds) for cost in costs), f"{self.error.seconds:+.1%}"),
-        ]
+        nbytes, seconds = (Estimate.of(column).median for column in zip(*self.measured, strict=True))
+        in_bytes, in_time = (error.format("+.1%") for error in self.errors())
+        labels = [self.model, self.limit, f"{self.rate / 1e6:.0f}"]
+        return [*labels, format_size(nbytes), in_bytes, format_seconds(seconds), in_time]
 
 
 def main() -> int:
@@ -82,7 +86,7 @@ def main() -> int:
     )
     parser.add_argument("--dir", help=DIRECTORY_HELP)
     parser.add_argument("--model", action="append", choices=WORKLOADS, help="only this one; may be repeated")
-    add_rounds(parser, default=3)
+    add_rounds(parser, default=7)
     arguments = parser.parse_args()
     if not faults.is_loaded():
         os.execve(sys.executable, sys.orig_argv, faults.environment())
@@ -90,20 +94,18 @@ def main() -> int:
     torch.set_num_threads(1)
     models = arguments.model or list(WORKLOADS)
     comparisons = []
-    with progress("Comparing", len(models) * len(LIMITS)) as advance:
+    with progress("Comparing", len(models) * arguments.rounds) as advance:
         for model in models:
-            for comparison in compare(model, Config.parse(arguments.dir, {}), arguments.rounds):
-                comparisons.append(comparison)
-                advance(f"{model}, {comparison.limit}")
+            comparisons += compare(model, Config.parse(arguments.dir, {}), arguments.rounds, advance)
 
-    say(f"One compute thread on {describe_device(CPU)}; medians of {arguments.rounds} steps.")
+    say(f"One compute thread on {describe_device(CPU)}; {caption(arguments.rounds)}")
     print_table(HEADERS, [comparison.cells() for comparison in comparisons], labels=2)
     met = sum(comparison.met for comparison in comparisons)
     say(f"{met} of {len(comparisons)} are within {BYTES_TOLERANCE:.0%} and {TIME_TOLERANCE:.0%}.")
     return int(met < len(comparisons))
 
 
-def compare(model: str, config: Config, rounds: int) -> Iterator[Comparison]:
+def compare(model: str, config: Config, rounds: int, advance: Callable[[str], None]) -> list[Comparison]:
     task = WORKLOADS[model].build(checkpointed=False)
     batch = task.draw_batch()
 
@@ -111,16 +113,23 @@ def compare(model: str, config: Config, rounds: int) -> Iterator[Comparison]:
         return task.loss(*batch)
 
     drive = faults.Faults().watch(config.directories[0])
-    drive.heal()
-    study = Study(step, config)
-    assert study.plain is not None
-    for limit, multiple in LIMITS.items():
-        rate = multiple * saving_rate(study.plain)
-        drive.limit_rate(rate)
-        estimate = plan_study(study, config, measure_drives(config, CPU), keep=0).estimates["offload"]
-        runs = [measure(step, task.model, config) for _ in range(1 + rounds)][1:]
-        measured = Cost(*map(statistics.median, zip(*runs, strict=True)))
-        yield Comparison(model, limit, rate, Cost(estimate.bytes_written, estimate.step_seconds), measured)
+    comparisons: list[Comparison] = []
+    for _ in range(rounds):
+        drive.heal()
+        study = Study(step, config)
+        assert study.plain is not None
+        comparisons = comparisons or [
+            Comparison(model, limit, multiple * saving_rate(study.plain), [], [])
+            for limit, multiple in LIMITS.items()
+        ]
+        measure(step, task.model, config)  # To warm up.
+        for comparison in comparisons:
+            drive.limit_rate(comparison.rate)
+            estimate = plan_study(study, config, measure_drives(config, CPU), keep=0).estimates["offload"]
+            comparison.planned.append(Cost(estimate.bytes_written, estimate.step_seconds))
+            comparison.measured.append(measure(step, task.model, config))
+        advance(model)
+    return comparisons
 
 
 def saving_rate(trace: Trace) -> float:
