@@ -237,6 +237,8 @@ class Policy:
     def _has_room_for(self, entry: Entry) -> bool:
         return (
             self._ahead.nbytes + entry.nbytes <= self.window
+            # A large block would otherwise start only when backward is about to ask for it.
+            or self._ahead.nbytes < self.window < 2 * entry.nbytes
             or self._waiting_bytes() + entry.nbytes <= self.keep + self.window
         )
 

@@ -1,5 +1,6 @@
 """The policy as a state machine: any sequence of events must keep its promises."""
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -110,7 +111,11 @@ class PolicyMachine(RuleBasedStateMachine):
         assert fetched == wanted[: len(fetched)], "newest first, with no gaps"
         if wanted and not fetched:
             assert any(wanted[0].order < other.order < cursor for other in self.entries("fetched"))
-        assert sum(entry.nbytes for entry in fetched) <= self.policy.keep + WINDOW or len(fetched) == 1
+        if sum(entry.nbytes for entry in fetched) > self.policy.keep + WINDOW:
+            *others, last = fetched
+            assert sum(entry.nbytes for entry in others) < WINDOW < 2 * last.nbytes, (
+                "only a large one overhangs"
+            )
         self.where.update(dict.fromkeys(fetched, "fetched"))
         self.hold_bound([entry for entry in started if entry not in fetched])
 
@@ -137,6 +142,17 @@ class PolicyMachine(RuleBasedStateMachine):
 
 TestPolicy = PolicyMachine.TestCase
 TestPolicy.settings = settings(max_examples=150, stateful_step_count=60, derandomize=True, deadline=None)
+
+
+@pytest.mark.parametrize(
+    ("newest_first", "expected"),
+    [([4, 4, 4], [4, 4]), ([1, 30, 1], [1, 30]), ([8, 8, 8], [8, 8]), ([30, 30], [30]), ([5, 5, 30], [5, 5])],
+)
+def test_a_large_block_is_prefetched_while_the_window_has_any_room(newest_first, expected):
+    policy = Policy(0, WINDOW)
+    for order, nbytes in enumerate(reversed(newest_first)):
+        policy.written(Entry(nbytes, order))
+    assert [entry.nbytes for entry in policy.prefetch(len(newest_first))] == expected
 
 
 def test_polling_stays_short_however_much_is_held():
