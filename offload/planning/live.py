@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
-from offload._torch_tracing import Operator, innermost_hooks, not_intercepted
+from offload._torch import Operator, innermost_hooks, not_intercepted
 from offload.benchmark.probes import synchronize
 from offload.benchmark.transfers import as_bytes
 from offload.errors import OffloadWarning

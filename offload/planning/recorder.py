@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch import base_of, is_recomputing
-from offload._torch_tracing import Operator, intercepted_by, is_plain
+from offload._torch import Operator, base_of, intercepted_by, is_plain, is_recomputing
 from offload.errors import ConfigError
 from offload.planning.trace import Allocate, Compute, Drop, Event, Pack, Release, Trace, Unpack
 

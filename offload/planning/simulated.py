@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
-from offload._torch_tracing import Operator, count_flops, is_view, makes_only_new_tensors
+from offload._torch import Operator, count_flops, is_view, makes_only_new_tensors
 from offload.planning.gpus import Gpu
 from offload.planning.recorder import Fetch, tensors_in
 
