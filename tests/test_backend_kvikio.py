@@ -136,8 +136,9 @@ def test_fork_and_exit_with_transfers_in_flight(tmp_path, defaults):
         import os, sys, offload
         from tests.parity import chain, leaf
         x = leaf(1 << 20, "cuda")
-        with offload.to_ssd(sys.argv[1], backend="kvikio", max_write_rate="1KiB"):
+        with offload.to_ssd(sys.argv[1], backend="kvikio", max_write_rate="1KiB") as ssd:
             waiting = chain(x, 4)
+        assert ssd.stats.bytes_kept["needed_soon"] > 0
         with offload.to_ssd(sys.argv[1], backend="kvikio"):
             moving = chain(x, 8)
         if os.fork() == 0:

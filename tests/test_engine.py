@@ -191,11 +191,12 @@ def test_blocks_outlive_the_with_and_the_first_read(tmp_path, device):
 def test_a_dropped_graph_frees_its_memory_at_once(tmp_path):
     gc.disable()
     try:
-        with offload.to_ssd(tmp_path, max_write_rate=1):
+        with offload.to_ssd(tmp_path, max_write_rate=1) as ssd:
             hidden = leaf(MIB).exp()
             storage = weakref.ref(hidden.untyped_storage())
             hidden = hidden.exp()
             hidden = hidden.exp()
+        assert ssd.stats.bytes_kept["needed_soon"] == MIB  # Its write is in flight.
         assert storage() is not None
         del hidden
         assert storage() is None

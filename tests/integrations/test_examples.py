@@ -39,8 +39,11 @@ def test_hf_trainer_with_flags(run_example, model_folder):
 
 def test_hf_trainer_with_yaml(run_example, model_folder):
     text = (EXAMPLES / "hf_trainer.yaml").read_text()
-    Path("run.yaml").write_text(f"{text}model: {model_folder}\nlength: 16\n")
-    assert "offload/bytes_kept_small" in run_example("hf_trainer.py", "run.yaml")
+    text = text.replace("checkpointing: true", "checkpointing: false").replace("size: 2", "size: 16")
+    Path("run.yaml").write_text(f"{text}model: {model_folder}\noffload_min_bytes: 1KiB\n")
+    output = run_example("hf_trainer.py", "run.yaml")
+    assert_reads_back(output)
+    assert "offload/bytes_kept_small" in output
     assert Path(".cache/offload").is_dir()
 
 
