@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(shell find csrc -type f)
 CXX_SOURCES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test lint format clean

@@ -18,15 +18,15 @@ from typing import Any
 
 import torch
 
-from offload.benchmark.machine import require_space
 from offload.benchmark.rounds import Estimate, caption, take_turns
-from offload.benchmark.transfers import Carrier, as_bytes, random_storages
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, positive_size
 from offload.cli.output import print_table, progress, say
 from offload.config import Config
-from offload.directories import resolve_directories
+from offload.engine.drive_speed import Carrier, as_bytes, random_storages
+from offload.engine.machine import require_space
 from offload.errors import OffloadError
 from offload.offloader import Offloader
+from offload.paths import resolve_directories
 from offload.sizes import format_size
 
 TENSOR_BYTES = 32 << 20

@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from offload.benchmark.machine import describe_device, require_space
-from offload.benchmark.probes import synchronize
+from offload.autograd.hooks import Hooks
 from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
 from offload.cli.output import print_table, progress, say
 from offload.config import Config
-from offload.counters import Counters
-from offload.engine import engine_for
+from offload.engine.counters import Counters
+from offload.engine.engine import engine_for
+from offload.engine.machine import describe_device, require_space, synchronize
 from offload.errors import OffloadError
-from offload.hooks import Hooks
 
 FACTOR = 10
 MOST_GROWTH = 12

@@ -10,7 +10,6 @@ import sys
 
 import torch
 
-from offload.benchmark.machine import describe_device, require_space
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import compare, count_steps
 from offload.benchmark.variants import VARIANTS
@@ -19,6 +18,7 @@ from offload.cli.arguments import add_directories, add_rounds, available_device,
 from offload.cli.comparison import Comparison
 from offload.cli.output import progress, say
 from offload.config import Config
+from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
 
 RIVALS = ("checkpoint", "checkpoint+save-on-cpu", "checkpoint+offload")

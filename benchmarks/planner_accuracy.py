@@ -18,12 +18,12 @@ from typing import NamedTuple
 import torch
 
 import offload
-from offload.benchmark.machine import describe_device
 from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Llama, Workload
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds
 from offload.cli.output import format_seconds, print_table, progress, say
 from offload.config import Config
+from offload.engine.machine import describe_device
 from offload.planning.hardware import measure_drives
 from offload.planning.recorder import Step
 from offload.planning.step import plan_study

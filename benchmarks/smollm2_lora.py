@@ -24,8 +24,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 
 from offload import Stats
 from offload.cli.output import print_table, say
-from offload.directories import resolve_directories
 from offload.integrations.transformers import OffloadTrainer, OffloadTrainingArguments
+from offload.paths import resolve_directories
 from offload.sizes import format_size
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 
-from offload.benchmark.machine import describe_device, require_space
 from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import Run, compare_all, count_steps
@@ -19,6 +18,7 @@ from offload.benchmark.workloads import Llama, ResNet50, Workload
 from offload.cli.arguments import add_directories, add_rounds
 from offload.cli.output import format_seconds, print_table, progress, say
 from offload.config import Config
+from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
 from offload.sizes import format_size
 

@@ -15,7 +15,7 @@ import torch
 import offload
 from offload.cli.arguments import add_rounds, positive_size
 from offload.cli.output import print_table
-from offload.directories import resolve_directories
+from offload.paths import resolve_directories
 from tests.harness import faults
 
 TENSOR_BYTES = 64 << 20

@@ -3,13 +3,13 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "checksum.h"
-#include "error.h"
-#include "heap.h"
-#include "host_transfer.h"
-#include "io_queue.h"
-#include "read_buffers.h"
-#include "staged_transfer.h"
+#include "cuda/staged_transfer.h"
+#include "io/checksum.h"
+#include "io/error.h"
+#include "io/host_transfer.h"
+#include "io/io_queue.h"
+#include "memory/heap.h"
+#include "memory/read_buffers.h"
 
 namespace py = pybind11;
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload.directories import Directories
 from offload.errors import ConfigError
 from offload.offloader import Offloader, to_ssd
+from offload.paths import Directories
 from offload.stats import Stats
 
 

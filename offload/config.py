@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from offload.directories import Directories, resolve_directories, resolve_path
 from offload.errors import ConfigError, UnknownOptionError
+from offload.paths import Directories, resolve_directories, resolve_path
 from offload.sizes import parse_size
 
 BACKENDS = ("auto", "native", "kvikio", "dali")

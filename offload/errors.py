@@ -21,7 +21,7 @@ class UnknownOptionError(ConfigError, TypeError):
     """Also a TypeError, as for any unexpected keyword argument."""
 
 
-class Notices:
+class PendingWarnings:
     """Warnings to be given once each.
 
     They are queued first, because a warning can raise or run user code, and neither belongs under a lock.
@@ -36,7 +36,7 @@ class Notices:
             self._seen.add(topic)
             self._queued.append(message)
 
-    def give(self) -> None:
+    def emit(self) -> None:
         while self._queued:
             try:
                 message = self._queued.popleft()

@@ -5,11 +5,11 @@ from typing import Self
 from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch import never_compiled
+from offload.autograd.hooks import Hooks
 from offload.config import Config
-from offload.counters import Counters
-from offload.directories import Directories
-from offload.engine import engine_for
-from offload.hooks import Hooks
+from offload.engine.counters import Counters
+from offload.engine.engine import engine_for
+from offload.paths import Directories
 from offload.stats import Stats
 
 
@@ -25,7 +25,7 @@ class Offloader:
         self._hooks: Hooks | None = None
         # A directory or backend that can't be used raises now, not in the middle of forward.
         if hooks := self._current_hooks():
-            hooks.engine.notices.give()
+            hooks.engine.warnings.emit()
 
     @never_compiled
     def __enter__(self) -> Self:

@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from offload.directories import Directories
 from offload.errors import OffloadError
+from offload.model.snapshot import Snapshot, bytes_of, local_part
 from offload.offloader import Offloader, to_ssd
+from offload.paths import Directories
 from offload.sizes import format_size
-from offload.snapshot import Snapshot, bytes_of, local_part
 from offload.stats import Stats
 
 Step = Callable[[], torch.Tensor]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGED = "csrc/staged_transfer.cpp"
+STAGED = "csrc/cuda/staged_transfer.cpp"
 AWAIT_READY = "for (const auto& event : ready_) event.wait();"
 
 
@@ -48,25 +48,27 @@ REMOVALS = [
     ),
     Removal(
         "a_late_download_follows_the_stream_that_saved",
-        "offload/block.py",
+        "offload/engine/block.py",
         {"self.storage, self.streams)": "self.storage, [stream])"},
     ),
     Removal(
-        "a_late_download_follows_the_stream_that_let_go", "offload/block.py", {"self.used_on(stream)": "pass"}
+        "a_late_download_follows_the_stream_that_let_go",
+        "offload/engine/block.py",
+        {"self.used_on(stream)": "pass"},
     ),
     Removal(
         "the_source_lives_until_its_download_ends",
-        "offload/block.py",
+        "offload/engine/block.py",
         {"transfer.start(route.max_rate)": "transfer.start(route.max_rate); self.storage.resize_(0)"},
     ),
     Removal(
         "backward_waits_for_the_upload",
-        "offload/lane.py",
+        "offload/engine/scheduler.py",
         {"return block.transfer\n": "return block.storage\n"},
     ),
     Removal(
         "memory_prefetched_on_one_stream_lives_while_another_reads_it",
-        "offload/lane.py",
+        "offload/engine/scheduler.py",
         {"self._device.share_with_current_stream(block.storage)": "pass"},
     ),
 ]
@@ -84,7 +86,13 @@ def gives_wrong_values(copy: Path, removal: Removal) -> bool:
     if file.suffix == ".cpp":
         build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", "--force"]
         subprocess.run(build, cwd=copy, check=True)
-    test = [sys.executable, "-m", "pytest", "-q", f"tests/test_cuda_orderings.py::test_{removal.test}"]
+    test = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        f"tests/storage/test_cuda_orderings.py::test_{removal.test}",
+    ]
     output = subprocess.run(test, cwd=copy, capture_output=True, text=True).stdout
     return any(sign in output for sign in ("differs", "assert not True", "checksum mismatch"))
 

@@ -8,7 +8,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python=${PYTHON:-${VENV:-.venv}/bin/python}
-tests=(tests/test_native.py tests/test_cuda_orderings.py tests/sanitizers)
+tests=(tests/storage/test_native.py tests/storage/test_cuda_orderings.py tests/sanitizers)
 
 # An interpreter that frees little at exit would drown LeakSanitizer. scripts/soak.py looks for leaks.
 # CUDA maps memory where ASan would guard its shadow.
@@ -24,8 +24,8 @@ includes=$("$python" -m pybind11 --includes)
 check() {
   local sanitizers=$1 runtime=$2 extension=$3
   # One translation unit, so that the standard headers are parsed once.
-  printf '#include "%s"\n' csrc/*.cpp |
-    g++ -std=c++17 -O0 -g1 -shared -fPIC -pthread -fvisibility=hidden -I. $includes \
+  printf '#include "%s"\n' csrc/*.cpp csrc/*/*.cpp |
+    g++ -std=c++17 -O0 -g1 -shared -fPIC -pthread -fvisibility=hidden -I. -Icsrc $includes \
       -fsanitize="$sanitizers" -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -x c++ - -ldl -o "$extension"
 
   local harness

@@ -15,6 +15,15 @@ _MARKERS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def one_thread() -> Iterator[None]:
+    """On tensors this small, more threads only spin and take the cores from the I/O workers."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(params=streams.SCHEDULES)
 def cuda(request: pytest.FixtureRequest) -> Iterator[torch.device]:
     """The first CUDA device, once with its default stream slow and once with its other streams slow."""

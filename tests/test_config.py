@@ -13,7 +13,7 @@ import pytest
 import offload
 from offload.config import Config
 from offload.sizes import format_size, parse_size
-from tests.parity import KIB, assert_parity, chain, gradients, leaf
+from tests.harness.parity import KIB, assert_parity, chain, gradients, leaf
 
 
 def offloads_to(path, **options):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from offload.sizes import parse_size
-from tests.backend_tools import require
+from tests.harness.backend_tools import require
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -20,8 +20,8 @@ def run_example(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
     # Tensors this small could be wanted back before they reach the disk, so wait for each forward's writes.
-    monkeypatch.setattr("offload.devices.Device.window", 1)
-    monkeypatch.setattr("offload.devices.CudaDevice.window", 1)
+    monkeypatch.setattr("offload.engine.devices.Device.window", 1)
+    monkeypatch.setattr("offload.engine.devices.CudaDevice.window", 1)
 
     def run(name, *arguments, on_cuda=False):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: on_cuda)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import offload
-from tests.parity import KIB, assert_same_bits, chain, leaf
+from tests.harness.parity import KIB, assert_same_bits, chain, leaf
 
 
 class Net(nn.Module):

@@ -44,11 +44,6 @@ def reset_peak_memory(device: torch.device) -> None:
             Path("/proc/self/clear_refs").write_text("5")
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
 def gradient_digest(model: torch.nn.Module) -> str:
     """Equal for two models only if every bit of every gradient is."""
     digest = hashlib.sha256()

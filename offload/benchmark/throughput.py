@@ -7,8 +7,8 @@ import torch
 from torch import UntypedStorage
 
 from offload.benchmark.rounds import take_turns
-from offload.benchmark.transfers import Carrier, random_storages
 from offload.config import Config
+from offload.engine.drive_speed import Carrier, random_storages
 from offload.errors import OffloadError
 
 # A round moves this much, so that the queues fill, in no more than so many tensors, so that it ends.

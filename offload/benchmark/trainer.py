@@ -10,6 +10,7 @@ from offload.benchmark import probes
 from offload.benchmark.variants import VARIANTS, Moved, moved_by
 from offload.benchmark.workloads import Task, Workload
 from offload.config import Config
+from offload.engine.machine import synchronize
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class Trainer:
         probes.reset_peak_memory(device)
         disk_before = probes.disk_traffic()
 
-        probes.synchronize(device)
+        synchronize(device)
         began = time.perf_counter()
         saver = self._variant.saver(self._setup.config, model)
         with saver:
@@ -109,7 +110,7 @@ class Trainer:
         torch.autograd.backward(loss)
         if self._optimizer is not None:
             self._optimizer.step()
-        probes.synchronize(device)
+        synchronize(device)
         seconds = time.perf_counter() - began
 
         peak, disk = probes.peak_memory(device), probes.disk_traffic()

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from offload.benchmark.plots import check_plot
 from offload.cli import bench_io, bench_train
+from offload.cli.plots import check_plot
 
 _BENCHMARKS = {
     "io": (bench_io, "throughput and latency of the drives"),

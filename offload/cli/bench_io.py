@@ -7,8 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from offload.benchmark.machine import best_device, describe_machine, require_space
-from offload.benchmark.plots import plot_throughput
 from offload.benchmark.rounds import Estimate, caption, summarize
 from offload.benchmark.throughput import (
     Measurement,
@@ -20,11 +18,13 @@ from offload.benchmark.throughput import (
 )
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_size
 from offload.cli.output import print_json, print_table, progress, say
+from offload.cli.plots import plot_throughput
 from offload.config import BACKENDS
-from offload.directories import resolve_directories
+from offload.engine.machine import best_device, describe_machine, require_space
 from offload.errors import OffloadError
-from offload.scratch import ram_backed_warning
+from offload.paths import resolve_directories
 from offload.sizes import format_size
+from offload.storage.scratch import ram_backed_warning
 
 _SCHEMA = 1
 _SIZES = (256 << 10, 4 << 20, 32 << 20, 256 << 20)

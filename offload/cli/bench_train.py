@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 
-from offload.backends import check_backend
 from offload.benchmark.footprint import scratch_needed
-from offload.benchmark.machine import best_device, describe_device, describe_machine, require_space
-from offload.benchmark.plots import plot_training
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import compare, count_steps
 from offload.benchmark.variants import VARIANTS
@@ -18,8 +15,11 @@ from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrain
 from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
 from offload.cli.comparison import Comparison
 from offload.cli.output import print_json, progress, say
+from offload.cli.plots import plot_training
 from offload.config import BACKENDS, Config
+from offload.engine.machine import best_device, describe_device, describe_machine, require_space
 from offload.errors import ConfigError
+from offload.storage import check_backend
 
 _SCHEMA = 1
 _BUILT_IN: dict[str, Any] = {"transformer": BuiltInTransformer, "cnn": BuiltInCnn}

@@ -3,13 +3,13 @@
 import argparse
 import statistics
 
-from offload.benchmark.machine import best_device, describe_device, require_space
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import Run, compare_all, count_steps
 from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli.arguments import DIRECTORY_HELP
 from offload.cli.output import format_seconds, print_table, progress, say
 from offload.config import Config
+from offload.engine.machine import best_device, describe_device, require_space
 from offload.errors import OffloadError
 from offload.sizes import format_size
 

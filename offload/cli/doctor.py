@@ -6,7 +6,7 @@ from dataclasses import asdict
 from offload.cli.arguments import DIRECTORY_HELP
 from offload.cli.output import print_json, say
 from offload.diagnosis import Diagnosis, Finding, Status, diagnose
-from offload.directories import resolve_directories
+from offload.paths import resolve_directories
 
 _SCHEMA = 1
 _LABELS = {"direct_io": "direct I/O", "gpudirect": "GPUDirect", "gpu": "GPU", "dali": "DALI"}

@@ -9,12 +9,11 @@ from typing import TypeVar
 
 import torch
 
-from offload.benchmark.plots import check_plot
 from offload.cli.arguments import add_directories, positive_count
 from offload.cli.output import print_json, say
+from offload.cli.plots import check_plot
 from offload.config import Config
 from offload.errors import ConfigError
-from offload.free_memory import host_memory
 from offload.planning.gpus import GPUS, find_gpu
 from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable
 from offload.planning.link import Link
@@ -22,6 +21,7 @@ from offload.planning.models import SHAPES, load_config
 from offload.planning.plot import plot_memory
 from offload.planning.report import as_document
 from offload.sizes import parse_size
+from offload.storage.free_memory import host_memory
 
 _Value = TypeVar("_Value")
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from offload.backends import gpudirect
 from offload.diagnosis.finding import Finding, Status
 from offload.diagnosis.rates import measure_rates
 from offload.errors import ConfigError
-from offload.scratch import Drive, Scratch, ram_backed_warning
-from offload.scratch.file import is_direct
-from offload.scratch.mounts import mount_of
 from offload.sizes import format_size
+from offload.storage.kvikio import gpudirect
+from offload.storage.scratch import Drive, Scratch, ram_backed_warning
+from offload.storage.scratch.file import is_direct
+from offload.storage.scratch.mounts import mount_of
 
 _LITTLE_SPACE = 8 << 30
 _SLOW_RATE = 500e6

@@ -7,14 +7,14 @@ import torch
 
 from offload import _native
 from offload._torch import self_check
-from offload.backends import Backend, check_backend, open_backend
-from offload.backends.extras import DALI, KVIKIO, Extra
 from offload.config import Config
-from offload.devices import open_device, wait_for
 from offload.diagnosis.finding import Finding, Status
-from offload.errors import Notices, OffloadError
-from offload.scratch import Scratch
+from offload.engine.devices import open_device, wait_for
+from offload.errors import OffloadError, PendingWarnings
 from offload.sizes import format_size
+from offload.storage import Backend, check_backend, open_backend
+from offload.storage.extras import DALI, KVIKIO, Extra
+from offload.storage.scratch import Scratch
 
 _CPU = torch.device("cpu")
 _STAGING_BYTES = _native.WORKERS_PER_DRIVE * _native.CHUNK_BYTES
@@ -103,7 +103,7 @@ def _try_backend(name: str, device: torch.device, directory: str) -> str | None:
     config = Config((directory,), backend=name)
     try:
         check_backend(config)
-        backend = open_backend(config, device, Scratch([directory]), Notices())
+        backend = open_backend(config, device, Scratch([directory]), PendingWarnings())
         intact = _survives_round_trip(backend, device)
     except (OSError, RuntimeError) as error:
         return str(error)

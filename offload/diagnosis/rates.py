@@ -5,10 +5,10 @@ import time
 
 import torch
 
-from offload.backends import Transfer
-from offload.backends.host import HostBackend
-from offload.devices import wait_for
-from offload.scratch import Scratch
+from offload.engine.devices import wait_for
+from offload.storage import Transfer
+from offload.storage.cpu import CpuBackend
+from offload.storage.scratch import Scratch
 
 # Each size is tried only if the one before was quick, so that a slow drive doesn't make a slow command.
 _SIZES = (1 << 20, 16 << 20, 128 << 20)
@@ -17,7 +17,7 @@ _QUICK_SECONDS = 0.3
 
 def measure_rates(scratch: Scratch) -> tuple[float, float]:
     """Bytes a second, written and read. Raises OSError if they don't come back."""
-    backend = HostBackend(scratch, checksum=True)
+    backend = CpuBackend(scratch, checksum=True)
     for nbytes in _SIZES:
         try:
             writing, reading = _time_round_trip(backend, nbytes)
@@ -31,7 +31,7 @@ def measure_rates(scratch: Scratch) -> tuple[float, float]:
     return rates
 
 
-def _time_round_trip(backend: HostBackend, nbytes: int) -> tuple[float, float]:
+def _time_round_trip(backend: CpuBackend, nbytes: int) -> tuple[float, float]:
     # Random, as some drives and file systems compress.
     words = torch.empty(_SIZES[0] // 8, dtype=torch.int64, device="cpu").random_(generator=torch.Generator())
     write, record = backend.write(words.repeat(nbytes // words.nbytes).untyped_storage(), ())

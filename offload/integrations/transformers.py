@@ -10,10 +10,10 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from offload.config import OPTIONS
-from offload.directories import resolve_directories
 from offload.errors import ConfigError, OffloadWarning
 from offload.integrations._metrics import TOTAL_WRITTEN, Meter
 from offload.offloader import Offloader, to_ssd
+from offload.paths import resolve_directories
 from offload.stats import Stats
 
 __all__ = ["OffloadArgumentsMixin", "OffloadTrainer", "OffloadTrainerMixin", "OffloadTrainingArguments"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from offload.directories import Directories
+from offload.paths import Directories
 from offload.planning.report import Plan
 
 __all__ = ["Plan", "plan"]

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
-from offload.benchmark.machine import require_space
-from offload.benchmark.transfers import Carrier, random_storages
 from offload.config import Config
+from offload.engine.drive_speed import Carrier, random_storages
+from offload.engine.machine import require_space
 from offload.planning.link import Link
-from offload.scratch import ram_backed_warning
 from offload.sizes import format_size, parse_size
+from offload.storage.scratch import ram_backed_warning
 
 # The rest goes to fragmentation, workspaces and the CUDA context.
 _USABLE_SHARE = 0.9

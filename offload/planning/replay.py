@@ -1,17 +1,17 @@
 """Plays a trace to the engine's own policy, with modelled transfers in place of real ones.
 
-`_Replay` stands where `offload.lane.Lane` does, and makes the same calls in the same order.
+`_Replay` makes the same calls as the scheduler, in the same order.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from offload.block import State
-from offload.devices import open_device
+from offload.engine.block import State
+from offload.engine.devices import open_device
+from offload.engine.policy import Entry, Policy
 from offload.planning.link import Link, Queue, Transfer
 from offload.planning.trace import Allocate, Compute, Drop, Event, Pack, Release, Trace, Unpack
-from offload.policy import Entry, Policy
 
 
 class Curve(NamedTuple):

@@ -7,11 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from offload.benchmark.machine import describe_device
 from offload.config import Config
-from offload.directories import Directories
+from offload.engine.machine import describe_device
 from offload.errors import ConfigError
-from offload.free_memory import host_memory
+from offload.paths import Directories
 from offload.planning.advice import recommend
 from offload.planning.estimates import estimate_all
 from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable
@@ -19,6 +18,7 @@ from offload.planning.link import Link
 from offload.planning.recorder import Step
 from offload.planning.report import Plan
 from offload.planning.study import Study
+from offload.storage.free_memory import host_memory
 
 _Value = TypeVar("_Value")
 

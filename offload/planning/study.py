@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from offload.config import Config
-from offload.devices import open_device
+from offload.engine.devices import open_device
 from offload.offloader import Offloader
 from offload.planning.hardware import usable
 from offload.planning.layers import checkpointing, find_layers, noting_calls

@@ -19,8 +19,8 @@ from torch.distributed.tensor import DTensor, Shard, parallel
 from torch.utils.checkpoint import checkpoint
 
 import offload
-from offload.block import Block
-from offload.devices import Device
+from offload.engine.block import Block
+from offload.engine.devices import Device
 
 RANKS = 2
 WIDTH = 64

@@ -5,7 +5,7 @@ import torch
 
 from tests.distributed import cases
 from tests.distributed.launch import torchrun
-from tests.parity import assert_same_bits
+from tests.harness.parity import assert_same_bits
 
 each_case = pytest.mark.parametrize("case", cases.CASES)
 

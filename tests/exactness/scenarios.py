@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import offload
-from tests.parity import assert_same_bits
+from tests.harness.parity import assert_same_bits
 
 ELEMENTS = 4096
 NBYTES = 4 * ELEMENTS

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import offload
 from tests.exactness.scenarios import IN_PLACE_ERROR, NBYTES, assert_same_error, finish, fresh
-from tests.parity import assert_parity, assert_same_bits, gradients
+from tests.harness.parity import assert_parity, assert_same_bits, gradients
 
 WIDTH = 32
 DEPTH = 3

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, multiple, rule
 
-from offload.scratch.extents import FreeExtents
+from offload.storage.scratch.extents import FreeExtents
 
 
 def units_of(extents):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import offload
-from offload.devices import Device
+from offload.engine.devices import Device
 from tests.exactness.scenarios import NBYTES, assert_same_error, assert_same_results, finish, fresh
+from tests.harness.leaks import nothing_left_behind
+from tests.harness.parity import KIB, assert_parity, assert_same_bits, chain, leaf
 from tests.harness.scripts import run_script
-from tests.leaks import nothing_left_behind
-from tests.parity import KIB, assert_parity, assert_same_bits, chain, leaf
 
 
 def test_double_backward_offloads_both_graphs(tmp_path, device):
@@ -137,7 +137,7 @@ def test_import_and_first_use_inside_inference_mode(tmp_path):
                 torch.ones(8).sin()
             ssd.flush()
 
-        from tests.parity import assert_parity, chain, leaf
+        from tests.harness.parity import assert_parity, chain, leaf
         x = leaf(8192)
         assert_parity(lambda: chain(x, 2), [x], sys.argv[1])
         """,

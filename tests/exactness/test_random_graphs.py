@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import offload
-from offload.devices import CudaDevice, Device
+from offload.engine.devices import CudaDevice, Device
 from tests.exactness.scenarios import IN_PLACE_ERROR
-from tests.leaks import nothing_left_behind, untangle
-from tests.parity import bits
+from tests.harness.leaks import nothing_left_behind, untangle
+from tests.harness.parity import bits
 
 SIDE = 48  # Every value is a square matrix, so that any two can be combined. One spans a few pages.
 

@@ -7,9 +7,9 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import offload
+from tests.engine.test_engine import Save
 from tests.exactness.scenarios import ELEMENTS, NBYTES, assert_same_results, finish, fresh
-from tests.parity import assert_parity, chain
-from tests.test_engine import Save
+from tests.harness.parity import assert_parity, chain
 
 DTYPES = [
     *("bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 
 import offload
-from tests.parity import assert_same_bits
+from tests.harness.parity import assert_same_bits
 
 LAYERS = 4
 BATCHES = torch.randn(4, 64, 32, generator=torch.Generator().manual_seed(0))

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import offload
 from offload.config import OPTIONS
 from offload.integrations.lightning import OffloadCallback
-from tests.parity import assert_same_bits
+from tests.harness.parity import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

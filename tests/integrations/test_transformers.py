@@ -21,9 +21,9 @@ from offload.integrations.transformers import (
     OffloadTrainerMixin,
     OffloadTrainingArguments,
 )
+from tests.harness.parity import assert_same_bits
 from tests.integrations import language_model
 from tests.integrations.language_model import LAYERS, LENGTH, WIDTH
-from tests.parity import assert_same_bits
 
 STEPS = 4
 BATCH = 2

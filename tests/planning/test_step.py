@@ -10,7 +10,7 @@ from torch import nn
 import offload
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer
 from offload.planning import plan
-from tests.parity import MIB, assert_same_bits, chain, leaf, settle
+from tests.harness.parity import MIB, assert_same_bits, chain, leaf, settle
 
 TRANSFORMER = BuiltInTransformer(batch=4, length=64, layers=4, width=64)
 CNN = BuiltInCnn(batch=4, length=32, layers=4, width=8)

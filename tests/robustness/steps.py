@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import offload
-from tests.parity import KIB, assert_same_bits, chain, leaf
+from tests.harness.parity import KIB, assert_same_bits, chain, leaf
 
 SIZE = 64 * KIB
 LENGTH = 4

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import offload
-from offload.backends.host import HostBackend
-from offload.devices import CudaDevice, Device
+from offload.engine.devices import CudaDevice, Device
+from offload.storage.cpu import CpuBackend
 from tests.harness import standin
-from tests.leaks import nothing_left_behind, untangle
-from tests.parity import MIB, chain, leaf
+from tests.harness.leaks import nothing_left_behind, untangle
+from tests.harness.parity import MIB, chain, leaf
 from tests.robustness.steps import LENGTH, SAVED, Step
 
 ERRORS = [ValueError, torch.OutOfMemoryError, KeyboardInterrupt]
@@ -95,7 +95,7 @@ def test_no_ram_for_a_read_raises_and_backward_can_be_tried_again(ssd):
     loss = step.forward(ssd)
     no_memory = OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
     with (
-        mock.patch.object(HostBackend, "read", side_effect=no_memory),
+        mock.patch.object(CpuBackend, "read", side_effect=no_memory),
         pytest.raises(offload.OffloadError, match="Cannot allocate memory"),
     ):
         step.backward(loss, retain_graph=True)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import offload
-from offload.devices import CudaDevice, Device
+from offload.engine.devices import CudaDevice, Device
 from offload.offloader import Offloader
-from tests.leaks import nothing_left_behind
+from tests.harness.leaks import nothing_left_behind
 from tests.robustness.steps import SAVED, Step
 
 PACKAGE = os.path.dirname(offload.__file__)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import offload
-from offload.devices import Device
-from tests.leaks import nothing_left_behind, scratch_files
-from tests.parity import assert_same_bits, chain, leaf
+from offload.engine.devices import Device
+from tests.harness.leaks import nothing_left_behind, scratch_files
+from tests.harness.parity import assert_same_bits, chain, leaf
 from tests.robustness.steps import SAVED, SIZE, Step
 
 THREADS = 3

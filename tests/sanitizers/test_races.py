@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from offload._native import CHUNK_BYTES, PAGE
-from offload.backends.host import HostBackend
-from offload.backends.staged import StagedBackend
-from offload.errors import Notices
-from offload.scratch import Scratch
+from offload.errors import PendingWarnings
+from offload.storage.cpu import CpuBackend
+from offload.storage.cuda import CudaBackend
+from offload.storage.scratch import Scratch
 
 THREADS = 3
 ROUNDS = 12
@@ -25,7 +25,9 @@ def place(request):
 def open_backend(place, directories):
     scratch = Scratch([str(directory) for directory in directories])
     return (
-        HostBackend(scratch, True) if place.type == "cpu" else StagedBackend(place, scratch, True, Notices())
+        CpuBackend(scratch, True)
+        if place.type == "cpu"
+        else CudaBackend(place, scratch, True, PendingWarnings())
     )
 
 

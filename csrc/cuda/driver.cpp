@@ -1,0 +1,137 @@
+#include "cuda/driver.h"
+
+#include <dlfcn.h>
+
+#include <cerrno>
+#include <string>
+
+#include "io/error.h"
+
+namespace offload::cuda {
+namespace {
+
+constexpr unsigned kPinForAllContexts = 0x1;
+constexpr unsigned kEventBlockingSync = 0x1, kEventDisableTiming = 0x2;
+
+void* find_symbol(const char* name) {
+  static void* const library = [] {
+    void* handle = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!handle) throw IoError(ENODEV, std::string("the CUDA driver cannot be loaded: ") + dlerror());
+    return handle;
+  }();
+  void* symbol = dlsym(library, name);
+  if (!symbol) throw IoError(ENOSYS, std::string("the CUDA driver lacks ") + name);
+  return symbol;
+}
+
+std::string describe(int status) {
+  const char* text = nullptr;
+  reinterpret_cast<int (*)(int, const char**)>(find_symbol("cuGetErrorString"))(status, &text);
+  return text ? text : "CUDA error " + std::to_string(status);
+}
+
+template <class... Args>
+class Function {
+ public:
+  explicit Function(const char* name)
+      : name_(name), call_(reinterpret_cast<int (*)(Args...)>(find_symbol(name))) {}
+
+  void operator()(Args... args) const {
+    if (const int status = call_(args...)) throw IoError(EIO, std::string(name_) + ": " + describe(status));
+  }
+
+  // For destructors, which may run after the driver has shut down.
+  bool attempt(Args... args) const noexcept { return call_(args...) == 0; }
+
+ private:
+  const char* name_;
+  int (*call_)(Args...);
+};
+
+struct Driver {
+  Function<unsigned> init{"cuInit"};
+  Function<int*, int> get_device{"cuDeviceGet"};
+  Function<void**, int> retain_context{"cuDevicePrimaryCtxRetain"};
+  Function<int> release_context{"cuDevicePrimaryCtxRelease_v2"};
+  Function<void*> push_context{"cuCtxPushCurrent_v2"};
+  Function<void**> pop_context{"cuCtxPopCurrent_v2"};
+  Function<void*, size_t, unsigned> pin{"cuMemHostRegister_v2"};
+  Function<void*> unpin{"cuMemHostUnregister"};
+  Function<void*, DeviceAddress, size_t, Stream> download{"cuMemcpyDtoHAsync_v2"};
+  Function<DeviceAddress, const void*, size_t, Stream> upload{"cuMemcpyHtoDAsync_v2"};
+  Function<void**, unsigned> create_event{"cuEventCreate"};
+  Function<void*, Stream> record_event{"cuEventRecord"};
+  Function<void*> wait_for_event{"cuEventSynchronize"};
+  Function<void*> destroy_event{"cuEventDestroy_v2"};
+};
+
+const Driver& driver() {
+  static const Driver instance;
+  return instance;
+}
+
+}  // namespace
+
+// If the context cannot be made current, the call inside the scope fails and says so.
+class Context::Scope {
+ public:
+  explicit Scope(const Context& context) : pushed_(driver().push_context.attempt(context.handle_)) {}
+  ~Scope() {
+    void* popped;
+    if (pushed_) driver().pop_context.attempt(&popped);
+  }
+
+ private:
+  bool pushed_;
+};
+
+Context::Context(int device_index) {
+  driver().init(0);
+  driver().get_device(&device_, device_index);
+  driver().retain_context(&handle_, device_);
+}
+
+Context::~Context() { driver().release_context.attempt(device_); }
+
+void Context::pin(void* memory, size_t length) const {
+  Scope scope(*this);
+  driver().pin(memory, length, kPinForAllContexts);
+}
+
+void Context::unpin(void* memory) const noexcept {
+  Scope scope(*this);
+  driver().unpin.attempt(memory);
+}
+
+void Context::enqueue_download(void* destination, DeviceAddress source, size_t length, Stream stream) const {
+  Scope scope(*this);
+  driver().download(destination, source, length, stream);
+}
+
+void Context::enqueue_upload(DeviceAddress destination, const void* source, size_t length,
+                             Stream stream) const {
+  Scope scope(*this);
+  driver().upload(destination, source, length, stream);
+}
+
+Event::Event(std::shared_ptr<const Context> context) : context_(std::move(context)) {
+  Context::Scope scope(*context_);
+  driver().create_event(&handle_, kEventBlockingSync | kEventDisableTiming);
+}
+
+Event::~Event() {
+  Context::Scope scope(*context_);
+  driver().destroy_event.attempt(handle_);
+}
+
+void Event::record(Stream stream) {
+  Context::Scope scope(*context_);
+  driver().record_event(handle_, stream);
+}
+
+void Event::wait() const {
+  Context::Scope scope(*context_);
+  driver().wait_for_event(handle_);
+}
+
+}  // namespace offload::cuda

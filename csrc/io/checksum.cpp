@@ -1,0 +1,115 @@
+#include "io/checksum.h"
+
+#include <array>
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <nmmintrin.h>
+#endif
+
+namespace offload {
+namespace {
+
+// Polynomials are bit-reflected throughout: the top bit is x^0.
+constexpr uint32_t kPolynomial = 0x82F63B78;
+
+constexpr uint32_t times_x(uint32_t value) { return (value >> 1) ^ (value & 1 ? kPolynomial : 0); }
+
+// kTables[n][b] is the effect of byte b followed by n zero bytes.
+constexpr auto kTables = [] {
+  std::array<std::array<uint32_t, 256>, 8> tables{};
+  for (uint32_t byte = 0; byte < 256; ++byte) {
+    uint32_t value = byte;
+    for (auto& table : tables) {
+      for (int bit = 0; bit < 8; ++bit) value = times_x(value);
+      table[byte] = value;
+    }
+  }
+  return tables;
+}();
+
+uint32_t extend_portable(uint32_t crc, const std::byte* data, size_t length) {
+  for (; length >= 8; data += 8, length -= 8) {
+    uint32_t next = 0;
+    for (int i = 0; i < 8; ++i) {
+      const uint32_t carried = i < 4 ? crc >> (8 * i) : 0;
+      next ^= kTables[7 - i][(std::to_integer<uint32_t>(data[i]) ^ carried) & 0xFF];
+    }
+    crc = next;
+  }
+  for (; length > 0; ++data, --length) {
+    crc = (crc >> 8) ^ kTables[0][(crc ^ std::to_integer<uint32_t>(*data)) & 0xFF];
+  }
+  return crc;
+}
+
+#if defined(__x86_64__)
+
+constexpr uint32_t multiply(uint32_t left, uint32_t right) {
+  uint32_t product = 0;
+  for (; left != 0; left <<= 1, right = times_x(right)) {
+    if (left & 0x80000000) product ^= right;
+  }
+  return product;
+}
+
+// The instruction takes three cycles but can start on every one, so three lanes run side by side.
+constexpr size_t kLane = 16 << 10;
+constexpr size_t kCacheLine = 64;
+
+// x^(8 * kLane): multiplying a CRC by it moves that CRC past one lane.
+constexpr uint32_t kPastLane = [] {
+  uint32_t power = 0x80000000 >> 8;
+  for (size_t bytes = 1; bytes < kLane; bytes *= 2) power = multiply(power, power);
+  return power;
+}();
+
+uint64_t load_word(const std::byte* data) {
+  uint64_t word;
+  std::memcpy(&word, data, sizeof word);
+  return word;
+}
+
+__attribute__((target("sse4.2"))) uint32_t extend_hardware(uint32_t crc, const std::byte* data,
+                                                           size_t length) {
+  for (; length >= 3 * kLane; data += 3 * kLane, length -= 3 * kLane) {
+    uint64_t first = crc, second = 0, third = 0;
+    // The bytes are seldom in the cache, and the processor's own prefetcher stops at every page.
+    const std::byte* next = length >= 6 * kLane ? data + 3 * kLane : data;
+    for (size_t line = 0; line < kLane; line += kCacheLine) {
+      for (size_t lane = 0; lane < 3; ++lane) __builtin_prefetch(next + lane * kLane + line);
+#pragma GCC unroll 8
+      for (size_t i = line; i < line + kCacheLine; i += 8) {
+        first = _mm_crc32_u64(first, load_word(data + i));
+        second = _mm_crc32_u64(second, load_word(data + kLane + i));
+        third = _mm_crc32_u64(third, load_word(data + 2 * kLane + i));
+      }
+    }
+    crc = multiply(multiply(first, kPastLane) ^ second, kPastLane) ^ third;
+  }
+  for (; length >= 8; data += 8, length -= 8) crc = _mm_crc32_u64(crc, load_word(data));
+  return extend_portable(crc, data, length);
+}
+
+#endif
+
+}  // namespace
+
+bool has_hardware_crc32c() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("sse4.2");
+#else
+  return false;
+#endif
+}
+
+uint32_t crc32c_portable(const std::byte* data, size_t length) { return ~extend_portable(~0u, data, length); }
+
+uint32_t crc32c(const std::byte* data, size_t length) {
+#if defined(__x86_64__)
+  if (has_hardware_crc32c()) return ~extend_hardware(~0u, data, length);
+#endif
+  return crc32c_portable(data, length);
+}
+
+}  // namespace offload

@@ -1,0 +1,94 @@
+"""What autograd holds in place of a saved tensor."""
+
+import torch
+
+from offload._torch import Dense, in_transform, negative_view, outside_transforms, version_of
+from offload.engine.block import Block
+
+with torch.inference_mode(False):
+    _NO_DATA = torch.empty(0, device="cpu")
+
+
+class KeptTensor:
+    """A tensor that stays in memory."""
+
+    __slots__ = ("_tensor", "_version", "order")
+
+    def __init__(self, tensor: torch.Tensor, order: int) -> None:
+        # An operation's own output would form a cycle with its node. A leaf is kept itself, because sharding
+        # libraries swap a weight's `data`.
+        self._tensor = tensor if tensor.is_leaf else tensor.detach()
+        self._version = version_of(tensor)
+        self.order = order
+
+    def get(self) -> torch.Tensor:
+        if version_of(self._tensor) != self._version:
+            shape = "nested" if self._tensor.is_nested else list(self._tensor.shape)
+            raise _modified_in_place(f"{self._tensor.type()} {shape}", self._tensor, self._version)
+        return self._tensor
+
+
+class SavedView:
+    """All that it takes to rebuild a tensor on its block's storage, and no hold on that storage."""
+
+    __slots__ = ("_dense", "_dtype", "_geometry", "_version", "_witness", "block", "order")
+
+    def __init__(self, tensor: torch.Tensor, dense: Dense, block: Block, order: int) -> None:
+        self.block = block
+        self.order = order
+        self._dense = dense
+        self._dtype = tensor.dtype
+        # Plain tuples of numbers, unlike a `torch.Size`, are no work for the garbage collector.
+        self._geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
+        self._version = version_of(tensor)
+        # It shares the tensor's version counter, but not its memory.
+        self._witness = tensor.detach()
+        self._witness.data = _NO_DATA
+
+    def check_version(self) -> None:
+        if version_of(self._witness) != self._version:
+            kind = torch.empty(0, dtype=self._dtype, device="cpu").type()
+            kind = kind.replace("torch.", "torch.cuda.") if self._dense.cuda else kind
+            raise _modified_in_place(f"{kind} {list(self._geometry[1])}", self._witness, self._version)
+
+    def rebuild(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self.rebuild(storage)
+        if in_transform():
+            with outside_transforms():
+                return self._rebuild(storage)
+        return self._rebuild(storage)
+
+    def _rebuild(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        offset, size, stride = self._geometry
+        if storage.nbytes() < self.block.nbytes:
+            self._check_fits(storage)
+        view = torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, offset, size, stride)
+        if self._dense.conjugate:
+            view = view.conj()
+        if self._dense.negative:
+            view = negative_view(view)
+        # On the original's version counter, so that changes made during backward are caught too.
+        tensor = self._witness.detach()
+        tensor.data = view
+        return tensor
+
+    def _check_fits(self, storage: torch.UntypedStorage) -> None:
+        # `set_` would quietly grow the storage, and backward would compute on garbage.
+        offset, size, stride = self._geometry
+        last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+        if 0 not in size and (last + 1) * self._dtype.itemsize > storage.nbytes():
+            raise RuntimeError(
+                f"A tensor of shape {list(size)} was saved for backward, and its storage has since been "
+                f"resized to {storage.nbytes()} bytes."
+            )
+
+
+def _modified_in_place(description: str, tensor: torch.Tensor, expected: int) -> RuntimeError:
+    """Hooks switch autograd's own check off. People search for and match on its words, so they are kept."""
+    return RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"[{description}] is at version {version_of(tensor)}; expected version {expected} instead. "
+        "Hint: torch.autograd.set_detect_anomaly(True) shows the operation that saved it."
+    )

@@ -1,0 +1,1 @@
+"""Decides when each saved storage leaves memory and when it comes back."""

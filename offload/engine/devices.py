@@ -1,0 +1,78 @@
+"""How the engine keeps in step with computation on each kind of device."""
+
+import time
+
+import torch
+
+from offload._native import trim_heap
+from offload._torch import current_stream_handle, profiler_range
+from offload.storage import Transfer
+from offload.storage.free_memory import Memory, cuda_memory, host_memory
+
+# Waits return to Python this often, so that Ctrl-C is seen.
+_WAIT_SLICE_SECONDS = 0.05
+_DRAIN_POLL_SECONDS = 0.001
+
+
+def wait_for(transfer: Transfer) -> None:
+    while not transfer.wait(_WAIT_SLICE_SECONDS):
+        pass
+
+
+class Device:
+    """The CPU, where an operation has finished when its call returns. All work is on stream 0."""
+
+    window = 32 << 20
+    """Bytes of transfers that may be in flight in each direction."""
+
+    def current_stream(self) -> int:
+        return 0
+
+    def memory(self) -> Memory:
+        return host_memory()
+
+    def reclaim_freed_memory(self) -> None:
+        """Makes what has been freed available to whatever needs memory next."""
+        trim_heap()
+
+    def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
+        """Stops the allocator from reusing `storage` while the current stream still reads it."""
+
+    def stall_on(self, transfer: Transfer) -> float:
+        """Waits for the transfer, and returns for how many seconds computation stood still."""
+        began = time.monotonic()
+        with profiler_range("offload::stall"):
+            wait_for(transfer)
+        return time.monotonic() - began
+
+
+class CudaDevice(Device):
+    window = 64 << 20
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def current_stream(self) -> int:
+        return current_stream_handle(self._device.index)
+
+    def memory(self) -> Memory:
+        return cuda_memory(self._device)
+
+    def reclaim_freed_memory(self) -> None:
+        """The caching allocator reuses it as it is."""
+
+    def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
+        carrier = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+        carrier.record_stream(torch.cuda.current_stream(self._device))
+
+    def stall_on(self, transfer: Transfer) -> float:
+        # The host runs ahead, so it waits even when the drive is hidden. Only an idle GPU is a stall.
+        compute = torch.cuda.current_stream(self._device)
+        while not compute.query():
+            if transfer.wait(_DRAIN_POLL_SECONDS):
+                return 0.0
+        return super().stall_on(transfer)
+
+
+def open_device(device: torch.device) -> Device:
+    return CudaDevice(device) if device.type == "cuda" else Device()

@@ -1,0 +1,149 @@
+"""What all offloaders with equal settings share: scratch space, and a scheduler for each device."""
+
+import atexit
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+import torch
+
+from offload._torch import self_check
+from offload.config import Config, misspelt_variables
+from offload.engine.block import Block, State
+from offload.engine.counters import Counters
+from offload.engine.devices import open_device
+from offload.engine.route import Route
+from offload.engine.scheduler import DeviceScheduler
+from offload.engine.timeline import Timeline
+from offload.errors import OffloadError, PendingWarnings
+from offload.storage import check_backend
+from offload.storage.scratch import Scratch, ram_backed_warning
+
+# A fresh `to_ssd` in every step must find its engine again, but engines for old settings must not pile up.
+_ENGINES_KEPT = 4
+
+
+class Engine:
+    def __init__(self, config: Config) -> None:
+        self_check()
+        self._planned_backend = check_backend(config)
+        self.warnings = PendingWarnings()
+        self.inherited = False
+        """In a forked child, where its threads and files don't exist."""
+        self._config = config
+        self._scratch = Scratch(config.directories, config.disk)
+        self._schedulers: dict[
+            torch.device, DeviceScheduler
+        ] = {}  # Replaced, never changed, so it can be read with no lock.
+        self.trace = Timeline.at(config.trace) if config.trace else None
+        for doubt in _doubts_about(config):
+            self.warnings.add(doubt, doubt)
+
+    @property
+    def writes_finished(self) -> int:
+        return sum(scheduler.writes_finished for scheduler in self._schedulers.values())
+
+    @property
+    def backend_name(self) -> str:
+        """A GPU's backend, once there is one, says more than the CPU's."""
+        schedulers = sorted(self._schedulers.items(), key=lambda item: item[0].type == "cpu")
+        return schedulers[0][1].route.backend.name if schedulers else self._planned_backend
+
+    def save(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> Block:
+        block = Block.of(storage)
+        if block is None or block.owner not in _live_schedulers:
+            block = self._scheduler_for(storage.device).add(storage, order, counters)
+        else:
+            block.owner.add_again(block, order)
+        self.warnings.emit()
+        return block
+
+    def restore(self, block: Block, order: int, counters: Counters) -> torch.UntypedStorage:
+        if self.inherited:
+            if block.state is not State.HELD or block.storage is None:
+                raise OffloadError("A forked process can't read activations that its parent offloaded.")
+            return block.storage
+        scheduler: DeviceScheduler = block.owner
+        storage = scheduler.fetch(block, order, counters)
+        self.follow(order, counters, but=scheduler)
+        return storage
+
+    def follow(self, cursor: int, counters: Counters, but: DeviceScheduler | None = None) -> None:
+        for scheduler in self._schedulers.values():
+            if scheduler is not but:
+                scheduler.follow(cursor, counters)
+        self.warnings.emit()
+
+    def flush(self) -> None:
+        for scheduler in self._schedulers.values():
+            scheduler.flush()
+        self.report()
+
+    def report(self) -> None:
+        """At a pause between passes: brings the trace up to date, and gives any warnings."""
+        self.release_finished()
+        if self.trace:
+            try:
+                self.trace.save()
+            except OSError as error:
+                self.warnings.add("trace", f"Can't write the trace to {self.trace.path}: {error.strerror}.")
+        self.warnings.emit()
+
+    def release_finished(self) -> None:
+        for scheduler in self._schedulers.values():
+            scheduler.release_finished()
+
+    def _scheduler_for(self, device: torch.device) -> DeviceScheduler:
+        if device not in self._schedulers:
+            with _lock:
+                if device not in self._schedulers:
+                    route = Route(self._config, device, self._scratch, self.warnings)
+                    scheduler = DeviceScheduler(open_device(device), route, self._config.keep)
+                    _live_schedulers.add(scheduler)
+                    self._schedulers = {**self._schedulers, device: scheduler}
+        return self._schedulers[device]
+
+
+def _doubts_about(config: Config) -> Iterator[str]:
+    yield from misspelt_variables()
+    yield from filter(None, map(ram_backed_warning, config.directories))
+    if config.host and not torch.cuda.is_available():
+        yield "`host` has no effect without a GPU. For CPU training, use `keep`."
+
+
+_lock = threading.Lock()
+_engines: weakref.WeakValueDictionary[Config, Engine] = weakref.WeakValueDictionary()
+_recent: deque[Engine] = deque(maxlen=_ENGINES_KEPT)
+_live_schedulers: weakref.WeakSet[DeviceScheduler] = weakref.WeakSet()
+
+
+def engine_for(config: Config) -> Engine:
+    with _lock:
+        engine = _engines.get(config) or _engines.setdefault(config, Engine(config))
+        if engine in _recent:
+            _recent.remove(engine)
+        _recent.append(engine)
+        return engine
+
+
+def _disown_engines() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for engine in list(_engines.values()):
+        engine.inherited = True
+        engine._schedulers = {}
+    _engines.clear()
+    _recent.clear()
+    _live_schedulers.clear()
+
+
+def _stop_transfers() -> None:
+    # While the interpreter and the CUDA driver are still whole.
+    for scheduler in list(_live_schedulers):
+        scheduler.stop_transfers()
+
+
+os.register_at_fork(after_in_child=_disown_engines)
+atexit.register(_stop_transfers)

@@ -1,0 +1,56 @@
+"""The ways that bytes travel, and the choice among them. Importing this loads neither kvikio nor DALI."""
+
+from typing import Any
+
+import torch
+
+from offload.config import Config
+from offload.errors import ConfigError, PendingWarnings
+from offload.storage.cpu import CpuBackend
+from offload.storage.cuda import CudaBackend
+from offload.storage.dali.backend import DaliBackend
+from offload.storage.extras import DALI, KVIKIO
+from offload.storage.kvikio import gpudirect
+from offload.storage.kvikio.backend import KvikioBackend, Mode
+from offload.storage.kvikio.file import requested_mode
+from offload.storage.protocol import Backend, Transfer
+from offload.storage.scratch import Scratch
+
+__all__ = ["Backend", "Transfer", "check_backend", "open_backend"]
+
+
+def check_backend(config: Config) -> str:
+    """Raises if a backend that was asked for by name can't run. Returns its name until a device is known."""
+    if config.backend == "kvikio":
+        if config.checksum:
+            raise ConfigError(
+                "checksum=True can't be used with backend='kvikio', whose bytes bypass the host. "
+                "Leave checksum out, or use backend='native'."
+            )
+        KVIKIO.load()
+        if not torch.cuda.is_available():
+            raise KVIKIO.refusal(
+                "kvikio needs a GPU with its CUDA driver, and torch sees none",
+                f"Use backend='auto' here. On a machine with a GPU: {KVIKIO.how_to_install()}",
+            )
+    elif config.backend == "dali":
+        DALI.load()
+    return "native" if config.backend == "auto" else config.backend
+
+
+def open_backend(
+    config: Config, device: torch.device, scratch: Scratch, warnings: PendingWarnings
+) -> Backend[Any]:
+    checksum = config.checksum is not False
+    if config.backend == "dali":
+        return DaliBackend(device, scratch, checksum)
+    if device.type == "cpu":
+        return CpuBackend(scratch, checksum)
+    # A checksum that was asked for needs the bytes to pass through the host.
+    if config.backend != "native" and not config.checksum:
+        if not any(gpudirect.obstacles(device, drive.directory) for drive in scratch.drives):
+            return KvikioBackend(device, scratch, Mode.GPUDIRECT)
+        if config.backend == "kvikio":
+            forbids_fallback = requested_mode() == "OFF"
+            return KvikioBackend(device, scratch, Mode.CUFILE if forbids_fallback else Mode.COMPATIBILITY)
+    return CudaBackend(device, scratch, checksum, warnings)

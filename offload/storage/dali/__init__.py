@@ -1,0 +1,1 @@
+"""Reads through NVIDIA DALI pipelines."""

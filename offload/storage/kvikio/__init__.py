@@ -1,0 +1,1 @@
+"""GPUDirect Storage, through kvikio and cuFile."""

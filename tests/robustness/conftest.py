@@ -1,1 +1,0 @@
-from tests.exactness.conftest import one_thread  # noqa: F401

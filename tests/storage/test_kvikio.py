@@ -1,0 +1,150 @@
+"""What is particular to the kvikio backend, and how `auto` decides on GPUDirect."""
+
+import importlib
+import os
+
+import pytest
+import torch
+
+import offload
+from offload.storage.kvikio import file as kvikio_file
+from offload.storage.kvikio import gpudirect
+from offload.storage.kvikio.backend import KvikioBackend, Mode
+from offload.storage.scratch.mounts import Mount
+from tests.harness import machine, standin
+from tests.harness.backend_tools import Rig, cached_bytes, noise, require
+from tests.harness.parity import KIB, MIB, assert_parity, chain, leaf
+from tests.harness.scripts import run_script
+
+SETTINGS = ["compat_mode", "num_threads", "task_size", "auto_direct_io_read", "auto_direct_io_write"]
+
+
+@pytest.fixture
+def defaults():
+    require("kvikio")
+    return importlib.import_module("kvikio.defaults")
+
+
+@pytest.mark.standin
+def test_a_graph_on_gpu_and_cpu_in_compatibility_mode(tmp_path, cuda, defaults):
+    x = leaf(64 * KIB, cuda)
+    stats = assert_parity(lambda: chain(x, 3) + chain(x.cpu(), 2).to(cuda), [x], tmp_path, backend="kvikio")
+    assert (stats.backend, stats.reads) == ("kvikio (compatibility mode)", 5)
+
+
+def test_the_users_settings_survive_and_reads_are_direct_all_the_same(
+    tmp_path, plain_cuda, defaults, monkeypatch
+):
+    monkeypatch.setattr(kvikio_file, "drop_cached_pages", None)  # Buffered I/O would call it.
+    with defaults.set({"task_size": MIB, "auto_direct_io_read": False, "auto_direct_io_write": False}):
+        before = list(map(defaults.get, SETTINGS))
+        rig, data = Rig("kvikio", plain_cuda, [tmp_path]), noise(2 * MIB)
+        assert torch.equal(rig.load(rig.store(data)), data)
+        assert list(map(defaults.get, SETTINGS)) == before
+    assert cached_bytes(tmp_path) == 0
+
+
+@pytest.mark.standin
+def test_the_stream_ordered_calls(tmp_path, cuda, defaults, faults, monkeypatch):
+    """cuFile does not start on the stand-in, so a handle in compatibility mode serves these calls."""
+    open_file = kvikio_file._open
+    monkeypatch.setattr(kvikio_file, "_open", lambda descriptor, compatibility: open_file(descriptor, True))
+    monkeypatch.setenv("CUFILE_LOGFILE_PATH", os.devnull)
+    rig, data = Rig("native", cuda, [tmp_path]), noise(17 * MIB + 1)
+    rig.backend = KvikioBackend(cuda, rig.scratch, Mode.CUFILE)
+    record = rig.store(data)
+    faults.watch(tmp_path).reads.shorten(0)
+    with pytest.raises(OSError, match="short read"):
+        rig.load(record)
+    faults.watch(tmp_path).heal()
+    assert torch.equal(rig.load(record), data)
+
+
+@pytest.mark.standin
+def test_a_forbidden_fallback_raises_and_leaves_no_log(tmp_path, plain_cuda, defaults, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = leaf(MIB, plain_cuda)
+    with (
+        defaults.set("compat_mode", importlib.import_module("kvikio").CompatMode.OFF),
+        pytest.raises(offload.OffloadError, match=r"backend='kvikio' can't run: a round trip .* failed"),
+        offload.to_ssd(tmp_path, backend="kvikio"),
+    ):
+        chain(x, 2)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.standin
+def test_auto_stays_native_when_all_looks_ready_but_the_round_trip_fails(
+    tmp_path, plain_cuda, defaults, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gpudirect, "_missing_on_machine", lambda device: [])
+    monkeypatch.setattr(gpudirect, "_missing_for_mount", lambda mount: [])
+    monkeypatch.setenv("LD_PRELOAD", standin.environment()["LD_PRELOAD"])
+    x = leaf(MIB, plain_cuda)
+    assert assert_parity(lambda: chain(x, 2), [x], tmp_path).backend == "native"
+    (obstacle,) = gpudirect.obstacles(plain_cuda, str(tmp_path))
+    assert "fallbacks forbidden failed" in obstacle.cause
+    assert "cuFile's log" in obstacle.cause
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file_system", "options", "cause"),
+    [("xfs", "rw", None), ("ext4", "data=ordered", None), ("ext4", "rw", "data=ordered"), ("zfs", "", "zfs")],
+)
+def test_file_systems_that_gpudirect_takes(file_system, options, cause):
+    found = list(
+        gpudirect._missing_for_mount(Mount("/mnt", file_system, "/dev/nvme0n1", frozenset([options])))
+    )
+    assert [cause in obstacle.cause for obstacle in found] == ([True] if cause else [])
+
+
+def test_an_explicit_checksum_is_refused(tmp_path):
+    with pytest.raises(offload.OffloadError, match="checksum=True can't be used with backend='kvikio'"):
+        offload.to_ssd(tmp_path, backend="kvikio", checksum=True)
+
+
+def test_without_a_gpu_it_raises(tmp_path, defaults):
+    if machine.has_gpu() or standin.is_loaded():
+        pytest.skip("needs a machine with no GPU")
+    with pytest.raises(offload.OffloadError, match=r"needs a GPU.*kvikio-cu1"):
+        offload.to_ssd(tmp_path, backend="kvikio")
+
+
+def test_neither_library_is_loaded_unasked_and_a_missing_one_is_named(tmp_path):
+    script = """
+        import sys, offload
+        from tests.harness.parity import assert_parity, chain, leaf
+        x = leaf(1 << 20)
+        assert_parity(lambda: chain(x, 2), [x], sys.argv[1])
+        assert not {"kvikio", "libkvikio", "nvidia.dali"} & set(sys.modules)
+        sys.modules["kvikio"] = sys.modules["nvidia.dali"] = None
+        for backend in ("kvikio", "dali"):
+            try:
+                offload.to_ssd(sys.argv[1], backend=backend)
+            except offload.OffloadError as error:
+                print(error)
+    """
+    kvikio, dali = run_script(script, tmp_path).stdout.splitlines()
+    assert "importing kvikio failed" in kvikio
+    assert "Install kvikio-cu1" in kvikio
+    assert "Install nvidia-dali-cuda1" in dali
+
+
+def test_fork_and_exit_with_transfers_in_flight(tmp_path, defaults):
+    script = """
+        import os, sys, offload
+        from tests.harness.parity import chain, leaf
+        x = leaf(1 << 20, "cuda")
+        with offload.to_ssd(sys.argv[1], backend="kvikio", max_write_rate="1KiB") as ssd:
+            waiting = chain(x, 4)
+        assert ssd.stats.bytes_kept["needed_soon"] > 0
+        with offload.to_ssd(sys.argv[1], backend="kvikio"):
+            moving = chain(x, 8)
+        if os.fork() == 0:
+            del waiting, moving
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    assert "Exception" not in run_script(script, tmp_path, cuda=True).stderr
