@@ -22,12 +22,13 @@ from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, positive_size
 from offload.cli.output import print_table, progress, say
 from offload.config import Config
-from offload.engine.drive_speed import Carrier, as_bytes, random_storages
+from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
 from offload.errors import OffloadError
 from offload.offloader import Offloader
 from offload.paths import resolve_directories
 from offload.sizes import format_size
+from offload.storage.native import as_bytes
 
 TENSOR_BYTES = 32 << 20
 LEAST_OVER_DEEPNVME = {"offload, native I/O": 1.0, "offload, through to_ssd": 0.8}
@@ -37,8 +38,8 @@ RoundTrip = Callable[[bool], tuple[float, float]]
 
 
 def native(data: torch.UntypedStorage, folder: Path) -> RoundTrip:
-    carrier = Carrier(Config((str(folder),), backend="native"), data.device)
-    return lambda verify: carrier.round_trip([data], verify)
+    timer = BackendTimer(Config((str(folder),), backend="native"), data.device)
+    return lambda verify: timer.round_trip([data], verify)
 
 
 class Carry(torch.autograd.Function):

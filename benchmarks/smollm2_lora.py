@@ -79,7 +79,7 @@ def finetune(settings: argparse.Namespace, offload_dir: list[str] | None) -> Run
         arguments = OffloadTrainingArguments(
             output_dir=output_dir,
             offload_dir=offload_dir,
-            activation_checkpointing=True,
+            gradient_checkpointing=True,
             per_device_train_batch_size=1,
             max_steps=settings.steps,
             learning_rate=1e-3,

@@ -10,68 +10,17 @@
 #include "io/io_queue.h"
 #include "memory/heap.h"
 #include "memory/read_buffers.h"
+#include "python/callback_transfer.h"
+#include "python/ownership.h"
 
 namespace py = pybind11;
 
 namespace offload {
 namespace {
 
+using namespace py::literals;
 using Direction = Transfer::Direction;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-// Rises in each forked child. Unlike getpid, it costs the hooks no system call.
-unsigned fork_generation = 0;
-
-// Python's share of an object whose destructor may block. A forked child has neither the threads nor the
-// CUDA context that the destructor needs, so there the object is leaked.
-template <class T>
-class Owned {
- public:
-  explicit Owned(std::shared_ptr<T> object) : object_(std::move(object)) {}
-  Owned(const Owned&) = delete;
-  ~Owned() {
-    if (generation_ != fork_generation) {
-      new std::shared_ptr<T>(object_);
-      return;
-    }
-    py::gil_scoped_release unlocked;
-    object_.reset();
-  }
-
-  const std::shared_ptr<T>& get() const { return object_; }
-  T* operator->() const { return object_.get(); }
-
- private:
-  std::shared_ptr<T> object_;
-  const unsigned generation_ = fork_generation;
-};
-
-// A transfer, and the Python objects that own its memory and extents. Dropping it cancels the transfer and
-// waits for the running chunks, so a worker never touches what has been freed.
-class Handle {
- public:
-  Handle(std::shared_ptr<Transfer> transfer, py::object holding)
-      : holding_(std::move(holding)), transfer_(std::move(transfer)) {}
-
-  ~Handle() {
-    if (generation_ != fork_generation) {
-      new std::shared_ptr<Transfer>(transfer_);
-      return;
-    }
-    transfer_->cancel();
-    if (transfer_->done()) return;
-    py::gil_scoped_release unlocked;
-    while (!transfer_->wait(Seconds(1))) {
-    }
-  }
-
-  Transfer* operator->() const { return transfer_.get(); }
-
- private:
-  py::object holding_;
-  std::shared_ptr<Transfer> transfer_;
-  const unsigned generation_ = fork_generation;
-};
 
 using Queue = Owned<IoQueue>;
 using LayoutPtr = std::shared_ptr<Layout>;
@@ -98,31 +47,35 @@ void bind_queue(py::module_& module) {
           "allocate",
           [](Queue& queue, uint64_t offset, uint64_t length) { queue->file().allocate(offset, length); },
           WithoutGil())
-      .def("write_speed", [](Queue& queue) { return queue->write_speed(); });
+      .def("begin_write", [](Queue& queue) { queue->write_meter().begin(); })
+      .def("end_write", [](Queue& queue, size_t bytes) { queue->write_meter().end(bytes); })
+      .def("write_speed", [](Queue& queue) { return queue->write_meter().bytes_per_second(); });
 
   py::class_<Layout, LayoutPtr>(module, "Layout")
       .def(py::init([](const std::vector<std::tuple<Queue*, uint64_t, size_t>>& ranges, size_t lead,
-                       size_t nbytes, bool checksum) {
-        std::vector<Extent> extents;
-        for (const auto& [queue, offset, length] : ranges) {
-          extents.emplace_back(queue ? queue->get().get() : nullptr, offset, length);
-        }
-        return std::make_shared<Layout>(extents, lead, nbytes, checksum);
-      }))
+                       size_t nbytes, bool checksum, size_t chunk_bytes) {
+             std::vector<Extent> extents;
+             for (const auto& [queue, offset, length] : ranges) {
+               extents.emplace_back(queue ? queue->get().get() : nullptr, offset, length);
+             }
+             return std::make_shared<Layout>(extents, lead, nbytes, checksum, chunk_bytes);
+           }),
+           "extents"_a, "lead"_a, "nbytes"_a, "checksum"_a, "chunk_bytes"_a = kChunkBytes)
       .def_readonly("lead", &Layout::lead)
       .def_readonly("nbytes", &Layout::nbytes)
       .def_property_readonly("image_bytes", &Layout::image_bytes);
 
-  py::class_<Handle>(module, "Transfer")
-      .def("start", [](Handle& transfer, double max_rate) { transfer->start(max_rate); })
-      .def("done", [](Handle& transfer) { return transfer->done(); })
+  py::class_<TransferHandle>(module, "Transfer")
+      .def("start", [](TransferHandle& transfer, double max_rate) { transfer->start(max_rate); })
+      .def("done", [](TransferHandle& transfer) { return transfer->done(); })
       .def(
-          "wait", [](Handle& transfer, double seconds) { return transfer->wait(Seconds(seconds)); },
+          "wait", [](TransferHandle& transfer, double seconds) { return transfer->wait(Seconds(seconds)); },
           WithoutGil())
-      .def("cancel", [](Handle& transfer) { return transfer->cancel(); })
-      .def("hurry", [](Handle& transfer) { transfer->hurry(); })
-      .def("check", [](Handle& transfer) { transfer->check(); })
-      .def("span", [](Handle& transfer) {
+      .def("cancel", [](TransferHandle& transfer) { return transfer->cancel(); })
+      .def("hurry", [](TransferHandle& transfer) { transfer->hurry(); })
+      .def("check", [](TransferHandle& transfer) { transfer->check(); })
+      .def("skipped_bytes", [](TransferHandle& transfer) { return transfer->skipped_bytes(); })
+      .def("span", [](TransferHandle& transfer) {
         const auto [began, ended] = transfer->span();
         return std::pair(Seconds(began.time_since_epoch()).count(),
                          Seconds(ended.time_since_epoch()).count());
@@ -144,14 +97,15 @@ void bind_host(py::module_& module) {
 
   module.def("write_host", [](LayoutPtr layout, uintptr_t source, py::object holding) {
     auto write = make_host_write(std::move(layout), reinterpret_cast<std::byte*>(source));
-    return std::make_unique<Handle>(std::move(write), std::move(holding));
+    return std::make_unique<TransferHandle>(std::move(write), std::move(holding));
   });
   module.def("read_host", [](LayoutPtr layout, uintptr_t image, py::object holding) {
     auto read = make_host_read(std::move(layout), reinterpret_cast<std::byte*>(image));
-    return std::make_unique<Handle>(std::move(read), std::move(holding));
+    return std::make_unique<TransferHandle>(std::move(read), std::move(holding));
   });
   module.def("trim_heap", &heap::trim, WithoutGil());
-  module.def("trim_heap_if_grown", &heap::trim_if_grown, WithoutGil());
+  module.def("resident_bytes", &heap::resident_bytes);
+  module.def("allocated_bytes", &heap::allocated_bytes);
   module.def("heap_hoards_freed_memory", &heap::hoards_freed_memory);
 }
 
@@ -163,30 +117,50 @@ std::unique_ptr<Owned<T>> make_without_gil(Args... args) {
 }
 
 template <Direction direction>
-std::unique_ptr<Handle> staged(Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress address,
-                               const std::vector<cuda::Stream>& after, py::object holding,
-                               Owned<PinnedMemory>* ram) {
-  auto transfer = make_staged_transfer(stage.get(), std::move(layout), direction, address, after,
-                                       ram ? (*ram)->data() : nullptr);
-  return std::make_unique<Handle>(std::move(transfer), std::move(holding));
+std::unique_ptr<TransferHandle> staged(Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress address,
+                                       const std::vector<cuda::Stream>& after, py::object holding) {
+  auto transfer = make_staged_transfer(stage.get(), std::move(layout), direction, address, after);
+  return std::make_unique<TransferHandle>(std::move(transfer), std::move(holding));
+}
+
+template <Direction direction>
+std::unique_ptr<TransferHandle> ram_copy(Owned<Stage>& stage, Queue& queue, cuda::DeviceAddress address,
+                                         uintptr_t ram, size_t nbytes, const std::vector<cuda::Stream>& after,
+                                         py::object holding) {
+  auto transfer = make_ram_copy(stage.get(), queue.get().get(), direction, address,
+                                reinterpret_cast<std::byte*>(ram), nbytes, after);
+  return std::make_unique<TransferHandle>(std::move(transfer), std::move(holding));
 }
 
 void bind_stage(py::module_& module) {
   using Ram = Owned<PinnedMemory>;
   py::class_<Ram>(module, "PinnedMemory")
-      .def_property_readonly("address", [](Ram& ram) { return reinterpret_cast<uintptr_t>(ram->data()); })
-      .def_property_readonly("pinning_error", [](Ram& ram) { return ram->pinning_error(); });
+      .def(py::init(&make_without_gil<PinnedMemory, size_t>))
+      .def(
+          "pin", [](Ram& ram, int gpu) { return ram->pin(std::make_shared<cuda::Context>(gpu)); },
+          WithoutGil())
+      .def_property_readonly("address", [](Ram& ram) { return reinterpret_cast<uintptr_t>(ram->data()); });
 
-  using namespace py::literals;
   py::class_<Owned<Stage>>(module, "Stage")
       .def(py::init(&make_without_gil<Stage, int, size_t, cuda::Stream, cuda::Stream>))
       .def_property_readonly("pinning_error", [](Owned<Stage>& stage) { return stage->pool.pinning_error(); })
-      .def("pin", [](Owned<Stage>& stage,
-                     size_t size) { return make_without_gil<PinnedMemory>(size, stage->context); })
-      .def("write", staged<Direction::kWrite>, "layout"_a, "source"_a, "after"_a, "holding"_a,
-           "ram"_a = nullptr)
-      .def("read", staged<Direction::kRead>, "layout"_a, "destination"_a, "after"_a, "holding"_a,
-           "ram"_a = nullptr);
+      .def("write", staged<Direction::kWrite>)
+      .def("read", staged<Direction::kRead>)
+      .def("copy_to_ram", ram_copy<Direction::kWrite>)
+      .def("copy_from_ram", ram_copy<Direction::kRead>);
+
+  // The stream lasts as long as the process, and so must its context.
+  module.def("create_stream", [](int gpu) { return (new cuda::Context(gpu))->create_stream(); });
+}
+
+void bind_callbacks(py::module_& module) {
+  module.def("callback_transfer", [](LayoutPtr layout, bool write, py::object move_chunk,
+                                     std::optional<int> gpu, const std::vector<cuda::Stream>& after) {
+    const Direction direction = write ? Direction::kWrite : Direction::kRead;
+    auto transfer = make_callback_transfer(std::move(layout), direction, move_chunk, gpu, after);
+    return std::make_unique<TransferHandle>(std::move(transfer), std::move(move_chunk));
+  });
+  module.def("stop_callbacks", &stop_callbacks, WithoutGil());
 }
 
 template <uint32_t (*crc)(const std::byte*, size_t)>
@@ -214,4 +188,5 @@ PYBIND11_MODULE(_native, module) {
   bind_queue(module);
   bind_host(module);
   bind_stage(module);
+  bind_callbacks(module);
 }

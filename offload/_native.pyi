@@ -1,6 +1,6 @@
 """The C++ extension. Failures are OSError, with errno and, for disk errors, the directory as filename."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import overload
 
 PAGE: int
@@ -17,8 +17,11 @@ def heap_hoards_freed_memory() -> bool: ...
 def trim_heap() -> None:
     """Hands the pages of freed blocks back to the system, if the allocator hoards them."""
 
-def trim_heap_if_grown(bytes_moved: int, /) -> None:
-    """The same, if they are about to raise the process's peak. Host transfers call it themselves."""
+def resident_bytes() -> int:
+    """The process's resident set, or 0 if it can't be read."""
+
+def allocated_bytes() -> int:
+    """What malloc has handed out and not got back. Where it doesn't say, the resident set."""
 
 class IoQueue:
     """The threads that serve one file. The caller keeps the descriptor open."""
@@ -30,6 +33,10 @@ class IoQueue:
         """For transfers to and from RAM."""
 
     def allocate(self, offset: int, length: int, /) -> None: ...
+    def begin_write(self) -> None: ...
+    def end_write(self, nbytes: int, /) -> None:
+        """With `begin_write`, counts a write that was made from Python towards `write_speed`."""
+
     def write_speed(self) -> float:
         """Recent bytes a second, or 0 before the first write."""
 
@@ -37,17 +44,23 @@ class Layout:
     """Where one storage lies on disk, and its checksums once it is written.
 
     The extents (queue, offset, length) are whole pages that add up to `lead + nbytes`, rounded up.
+    Writing to a layout again skips the chunks whose checksum is unchanged.
     """
 
     lead: int
     nbytes: int
     image_bytes: int
     def __init__(
-        self, extents: Sequence[tuple[IoQueue, int, int]], lead: int, nbytes: int, checksum: bool, /
+        self,
+        extents: Sequence[tuple[IoQueue, int, int]],
+        lead: int,
+        nbytes: int,
+        checksum: bool,
+        chunk_bytes: int = ...,
     ) -> None: ...
 
 class Transfer:
-    """Implements `backends.protocol.Transfer`.
+    """Implements `storage.protocol.Transfer`.
 
     It keeps alive the `holding` that it was made with, which must own the memory, extents and queues.
     """
@@ -58,6 +71,7 @@ class Transfer:
     def cancel(self) -> bool: ...
     def hurry(self) -> None: ...
     def check(self) -> None: ...
+    def skipped_bytes(self) -> int: ...
     def span(self) -> tuple[float, float]: ...
 
 class Buffer:
@@ -75,35 +89,41 @@ def write_host(layout: Layout, source: int, holding: object, /) -> Transfer:
 def read_host(layout: Layout, image: int, holding: object, /) -> Transfer:
     """Fills `layout.image_bytes` at the page-aligned address `image`."""
 
+def callback_transfer(
+    layout: Layout,
+    write: bool,
+    move_chunk: Callable[[int], tuple[int, str] | None],
+    gpu: int | None,
+    after: Sequence[int],
+    /,
+) -> Transfer:
+    """Workers call `move_chunk` with each chunk's index. If it fails, it returns an errno and a message."""
+
+def stop_callbacks() -> None:
+    """Waits for the running calls of `move_chunk`, and makes later ones fail."""
+
+def create_stream(gpu: int, /) -> int:
+    """A non-blocking CUDA stream that lasts as long as the process."""
+
 class PinnedMemory:
     address: int
-    pinning_error: str
+    def __init__(self, size: int, /) -> None: ...
+    def pin(self, gpu: int, /) -> str:
+        """For every GPU. Returns the driver's refusal, or nothing."""
 
 class Stage:
     """Staging slots and side streams for one GPU.
 
-    Its transfers touch device memory only after the work now queued on the streams in `after`. With `ram`,
-    the layout's extents are offsets into that memory instead of a file.
+    Its transfers touch device memory only after the work now queued on the streams in `after`.
     """
 
     pinning_error: str
-    def __init__(
-        self, device_index: int, slots: int, download_stream: int, upload_stream: int, /
-    ) -> None: ...
-    def pin(self, size: int, /) -> PinnedMemory: ...
-    def write(
-        self,
-        layout: Layout,
-        source: int,
-        after: Sequence[int],
-        holding: object,
-        ram: PinnedMemory | None = None,
+    def __init__(self, gpu: int, slots: int, download_stream: int, upload_stream: int, /) -> None: ...
+    def write(self, layout: Layout, source: int, after: Sequence[int], holding: object, /) -> Transfer: ...
+    def read(self, layout: Layout, target: int, after: Sequence[int], holding: object, /) -> Transfer: ...
+    def copy_to_ram(
+        self, queue: IoQueue, source: int, ram: int, nbytes: int, after: Sequence[int], holding: object, /
     ) -> Transfer: ...
-    def read(
-        self,
-        layout: Layout,
-        destination: int,
-        after: Sequence[int],
-        holding: object,
-        ram: PinnedMemory | None = None,
+    def copy_from_ram(
+        self, queue: IoQueue, target: int, ram: int, nbytes: int, after: Sequence[int], holding: object, /
     ) -> Transfer: ...

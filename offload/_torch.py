@@ -137,6 +137,27 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+_observers: list[torch.library.Library] = []
+_AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+
+
+def observe_operator(operator: Operator, observer: Callable[..., None]) -> None:
+    """Calls `observer` with the operator's arguments before each call of it, on any thread.
+
+    Unlike a dispatch mode, this costs other operators nothing. Every call passes the `BackendSelect` key,
+    where only factory functions have a kernel of their own.
+    """
+
+    @never_compiled
+    def kernel(keys: Any, *args: Any) -> Any:
+        observer(*args)
+        return operator.redispatch(keys & _AFTER_BACKEND_SELECT, *args)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+    _observers.append(library)  # The registration ends with this object.
+
+
 class _Interceptor(TorchDispatchMode):
     def __init__(self, handler: Handler) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

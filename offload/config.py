@@ -68,7 +68,7 @@ class Config:
     """
 
     host: int = _option(0, parse_size)
-    """Pinned RAM for each GPU. It takes the newest of what leaves the GPU, and the disk takes the rest."""
+    """Pinned RAM for the process. It takes the newest of what leaves a GPU, and the disk takes the rest."""
 
     disk: int | None = _option(None, parse_size)
     """Cap on the scratch space of the whole process. What doesn't fit stays in memory."""

@@ -3,13 +3,16 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import pybind11
+
 ROOT = Path(__file__).resolve().parent.parent
 STAGED = "csrc/cuda/staged_transfer.cpp"
-AWAIT_READY = "for (const auto& event : ready_) event.wait();"
 
 
 class Removal(NamedTuple):
@@ -22,12 +25,12 @@ REMOVALS = [
     Removal(
         "a_download_follows_the_producer",
         STAGED,
-        {AWAIT_READY: f"if (direction() == Direction::kRead) {AWAIT_READY}"},
+        {"wait_for_producer() const { earlier_work_.wait(); }": "wait_for_producer() const {}"},
     ),
     Removal(
         "an_upload_follows_the_last_user_of_its_memory",
         STAGED,
-        {AWAIT_READY: f"if (direction() == Direction::kWrite) {AWAIT_READY}"},
+        {"wait_for_last_user() const { earlier_work_.wait(); }": "wait_for_last_user() const {}"},
     ),
     Removal("a_slot_goes_to_disk_only_after_its_download", STAGED, {"downloaded.wait();": ""}),
     Removal(
@@ -36,25 +39,31 @@ REMOVALS = [
         # The transfer still ends only after its uploads, but the slot is given back before.
         {
             "uploaded.wait();": "",
-            "StagingPool::Slot slot": "{ StagingPool::Slot slot",
-            "read(chunk, slot.data());": "read(chunk, slot.data()); } cuda::Event end(stage_->context); "
-            "end.record(stage_->upload_stream); end.wait();",
+            "void read(const Layout::Chunk& chunk) {": "void read(const Layout::Chunk& chunk) { {",
+            "final_step([&] { upload(chunk, slot.data()); });": "step([&] { upload(chunk, slot.data()); });"
+            "} cuda::Event end(stage_->context); end.record(stage_->upload_stream); end.wait();"
+            "final_step([] {});",
         },
     ),
     Removal(
         "an_unused_prefetch_ends_before_its_memory_is_freed",
-        "csrc/bindings.cpp",
-        {"if (transfer_->done()) return;": "return;"},
+        "csrc/python/ownership.h",
+        {"if (transfer->done()) return;": "return;"},
     ),
     Removal(
         "a_late_download_follows_the_stream_that_saved",
         "offload/engine/block.py",
-        {"self.storage, self.streams)": "self.storage, [stream])"},
+        {"self.storage, self.streams,": "self.storage, [stream],"},
     ),
     Removal(
         "a_late_download_follows_the_stream_that_let_go",
         "offload/engine/block.py",
-        {"self.used_on(stream)": "pass"},
+        {"(stream, *recorded_streams(self.storage))": "recorded_streams(self.storage)"},
+    ),
+    Removal(
+        "a_download_follows_a_stream_that_was_recorded",
+        "offload/engine/block.py",
+        {"(stream, *recorded_streams(self.storage))": "[stream]"},
     ),
     Removal(
         "the_source_lives_until_its_download_ends",
@@ -74,6 +83,17 @@ REMOVALS = [
 ]
 
 
+def build_extension(copy: Path) -> None:
+    """As one unoptimised translation unit, which is several times quicker than setup.py."""
+    sources = "".join(f'#include "{source}"\n' for source in sorted(copy.glob("csrc/**/*.cpp")))
+    includes = [f"-I{path}" for path in ("csrc", pybind11.get_include(), sysconfig.get_path("include"))]
+    target = f"offload/_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    command = ["g++", "-std=c++17", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", *includes]
+    subprocess.run(
+        [*command, "-x", "c++", "-", "-ldl", "-o", target], input=sources, text=True, cwd=copy, check=True
+    )
+
+
 def gives_wrong_values(copy: Path, removal: Removal) -> bool:
     """Whether the test fails on what it compares, rather than on something else that the edit broke."""
     file = copy / removal.file
@@ -83,9 +103,8 @@ def gives_wrong_values(copy: Path, removal: Removal) -> bool:
             sys.exit(f"{removal.file} should have exactly one {old!r}; update this script")
         edited = edited.replace(old, new)
     file.write_text(edited)
-    if file.suffix == ".cpp":
-        build = [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", "--force"]
-        subprocess.run(build, cwd=copy, check=True)
+    if file.suffix != ".py":
+        build_extension(copy)
     test = [
         sys.executable,
         "-m",
@@ -97,16 +116,20 @@ def gives_wrong_values(copy: Path, removal: Removal) -> bool:
     return any(sign in output for sign in ("differs", "assert not True", "checksum mismatch"))
 
 
+def is_noticed(removal: Removal) -> bool:
+    with tempfile.TemporaryDirectory() as directory:
+        copy = Path(directory) / "copy"
+        shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "dist", "build"))
+        if (ROOT / "build/harness").is_dir():  # Spares building the stand-in again.
+            shutil.copytree(ROOT / "build/harness", copy / "build/harness")
+        noticed = gives_wrong_values(copy, removal)
+    print(f"{'fails, as it must' if noticed else 'NOT NOTICED':<20}test_{removal.test}", flush=True)
+    return noticed
+
+
 def main() -> int:
-    unnoticed = 0
-    for removal in REMOVALS:
-        with tempfile.TemporaryDirectory() as directory:
-            copy = Path(directory) / "copy"
-            shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "dist"))
-            noticed = gives_wrong_values(copy, removal)
-        unnoticed += not noticed
-        print(f"{'fails, as it must' if noticed else 'NOT NOTICED':<20}test_{removal.test}", flush=True)
-    return 1 if unnoticed else 0
+    with ThreadPoolExecutor(2) as pool:
+        return 0 if all(list(pool.map(is_noticed, REMOVALS))) else 1
 
 
 if __name__ == "__main__":

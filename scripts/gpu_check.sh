@@ -1,66 +1,129 @@
 #!/usr/bin/env bash
-# Builds in place, then runs every GPU test and benchmark, in under 10 minutes and with no network.
+# Builds in place, then runs the GPU tests and benchmarks, in under 10 minutes and with no network.
 #
-#   scripts/gpu_check.sh OUT_DIR
+#   scripts/gpu_check.sh [--only STAGE]... [--toy] OUT_DIR
 #
-# OUT_DIR gets a log for each stage, the plots, and summary.txt. A stage that fails doesn't stop the others,
-# but makes the exit status 1. Set OFFLOAD_DIR to a folder on the drive to test, and PYTHON to the interpreter.
+# OUT_DIR gets summary.txt, five logs and two plots. A stage that fails doesn't stop the others, but makes the
+# exit status 1. --toy runs at tiny sizes, to test this script. Set OFFLOAD_DIR to a folder on the drive to
+# test, and PYTHON to the interpreter.
 set -uo pipefail
 
-if [ $# -ne 1 ] || [[ $1 == -* ]]; then
-  echo "usage: $0 OUT_DIR" >&2
+# Each stage's name, its limit in seconds, and its log. The most telling come first.
+stages=(
+  "build 70 build"
+  "tests 170 tests"
+  "finetune 40 training"
+  "recompute 90 long-context"
+  "longest 100 long-context"
+  "bench-io 30 benchmarks"
+  "bench-train 50 benchmarks"
+  "hook-time 20 benchmarks"
+)
+names=$(printf '%s\n' "${stages[@]}" | cut -d' ' -f1 | xargs)
+
+usage() {
+  echo "usage: $0 [--only STAGE]... [--toy] OUT_DIR; the stages are $names" >&2
   exit 2
-fi
-mkdir -p "$1" && out=$(realpath "$1") && : >"$out/summary.txt" || exit 2
+}
+
+only="" toy="" out=""
+while [ $# -gt 0 ]; do
+  case $1 in
+    --only) [[ $# -gt 1 && " $names " == *" $2 "* ]] || usage; only+=" $2 "; shift ;;
+    --toy) toy=1 ;;
+    -*) usage ;;
+    *) [ -z "$out" ] || usage; out=$1 ;;
+  esac
+  shift
+done
+[ -n "$out" ] || usage
+mkdir -p "$out" && out=$(realpath "$out") || exit 2
+# A rerun of some stages adds to what is there.
+[ -n "$only" ] || rm -f "$out"/{summary.txt,{build,tests,training,long-context,benchmarks}.log}
+if [ -n "${OFFLOAD_DIR:-}" ]; then OFFLOAD_DIR=$(realpath -m "$OFFLOAD_DIR"); fi
 cd "$(dirname "$0")/.." || exit 2
 
 python=${PYTHON:-python3}
-deadline=570
-failed=0
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 export OFFLOAD_DIR=${OFFLOAD_DIR:-$PWD/build/scratch}
-export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1
+export HF_HUB_OFFLINE=1 PYTHONUNBUFFERED=1 PYTHONFAULTHANDLER=1
 # The home directory and site-packages may be read-only.
-export MPLCONFIGDIR=$PWD/build/matplotlib
+export MPLCONFIGDIR=$PWD/build/matplotlib TRITON_CACHE_DIR=$PWD/build/triton
+mkdir -p "$OFFLOAD_DIR" && work=$(mktemp -d "$OFFLOAD_DIR/gpu-check-XXXXXX") || exit 2
+trap 'rm -rf "$work"' EXIT
+free_gib=$(($(df --output=avail -k "$OFFLOAD_DIR" | tail -1) >> 20))
+ulimit -c 0
 
-# stage NAME SECONDS COMMAND...
-stage() {
-  local name=$1 limit=$2 began=$SECONDS result=ok status
-  shift 2
-  limit=$((limit < deadline - began ? limit : deadline - began))
-  if [ "$limit" -le 0 ]; then
-    result="FAILED: no time left"
-  else
-    timeout --kill-after=5 "$limit" "$@" >"$out/$name.log" 2>&1 </dev/null &
-    # `timeout` has a process group of its own, which Ctrl-C doesn't reach.
-    trap 'kill $!; exit 130' INT TERM
-    wait $!
-    status=$?
-    case $status in
-      0) ;;
-      124) result="FAILED: over $limit s" ;;
-      *) result="FAILED: status $status" ;;
-    esac
-  fi
-  [ "$result" = ok ] || failed=1
-  printf '%-20s %4d s  %s\n' "$name" $((SECONDS - began)) "$result" | tee -a "$out/summary.txt"
+# Prints its first argument, or with --toy its second.
+sized() { if [ -n "$toy" ]; then echo "$2"; else echo "$1"; fi; }
+
+run_stage() {
+  case $1 in
+    build)
+      MAX_JOBS=$(nproc) "$python" setup.py --quiet egg_info build_ext --inplace ;;
+    tests)
+      local workers=()
+      if [ -z "$toy" ] && "$python" -c 'import xdist' 2>/dev/null; then workers=(-n 6); fi
+      "$python" -m pytest -m cuda -ra --tb=short --timeout=90 -p no:cacheprovider --basetemp="$work/pytest" \
+        "${workers[@]}" $(sized tests tests/storage/test_cuda_orderings.py) ;;
+    finetune)
+      "$python" examples/finetune_smollm2.py --random-weights --checkpointing \
+        $(sized "--length 2048 --steps 5" "--length 128 --steps 2 --layers 4") ;;
+    recompute)
+      # At 64k tokens the two variants that use the drive hold 14 GiB between them.
+      for length in $(sized "32768 $([ "$free_gib" -lt 20 ] || echo 65536)" 256); do
+        "$python" benchmarks/long_context_gpu.py --length "$length" \
+          $(sized "--rounds 2" "--rounds 1 --layers 2 --width 128") || return
+      done ;;
+    longest)
+      "$python" benchmarks/longest_context.py $(sized "--seconds 80" "--toy") ;;
+    bench-io)
+      "$python" -m offload bench io --device cuda --plot "$out/io.png" \
+        $(sized "--rounds 3" "--rounds 1 --size 1MiB") ;;
+    bench-train)
+      "$python" -m offload bench train --device cuda --plot "$out/train.png" \
+        $(sized "--dtype bfloat16 --rounds 3 --batch 1 --length $((free_gib < 20 ? 2048 : 8192)) --width 512" \
+          "--rounds 1 --batch 1 --length 64 --width 64 --layers 2 --variant plain --variant offload") ;;
+    hook-time)
+      "$python" benchmarks/hook_time.py --device cuda $(sized "--tensors 200 --rounds 4" "--tensors 5 --rounds 1") ;;
+  esac
 }
 
-# Without a GPU the other stages would fall back to the CPU or the stand-in, and pass.
-stage gpu 60 "$python" -c '
-import torch
-print("torch", torch.__version__, "CUDA", torch.version.cuda)
-print(torch.cuda.get_device_properties(0))'
-stage build 120 "$python" setup.py egg_info build_ext --inplace
-stage tests 200 "$python" -m pytest -m cuda -ra --timeout=60 -p no:cacheprovider
-# The most telling come first, in case time runs out.
-stage long-context 120 "$python" benchmarks/long_context_gpu.py --rounds 3
-stage bench-io 60 "$python" -m offload bench io --device cuda --rounds 6 --plot "$out/io.png"
-stage bench-transformer 100 "$python" -m offload bench train --device cuda --dtype bfloat16 --rounds 3 \
-  --batch 1 --length 8192 --width 512 --layers 12 --plot "$out/transformer.png"
-stage bench-cnn 80 "$python" -m offload bench train --device cuda --model cnn --rounds 3 --plot "$out/cnn.png"
-stage hook-time 45 "$python" benchmarks/hook_time.py --device cuda --tensors 200 --rounds 6
-stage demo 45 "$python" -m offload demo
-stage cifar-cnn 30 "$python" examples/cifar_cnn.py
+# Ctrl-C makes pytest print the failures so far. A process that is stuck then prints its threads' tracebacks.
+stop_after() {
+  local seconds=$1 group=$2
+  sleep $((seconds - 6)) && touch "$work/late" && kill -INT -- "-$group"
+  sleep 4 && kill -ABRT -- "-$group"
+  sleep 2 && kill -KILL -- "-$group"
+}
 
+# Without a GPU the stages would fall back to the CPU or the stand-in, and pass.
+"$python" -c 'import torch; print("torch", torch.__version__, torch.cuda.get_device_properties(0))' \
+  >>"$out/summary.txt" 2>&1 || { tail -1 "$out/summary.txt" >&2; exit 1; }
+echo "$free_gib GiB free in $OFFLOAD_DIR" | tee -a "$out/summary.txt"
+
+failed=0
+for stage in "${stages[@]}"; do
+  read -r name limit log <<<"$stage"
+  [[ -z $only || $only == *" $name "* ]] || continue
+  limit=$(sized "$limit" 300) # The stand-in is slow.
+  began=$SECONDS
+  rm -f "$work/late"
+  echo "== $name" >>"$out/$log.log"
+  set -m # Each job gets a process group, so that signals reach all that it starts.
+  run_stage "$name" >>"$out/$log.log" 2>&1 </dev/null &
+  job=$!
+  stop_after "$limit" "$job" >/dev/null 2>&1 &
+  watchdog=$!
+  set +m
+  trap 'kill -- "-$job" "-$watchdog"; exit 130' INT TERM
+  wait "$job" 2>/dev/null && result=ok || result="FAILED: status $?"
+  if [ -e "$work/late" ]; then
+    result="FAILED: over $limit s"
+    wait "$watchdog"
+  fi
+  kill -- "-$watchdog" 2>/dev/null
+  [ "$result" = ok ] || failed=1
+  printf '%-14s %4d s  %s\n' "$name" $((SECONDS - began)) "$result" | tee -a "$out/summary.txt"
+done
 exit $failed

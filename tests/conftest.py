@@ -1,5 +1,6 @@
 """Fixtures and markers for every test. The machinery behind them is in `tests/harness`."""
 
+import os
 from collections.abc import Iterator
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 
 from tests.harness import machine, relay, standin, streams
 from tests.harness.faults import Faults
+
+# For deterministic matrix products. cuBLAS reads it once, when it starts.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 _CUDA_FIXTURES = {"cuda", "plain_cuda", "second_cuda"}
 _MARKERS = [
@@ -54,6 +58,24 @@ def device(request: pytest.FixtureRequest) -> Iterator[torch.device]:
     else:
         with streams.scheduled(request.param):
             yield torch.device("cuda", 0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def unslowed_device(request: pytest.FixtureRequest) -> Iterator[torch.device]:
+    """The CPU, then the first CUDA device at full speed."""
+    if request.param == "cpu":
+        yield torch.device("cpu")
+    else:
+        with streams.scheduled(None):
+            yield torch.device("cuda", 0)
+
+
+@pytest.fixture
+def deterministic() -> Iterator[None]:
+    """Without this, two runs of a real model on a GPU differ anyway."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 @pytest.fixture

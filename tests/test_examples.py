@@ -69,3 +69,15 @@ def test_finetuning_a_model_in_a_folder(run_example, tmp_path):
 
     output = run_example("finetune_smollm2.py", "--model", tmp_path / "model", "--steps", 2)
     assert_offloaded_with_identical_losses(output, steps=2)
+
+
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+def test_finetuning_with_checkpointing_on_cuda(run_example, plain_cuda, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    configure = transformers.LlamaConfig
+    # The stand-in would spend most of its time on the vocabulary.
+    monkeypatch.setattr(transformers, "LlamaConfig", lambda **sizes: configure(**sizes | {"vocab_size": 256}))
+    arguments = "--random-weights --checkpointing --layers 3 --length 128 --steps 2"
+    output = run_example("finetune_smollm2.py", *arguments.split(), on_cuda=True)
+    assert_offloaded_with_identical_losses(output, steps=2)
+    assert "identical, on cuda" in output

@@ -12,14 +12,20 @@ namespace {
 
 constexpr unsigned kPinForAllContexts = 0x1;
 constexpr unsigned kEventBlockingSync = 0x1, kEventDisableTiming = 0x2;
+constexpr unsigned kStreamNonBlocking = 0x1;
+constexpr int kCaptureModeRelaxed = 2;
 
-void* find_symbol(const char* name) {
+void* find_optional_symbol(const char* name) {
   static void* const library = [] {
     void* handle = dlopen("libcuda.so.1", RTLD_NOW);
     if (!handle) throw IoError(ENODEV, std::string("the CUDA driver cannot be loaded: ") + dlerror());
     return handle;
   }();
-  void* symbol = dlsym(library, name);
+  return dlsym(library, name);
+}
+
+void* find_symbol(const char* name) {
+  void* symbol = find_optional_symbol(name);
   if (!symbol) throw IoError(ENOSYS, std::string("the CUDA driver lacks ") + name);
   return symbol;
 }
@@ -59,6 +65,7 @@ struct Driver {
   Function<void*> unpin{"cuMemHostUnregister"};
   Function<void*, DeviceAddress, size_t, Stream> download{"cuMemcpyDtoHAsync_v2"};
   Function<DeviceAddress, const void*, size_t, Stream> upload{"cuMemcpyHtoDAsync_v2"};
+  Function<Stream*, unsigned> create_stream{"cuStreamCreate"};
   Function<void**, unsigned> create_event{"cuEventCreate"};
   Function<void*, Stream> record_event{"cuEventRecord"};
   Function<void*> wait_for_event{"cuEventSynchronize"};
@@ -68,6 +75,15 @@ struct Driver {
 const Driver& driver() {
   static const Driver instance;
   return instance;
+}
+
+// While any thread captures a CUDA graph, a wait on another thread fails and spoils the capture, unless that
+// thread has opted out. The setting lasts for the life of the thread.
+void ignore_captures_on_other_threads() {
+  static const auto exchange_mode =
+      reinterpret_cast<int (*)(int*)>(find_optional_symbol("cuThreadExchangeStreamCaptureMode"));
+  int mode = kCaptureModeRelaxed;
+  if (exchange_mode) exchange_mode(&mode);
 }
 
 }  // namespace
@@ -92,6 +108,13 @@ Context::Context(int device_index) {
 }
 
 Context::~Context() { driver().release_context.attempt(device_); }
+
+Stream Context::create_stream() const {
+  Scope scope(*this);
+  Stream stream;
+  driver().create_stream(&stream, kStreamNonBlocking);
+  return stream;
+}
 
 void Context::pin(void* memory, size_t length) const {
   Scope scope(*this);
@@ -131,7 +154,16 @@ void Event::record(Stream stream) {
 
 void Event::wait() const {
   Context::Scope scope(*context_);
+  ignore_captures_on_other_threads();
   driver().wait_for_event(handle_);
+}
+
+Barrier::Barrier(const std::shared_ptr<const Context>& context, const std::vector<Stream>& streams) {
+  for (Stream stream : streams) events_.emplace_back(context).record(stream);
+}
+
+void Barrier::wait() const {
+  for (const auto& event : events_) event.wait();
 }
 
 }  // namespace offload::cuda

@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <vector>
 
 // The little of the CUDA driver that staging needs. It is loaded at run time, so one build serves
 // machines with any CUDA version or none. Failures throw IoError.
@@ -18,6 +20,9 @@ class Context {
   explicit Context(int device_index);
   Context(const Context&) = delete;
   ~Context();
+
+  // It doesn't synchronise with the default stream.
+  Stream create_stream() const;
 
   void pin(void* memory, size_t length) const;
   void unpin(void* memory) const noexcept;
@@ -42,12 +47,24 @@ class Event {
 
   void record(Stream stream);
 
-  // Sleeps, without spinning, until the stream has passed the point.
+  // Sleeps, without spinning, until the stream has passed the point. Only I/O workers may call it.
   void wait() const;
 
  private:
   std::shared_ptr<const Context> context_;
   void* handle_;
+};
+
+// The work that is queued on some streams at the moment when this is made.
+class Barrier {
+ public:
+  Barrier(const std::shared_ptr<const Context>& context, const std::vector<Stream>& streams);
+
+  // Sleeps until that work has finished.
+  void wait() const;
+
+ private:
+  std::deque<Event> events_;
 };
 
 }  // namespace offload::cuda

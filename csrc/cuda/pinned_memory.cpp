@@ -6,16 +6,22 @@
 
 namespace offload {
 
-PinnedMemory::PinnedMemory(size_t size, std::shared_ptr<const cuda::Context> context) : memory_(size) {
+PinnedMemory::PinnedMemory(size_t size) : memory_(size) {
   // After a fork, copy-on-write could part this process from the pages that the GPU writes to.
   madvise(data(), size, MADV_DONTFORK);
-  if (!context) return;
+  // Takes the pages now, so that other ranks see them as used.
+  for (size_t offset = 0; offset < size; offset += kPage) data()[offset] = std::byte{0};
+}
+
+std::string PinnedMemory::pin(std::shared_ptr<const cuda::Context> context) {
+  if (pinned_by_) return {};
   try {
-    context->pin(data(), size);
-    pinned_by_ = std::move(context);
+    context->pin(data(), size());
   } catch (const IoError& refusal) {
-    pinning_error_ = refusal.what();
+    return refusal.what();
   }
+  pinned_by_ = std::move(context);
+  return {};
 }
 
 PinnedMemory::~PinnedMemory() {

@@ -8,23 +8,21 @@
 
 namespace offload {
 
-// Page-aligned host memory of exactly the size asked for, pinned through `context` if there is one.
-// Unpinned memory works too, more slowly.
+// Page-aligned, resident host memory of exactly the size asked for. Until it is pinned, copies are slower.
 class PinnedMemory {
  public:
-  PinnedMemory(size_t size, std::shared_ptr<const cuda::Context> context);
+  explicit PinnedMemory(size_t size);
   ~PinnedMemory();
+
+  // Pins it for all GPUs. Returns why the driver refused, or nothing.
+  std::string pin(std::shared_ptr<const cuda::Context> context);
 
   std::byte* data() const { return memory_.data(); }
   size_t size() const { return memory_.size(); }
 
-  // Why the driver refused to pin, or empty.
-  const std::string& pinning_error() const { return pinning_error_; }
-
  private:
   Mapping memory_;
   std::shared_ptr<const cuda::Context> pinned_by_;
-  std::string pinning_error_;
 };
 
 }  // namespace offload

@@ -2,54 +2,26 @@
 
 #include <cerrno>
 #include <cstring>
-#include <deque>
 
 #include "io/error.h"
-#include "io/io_queue.h"
 
 namespace offload {
 namespace {
 
-// Workers, not streams, do the waiting. Each takes one chunk through copy and disk in turn, and several at
-// once make the two overlap. The side streams never block, so no transfer holds up another.
-class StagedTransfer : public Transfer {
+// Workers, not streams, do the waiting. The side streams never block, so no transfer holds up another.
+class GpuTransfer : public Transfer {
  public:
-  StagedTransfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout, Direction direction,
-                 cuda::DeviceAddress address, const std::vector<cuda::Stream>& after, std::byte* ram)
-      : Transfer(std::move(layout), direction), stage_(std::move(stage)), address_(address), ram_(ram) {
-    for (cuda::Stream stream : after) ready_.emplace_back(stage_->context).record(stream);
-  }
+  GpuTransfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout, Direction direction,
+              cuda::DeviceAddress address, const std::vector<cuda::Stream>& after)
+      : Transfer(std::move(layout), direction),
+        stage_(std::move(stage)),
+        address_(address),
+        earlier_work_(stage_->context, after) {}
 
- private:
-  // For a write, the producer has finished. For a read, so have the last users of the recycled memory.
-  void await_ready() override {
-    for (const auto& event : ready_) event.wait();
-  }
-
-  void move(Layout::Chunk& chunk) override {
-    const bool writing = direction() == Direction::kWrite;
-    if (ram_) {
-      std::byte* place = ram_ + chunk.file_offset;
-      return writing ? download(chunk, place) : upload(chunk, place);
-    }
-    StagingPool::Slot slot(stage_->pool);
-    writing ? write(chunk, slot.data()) : read(chunk, slot.data());
-  }
-
-  void write(Layout::Chunk& chunk, std::byte* slot) {
-    download(chunk, slot);
-    const size_t length = layout().payload(chunk).length;
-    std::memset(slot + length, 0, chunk.length - length);
-    layout().seal(chunk, slot);
-    iovec whole{slot, chunk.length};
-    chunk.queue->file().write(&whole, 1, chunk.file_offset);
-  }
-
-  void read(const Layout::Chunk& chunk, std::byte* slot) {
-    chunk.queue->file().read(slot, chunk.length, chunk.file_offset);
-    layout().verify(chunk, slot);
-    upload(chunk, slot);
-  }
+ protected:
+  void wait_for_producer() const { earlier_work_.wait(); }
+  // The allocator may have recycled the destination from a tensor whose kernels are still queued.
+  void wait_for_last_user() const { earlier_work_.wait(); }
 
   void download(const Layout::Chunk& chunk, std::byte* host) {
     cuda::Event downloaded(stage_->context);
@@ -68,19 +40,72 @@ class StagedTransfer : public Transfer {
   }
 
   const std::shared_ptr<Stage> stage_;
+
+ private:
   const cuda::DeviceAddress address_;
+  const cuda::Barrier earlier_work_;
+};
+
+// Each worker takes one chunk through copy and disk in turn. Several at once make the two overlap.
+class StagedTransfer : public GpuTransfer {
+ public:
+  using GpuTransfer::GpuTransfer;
+
+ private:
+  void move(Layout::Chunk& chunk) override { is_write() ? write(chunk) : read(chunk); }
+
+  void write(Layout::Chunk& chunk) {
+    wait_for_producer();
+    StagingPool::Slot slot(stage_->pool);
+    final_step([&] {
+      download(chunk, slot.data());
+      const size_t length = layout().payload(chunk).length;
+      std::memset(slot.data() + length, 0, chunk.length - length);
+      iovec whole{slot.data(), chunk.length};
+      write_chunk(chunk, slot.data(), &whole, 1);
+    });
+  }
+
+  // Only the upload waits for the GPU, so the drive works while the compute stream catches up.
+  void read(const Layout::Chunk& chunk) {
+    StagingPool::Slot slot(stage_->pool);
+    step([&] { read_chunk(chunk, slot.data()); });
+    if (!stopped()) wait_for_last_user();
+    final_step([&] { upload(chunk, slot.data()); });
+  }
+};
+
+class RamCopy : public GpuTransfer {
+ public:
+  RamCopy(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout, Direction direction,
+          cuda::DeviceAddress address, const std::vector<cuda::Stream>& after, std::byte* ram)
+      : GpuTransfer(std::move(stage), std::move(layout), direction, address, after), ram_(ram) {}
+
+ private:
+  void move(Layout::Chunk& whole) override {
+    is_write() ? wait_for_producer() : wait_for_last_user();
+    final_step([&] { is_write() ? download(whole, ram_) : upload(whole, ram_); });
+  }
+
   std::byte* const ram_;
-  std::deque<cuda::Event> ready_;
 };
 
 }  // namespace
 
 std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout,
                                                Transfer::Direction direction, cuda::DeviceAddress address,
-                                               const std::vector<cuda::Stream>& after, std::byte* ram) {
+                                               const std::vector<cuda::Stream>& after) {
   if (layout->lead != 0) throw IoError(EINVAL, "a staged layout has no lead");
-  return std::make_shared<StagedTransfer>(std::move(stage), std::move(layout), direction, address, after,
-                                          ram);
+  return std::make_shared<StagedTransfer>(std::move(stage), std::move(layout), direction, address, after);
+}
+
+std::shared_ptr<Transfer> make_ram_copy(std::shared_ptr<Stage> stage, IoQueue* queue,
+                                        Transfer::Direction direction, cuda::DeviceAddress address,
+                                        std::byte* ram, size_t nbytes,
+                                        const std::vector<cuda::Stream>& after) {
+  const size_t pages = round_up(nbytes, kPage);
+  auto one_chunk = std::make_shared<Layout>(std::vector<Extent>{{queue, 0, pages}}, 0, nbytes, false, pages);
+  return std::make_shared<RamCopy>(std::move(stage), std::move(one_chunk), direction, address, after, ram);
 }
 
 }  // namespace offload

@@ -21,12 +21,18 @@ struct Stage {
   cuda::Stream download_stream, upload_stream;
 };
 
-// Moves device memory through the stage's slots. It touches that memory only after all the work that is now
-// queued on the streams in `after`, and is done only when its copies are: no stream need wait for it.
-// With `ram`, the layout's extents are offsets into that pinned memory, and the disk has no part.
+// These transfers touch device memory only after all the work that is now queued on the streams in `after`,
+// and are done only when their copies are: no stream need wait for them.
+
+// Between device memory and the disk, through the stage's slots.
 std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout,
                                                Transfer::Direction direction, cuda::DeviceAddress address,
-                                               const std::vector<cuda::Stream>& after,
-                                               std::byte* ram = nullptr);
+                                               const std::vector<cuda::Stream>& after);
+
+// Between device memory and pinned RAM, in one copy, on a worker of `queue`. A write is a download.
+std::shared_ptr<Transfer> make_ram_copy(std::shared_ptr<Stage> stage, IoQueue* queue,
+                                        Transfer::Direction direction, cuda::DeviceAddress address,
+                                        std::byte* ram, size_t nbytes,
+                                        const std::vector<cuda::Stream>& after);
 
 }  // namespace offload

@@ -5,7 +5,7 @@
 namespace offload {
 
 StagingPool::StagingPool(size_t slots, std::shared_ptr<const cuda::Context> context)
-    : memory_(slots * kChunkBytes, std::move(context)) {
+    : memory_(slots * kChunkBytes), pinning_error_(memory_.pin(std::move(context))) {
   for (size_t slot = 0; slot < slots; ++slot) free_.push_back(memory_.data() + slot * kChunkBytes);
 }
 

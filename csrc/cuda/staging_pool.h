@@ -29,10 +29,11 @@ class StagingPool {
 
   StagingPool(size_t slots, std::shared_ptr<const cuda::Context> context);
 
-  const std::string& pinning_error() const { return memory_.pinning_error(); }
+  const std::string& pinning_error() const { return pinning_error_; }
 
  private:
   PinnedMemory memory_;
+  const std::string pinning_error_;
   std::mutex mutex_;
   std::condition_variable slot_freed_;
   std::vector<std::byte*> free_;

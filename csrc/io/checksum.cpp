@@ -5,6 +5,11 @@
 
 #if defined(__x86_64__)
 #include <nmmintrin.h>
+#define WITH_CRC_INSTRUCTIONS __attribute__((target("sse4.2")))
+#elif defined(__aarch64__)
+#include <arm_acle.h>
+#include <sys/auxv.h>
+#define WITH_CRC_INSTRUCTIONS __attribute__((target("+crc")))
 #endif
 
 namespace offload {
@@ -43,7 +48,7 @@ uint32_t extend_portable(uint32_t crc, const std::byte* data, size_t length) {
   return crc;
 }
 
-#if defined(__x86_64__)
+#ifdef WITH_CRC_INSTRUCTIONS
 
 constexpr uint32_t multiply(uint32_t left, uint32_t right) {
   uint32_t product = 0;
@@ -53,7 +58,7 @@ constexpr uint32_t multiply(uint32_t left, uint32_t right) {
   return product;
 }
 
-// The instruction takes three cycles but can start on every one, so three lanes run side by side.
+// The instruction takes up to three cycles but can start on every one, so three lanes run side by side.
 constexpr size_t kLane = 16 << 10;
 constexpr size_t kCacheLine = 64;
 
@@ -64,14 +69,18 @@ constexpr uint32_t kPastLane = [] {
   return power;
 }();
 
-uint64_t load_word(const std::byte* data) {
+// Extends the CRC by eight bytes.
+WITH_CRC_INSTRUCTIONS inline uint64_t extend_by_word(uint64_t crc, const std::byte* data) {
   uint64_t word;
   std::memcpy(&word, data, sizeof word);
-  return word;
+#if defined(__x86_64__)
+  return _mm_crc32_u64(crc, word);
+#else
+  return __crc32cd(crc, word);
+#endif
 }
 
-__attribute__((target("sse4.2"))) uint32_t extend_hardware(uint32_t crc, const std::byte* data,
-                                                           size_t length) {
+WITH_CRC_INSTRUCTIONS uint32_t extend_hardware(uint32_t crc, const std::byte* data, size_t length) {
   for (; length >= 3 * kLane; data += 3 * kLane, length -= 3 * kLane) {
     uint64_t first = crc, second = 0, third = 0;
     // The bytes are seldom in the cache, and the processor's own prefetcher stops at every page.
@@ -80,14 +89,14 @@ __attribute__((target("sse4.2"))) uint32_t extend_hardware(uint32_t crc, const s
       for (size_t lane = 0; lane < 3; ++lane) __builtin_prefetch(next + lane * kLane + line);
 #pragma GCC unroll 8
       for (size_t i = line; i < line + kCacheLine; i += 8) {
-        first = _mm_crc32_u64(first, load_word(data + i));
-        second = _mm_crc32_u64(second, load_word(data + kLane + i));
-        third = _mm_crc32_u64(third, load_word(data + 2 * kLane + i));
+        first = extend_by_word(first, data + i);
+        second = extend_by_word(second, data + kLane + i);
+        third = extend_by_word(third, data + 2 * kLane + i);
       }
     }
     crc = multiply(multiply(first, kPastLane) ^ second, kPastLane) ^ third;
   }
-  for (; length >= 8; data += 8, length -= 8) crc = _mm_crc32_u64(crc, load_word(data));
+  for (; length >= 8; data += 8, length -= 8) crc = extend_by_word(crc, data);
   return extend_portable(crc, data, length);
 }
 
@@ -98,6 +107,8 @@ __attribute__((target("sse4.2"))) uint32_t extend_hardware(uint32_t crc, const s
 bool has_hardware_crc32c() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("sse4.2");
+#elif defined(__aarch64__)
+  return getauxval(AT_HWCAP) & HWCAP_CRC32;
 #else
   return false;
 #endif
@@ -106,7 +117,7 @@ bool has_hardware_crc32c() {
 uint32_t crc32c_portable(const std::byte* data, size_t length) { return ~extend_portable(~0u, data, length); }
 
 uint32_t crc32c(const std::byte* data, size_t length) {
-#if defined(__x86_64__)
+#ifdef WITH_CRC_INSTRUCTIONS
   if (has_hardware_crc32c()) return ~extend_hardware(~0u, data, length);
 #endif
   return crc32c_portable(data, length);

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "io/error.h"
-#include "io/io_queue.h"
 #include "memory/heap.h"
 #include "memory/mapping.h"
 
@@ -18,11 +17,14 @@ class HostWrite : public Transfer {
       : Transfer(std::move(layout), Direction::kWrite), source_(source) {}
 
  private:
-  // Partial pages at either end go through zeroed copies, so that no neighbouring heap bytes reach the disk.
   void move(Layout::Chunk& chunk) override {
+    final_step([&] { write(chunk); });
+  }
+
+  // Partial pages at either end go through zeroed copies, so that no neighbouring heap bytes reach the disk.
+  void write(Layout::Chunk& chunk) {
     const auto payload = layout().payload(chunk);
     std::byte* bytes = source_ + payload.in_storage;
-    layout().seal(chunk, bytes);
 
     const size_t head = payload.in_chunk ? std::min(kPage - payload.in_chunk, payload.length) : 0;
     const size_t interior = round_down(payload.length - head, kPage);
@@ -36,7 +38,7 @@ class HostWrite : public Transfer {
     if (head) parts[count++] = {edges[0], kPage};
     if (interior) parts[count++] = {bytes + head, interior};
     if (tail) parts[count++] = {edges[1], kPage};
-    chunk.queue->file().write(parts, count, chunk.file_offset);
+    write_chunk(chunk, bytes, parts, count);
   }
 
   void on_success() override { heap::trim_if_grown(layout().nbytes); }
@@ -51,9 +53,7 @@ class HostRead : public Transfer {
 
  private:
   void move(Layout::Chunk& chunk) override {
-    std::byte* destination = image_ + chunk.position;
-    chunk.queue->file().read(destination, chunk.length, chunk.file_offset);
-    layout().verify(chunk, destination + layout().payload(chunk).in_chunk);
+    final_step([&] { read_chunk(chunk, image_ + chunk.position); });
   }
 
   void on_success() override { heap::trim_if_grown(layout().nbytes); }

@@ -9,9 +9,11 @@ namespace offload {
 namespace {
 
 // Waking a thread can cost the caller more than all the rest of a hook. So while tasks keep coming, one idle
-// worker looks for them by itself, and wakes the others.
-constexpr auto kLookoutInterval = std::chrono::microseconds(200);
-constexpr auto kLookoutLasts = std::chrono::milliseconds(2);
+// worker polls for them, and wakes the others.
+constexpr auto kPollInterval = std::chrono::microseconds(200);
+constexpr auto kPollingLasts = std::chrono::milliseconds(2);
+
+thread_local bool on_worker_thread = false;
 
 }  // namespace
 
@@ -31,7 +33,7 @@ void IoQueue::push(Task task, Transfer::Direction direction) {
     std::lock_guard lock(mutex_);
     last_push_ = task.queued;
     (direction == Transfer::Direction::kWrite ? writes_ : reads_).push_back(std::move(task));
-    if (has_lookout_ || waking_) return;
+    if (has_poller_ || waking_) return;
     waking_ = sleeping_ > 0;
   }
   changed_.notify_one();
@@ -46,12 +48,21 @@ void IoQueue::hurry(const Transfer& transfer) {
   if (!urgent_reads_.empty()) changed_.notify_one();
 }
 
-double IoQueue::write_speed() const {
-  std::lock_guard lock(mutex_);
-  return write_meter_.bytes_per_second();
+void IoQueue::write(iovec* parts, int count, uint64_t offset, size_t bytes) {
+  write_meter_.begin();
+  try {
+    file_.write(parts, count, offset);
+  } catch (...) {
+    write_meter_.end(0);
+    throw;
+  }
+  write_meter_.end(bytes);
 }
 
+bool IoQueue::is_worker_thread() { return on_worker_thread; }
+
 void IoQueue::work() {
+  on_worker_thread = true;
   pthread_setname_np(pthread_self(), "offload-io");
   // The same share of the processor, but waking a worker doesn't throw the training thread off its core.
   const sched_param none{};
@@ -71,10 +82,10 @@ void IoQueue::work() {
 }
 
 void IoQueue::idle(std::unique_lock<std::mutex>& lock) {
-  if (!has_lookout_ && Clock::now() < last_push_ + kLookoutLasts) {
-    has_lookout_ = true;
-    sleep_until(Clock::now() + kLookoutInterval, lock);
-    has_lookout_ = false;
+  if (!has_poller_ && Clock::now() < last_push_ + kPollingLasts) {
+    has_poller_ = true;
+    sleep_until(Clock::now() + kPollInterval, lock);
+    has_poller_ = false;
   } else {
     sleep_until(std::nullopt, lock);
   }
@@ -96,19 +107,16 @@ void IoQueue::serve_write(std::unique_lock<std::mutex>& lock) {
     const auto due = Throttle::of_process().admit(task.bytes, task.max_rate, task.queued, now);
     if (due > now) return sleep_until(due, lock);
   }
-  const size_t bytes = task.bytes;
-  write_meter_.begin();
   run_first(writes_, lock);
-  write_meter_.end(bytes);
 }
 
 void IoQueue::run_first(std::deque<Task>& tasks, std::unique_lock<std::mutex>& lock) {
   Task task = std::move(tasks.front());
   tasks.pop_front();
   const bool more = !(urgent_reads_.empty() && reads_.empty() && writes_.empty());
-  const bool needs_lookout = !has_lookout_ && Clock::now() < last_push_ + kLookoutLasts;
+  const bool needs_poller = !has_poller_ && Clock::now() < last_push_ + kPollingLasts;
   lock.unlock();
-  if (more || needs_lookout) changed_.notify_one();
+  if (more || needs_poller) changed_.notify_one();
   task.transfer->run(task.chunk_index);
   task.transfer.reset();
   lock.lock();

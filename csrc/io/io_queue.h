@@ -34,7 +34,12 @@ class IoQueue {
   void push(Task task, Transfer::Direction direction);
   void hurry(const Transfer& transfer);
 
-  double write_speed() const;
+  // Writes to the file, and counts the time towards the drive's speed.
+  void write(iovec* parts, int count, uint64_t offset, size_t bytes);
+
+  static bool is_worker_thread();
+
+  SpeedMeter& write_meter() { return write_meter_; }
   const File& file() const { return file_; }
 
  private:
@@ -46,14 +51,14 @@ class IoQueue {
   void stop();
 
   const File file_;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> urgent_reads_, reads_, writes_;
   SpeedMeter write_meter_;
   Clock::time_point last_push_;
   int sleeping_ = 0;
-  bool waking_ = false;  // A sleeper has been told, and will pass the word on.
-  bool has_lookout_ = false;
+  bool waking_ = false;  // A sleeper has been told, and will wake the others.
+  bool has_poller_ = false;
   bool stopping_ = false;
   std::vector<std::thread> workers_;
 };

@@ -5,18 +5,18 @@
 
 #include "io/checksum.h"
 #include "io/error.h"
-#include "io/io_queue.h"
 #include "memory/mapping.h"
 
 namespace offload {
 
-Layout::Layout(const std::vector<Extent>& extents, size_t lead, size_t nbytes, bool checksum)
+Layout::Layout(const std::vector<Extent>& extents, size_t lead, size_t nbytes, bool checksum,
+               size_t chunk_bytes)
     : lead(lead), nbytes(nbytes), checksum(checksum) {
   size_t position = 0;
   for (const auto& [queue, offset, length] : extents) {
     if (!queue || offset % kPage || length % kPage) throw IoError(EINVAL, "extents must be whole pages");
-    for (size_t done = 0; done < length; done += kChunkBytes) {
-      chunks.push_back({queue, offset + done, position + done, std::min(kChunkBytes, length - done)});
+    for (size_t done = 0; done < length; done += chunk_bytes) {
+      chunks.push_back({queue, offset + done, position + done, std::min(chunk_bytes, length - done)});
     }
     position += length;
   }
@@ -33,15 +33,8 @@ Layout::Payload Layout::payload(const Chunk& chunk) const {
   return {begin - chunk.position, begin - lead, end - begin};
 }
 
-void Layout::seal(Chunk& chunk, const std::byte* bytes) const {
-  if (checksum) chunk.crc = crc32c(bytes, payload(chunk).length);
-}
-
-void Layout::verify(const Chunk& chunk, const std::byte* bytes) const {
-  if (checksum && chunk.crc != crc32c(bytes, payload(chunk).length)) {
-    throw IoError(EBADMSG, "checksum mismatch: the scratch file is corrupted",
-                  chunk.queue->file().directory());
-  }
+std::optional<uint32_t> Layout::checksum_of(const Chunk& chunk, const std::byte* bytes) const {
+  return checksum ? std::optional(crc32c(bytes, payload(chunk).length)) : std::nullopt;
 }
 
 }  // namespace offload

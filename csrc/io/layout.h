@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <tuple>
 #include <vector>
 
@@ -22,7 +23,7 @@ struct Layout {
     uint64_t file_offset;
     size_t position;  // in the image
     size_t length;
-    uint32_t crc = 0;
+    std::optional<uint32_t> crc = {};  // of what the disk holds
   };
 
   // The part of a chunk that is not padding.
@@ -32,14 +33,14 @@ struct Layout {
     size_t length;
   };
 
-  Layout(const std::vector<Extent>& extents, size_t lead, size_t nbytes, bool checksum);
+  Layout(const std::vector<Extent>& extents, size_t lead, size_t nbytes, bool checksum,
+         size_t chunk_bytes = kChunkBytes);
 
   size_t image_bytes() const;
   Payload payload(const Chunk& chunk) const;
 
-  // `bytes` is the chunk's payload.
-  void seal(Chunk& chunk, const std::byte* bytes) const;
-  void verify(const Chunk& chunk, const std::byte* bytes) const;
+  // `bytes` is the chunk's payload. Empty if checksums are off.
+  std::optional<uint32_t> checksum_of(const Chunk& chunk, const std::byte* bytes) const;
 
   size_t lead;
   size_t nbytes;

@@ -32,10 +32,12 @@ Clock::time_point Throttle::admit(size_t bytes, double rate, Clock::time_point q
 }
 
 void SpeedMeter::begin() {
+  std::lock_guard lock(mutex_);
   if (running_++ == 0) counted_until_ = Clock::now();
 }
 
 void SpeedMeter::end(size_t bytes) {
+  std::lock_guard lock(mutex_);
   const auto now = Clock::now();
   --running_;
   bytes_ += bytes;
@@ -45,6 +47,11 @@ void SpeedMeter::end(size_t bytes) {
     bytes_ /= 2;
     seconds_ /= 2;
   }
+}
+
+double SpeedMeter::bytes_per_second() const {
+  std::lock_guard lock(mutex_);
+  return seconds_ > 0 ? bytes_ / seconds_ : 0;
 }
 
 }  // namespace offload

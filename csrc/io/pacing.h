@@ -21,16 +21,17 @@ class Throttle {
   Clock::time_point last_admitted_;
 };
 
-// A drive's recent write speed: bytes over the time during which any write was running. Not thread-safe.
+// A drive's recent write speed: bytes over the time during which any write was running.
 class SpeedMeter {
  public:
   void begin();
   void end(size_t bytes);
 
   // 0 until something has been written.
-  double bytes_per_second() const { return seconds_ > 0 ? bytes_ / seconds_ : 0; }
+  double bytes_per_second() const;
 
  private:
+  mutable std::mutex mutex_;
   int running_ = 0;
   Clock::time_point counted_until_;
   double bytes_ = 0, seconds_ = 0;

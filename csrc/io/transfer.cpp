@@ -8,7 +8,7 @@
 namespace offload {
 
 Transfer::Transfer(std::shared_ptr<Layout> layout, Direction direction)
-    : layout_(std::move(layout)), direction_(direction), remaining_(layout_->chunks.size()) {}
+    : layout_(std::move(layout)), direction_(direction), remaining_chunks_(layout_->chunks.size()) {}
 
 void Transfer::start(double max_rate) {
   const auto now = Clock::now();
@@ -58,37 +58,60 @@ std::pair<Clock::time_point, Clock::time_point> Transfer::span() const {
 void Transfer::run(size_t chunk_index) {
   if (stopped_) return;
   try {
-    await_ready();
-  } catch (...) {
-    fail(std::current_exception());
-  }
-  if (!begin_chunk()) return;
-  try {
     move(layout_->chunks[chunk_index]);
   } catch (...) {
     fail(std::current_exception());
   }
-  end_chunk();
 }
 
-bool Transfer::begin_chunk() {
+void Transfer::write_chunk(Layout::Chunk& chunk, const std::byte* payload, iovec* parts, int count) {
+  const auto crc = layout_->checksum_of(chunk, payload);
+  if (crc && crc == chunk.crc) {
+    skipped_bytes_ += layout_->payload(chunk).length;
+    return;
+  }
+  chunk.crc.reset();
+  chunk.queue->write(parts, count, chunk.file_offset, chunk.length);
+  // After a cancel, the caller may have changed the bytes while they were being written.
+  if (!stopped_) chunk.crc = crc;
+}
+
+void Transfer::read_chunk(const Layout::Chunk& chunk, std::byte* destination) const {
+  const File& file = chunk.queue->file();
+  file.read(destination, chunk.length, chunk.file_offset);
+  if (layout_->checksum_of(chunk, destination + layout_->payload(chunk).in_chunk) != chunk.crc) {
+    throw IoError(EBADMSG, "checksum mismatch: the scratch file is corrupted", file.directory());
+  }
+}
+
+void Transfer::run_step(const std::function<void()>& work, bool finishes_chunk) {
+  if (!begin_step()) return;
+  try {
+    work();
+  } catch (...) {
+    fail(std::current_exception());
+  }
+  end_step(finishes_chunk);
+}
+
+bool Transfer::begin_step() {
   std::lock_guard lock(mutex_);
   if (stopped_) return false;
   if (began_ == Clock::time_point()) began_ = Clock::now();
-  ++running_;
+  ++running_steps_;
   return true;
 }
 
-void Transfer::end_chunk() {
+void Transfer::end_step(bool finishes_chunk) {
   std::unique_lock lock(mutex_);
   ended_ = Clock::now();
-  if (--remaining_ == 0 && !stopped_) {
+  if (finishes_chunk && --remaining_chunks_ == 0 && !stopped_) {
     succeeded_ = true;
     lock.unlock();
     on_success();
     lock.lock();
   }
-  --running_;
+  --running_steps_;
   if (is_done()) finished_.notify_all();
 }
 

@@ -24,7 +24,8 @@ constexpr size_t kBytesBetweenBlindTrims = 192 << 20;
 // Resident sizes just after a trim, when all of it is in use. A lost update costs a trim at most.
 std::atomic<size_t> needed_now{0}, needed_at_most{0};
 
-// 0 if unknown.
+}  // namespace
+
 size_t resident_bytes() {
   const int descriptor = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) return 0;
@@ -35,7 +36,16 @@ size_t resident_bytes() {
   return pages * getpagesize();
 }
 
-}  // namespace
+size_t allocated_bytes() {
+  // glibc's `struct mallinfo2`. It is looked up at run time, as it exists only from version 2.33.
+  struct Totals {
+    size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
+  };
+  static const auto totals_of_heap = reinterpret_cast<Totals (*)()>(dlsym(RTLD_DEFAULT, "mallinfo2"));
+  if (!totals_of_heap || !hoards_freed_memory()) return resident_bytes();
+  const Totals totals = totals_of_heap();
+  return totals.uordblks + totals.hblkhd;
+}
 
 bool hoards_freed_memory() {
   static const bool is_glibc = [] {

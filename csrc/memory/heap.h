@@ -8,6 +8,12 @@ namespace offload::heap {
 // by itself. Allocators such as tcmalloc reuse them at once; under those, these functions do nothing.
 bool hoards_freed_memory();
 
+// The process's resident set, or 0 if it can't be read.
+size_t resident_bytes();
+
+// What malloc has handed out and not got back. Where it doesn't say, the resident set.
+size_t allocated_bytes();
+
 // Hands the pages of all freed blocks back to the system.
 void trim();
 

@@ -8,7 +8,7 @@ from torch import UntypedStorage
 
 from offload.benchmark.rounds import take_turns
 from offload.config import Config
-from offload.engine.drive_speed import Carrier, random_storages
+from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.errors import OffloadError
 
 # A round moves this much, so that the queues fill, in no more than so many tensors, so that it ends.
@@ -18,14 +18,14 @@ _ROUND_TENSORS = 256
 
 @dataclass(frozen=True)
 class Route:
-    carrier: Carrier
+    timer: BackendTimer
     device: torch.device
     drives: int
     checksum: bool
 
     def __str__(self) -> str:
         drives = f"{self.drives} drives" if self.drives > 1 else "1 drive"
-        return f"{self.carrier.name}, {self.device}, {drives}, checksum {'on' if self.checksum else 'off'}"
+        return f"{self.timer.name}, {self.device}, {drives}, checksum {'on' if self.checksum else 'off'}"
 
 
 @dataclass
@@ -47,7 +47,7 @@ def open_routes(
     routes = []
     for drives in range(1, len(directories) + 1):
         config = Config(tuple(directories[:drives]), backend=backend, checksum=checksum)
-        routes.append(Route(Carrier(config, device), device, drives, checksum))
+        routes.append(Route(BackendTimer(config, device), device, drives, checksum))
     return routes
 
 
@@ -65,14 +65,14 @@ def measure(
     sources = {device: _sources(size, device) for device in {route.device for route in routes}}
     for route in routes:
         # This also grows the scratch files, which in training only the first step does.
-        route.carrier.round_trip(sources[route.device], verify=True)
+        route.timer.round_trip(sources[route.device], verify=True)
         advance(f"{route}: bytes verified")
     measurements = [Measurement(route, size) for route in routes]
     for measurement in take_turns(measurements, rounds):
         _sample(measurement, sources[measurement.route.device])
         advance(str(measurement.route))
     for route in routes:
-        route.carrier.rest()
+        route.timer.release_buffers()
     return measurements
 
 
@@ -84,11 +84,11 @@ def _sources(size: int, device: torch.device) -> list[UntypedStorage]:
 
 
 def _sample(measurement: Measurement, sources: Sequence[UntypedStorage]) -> None:
-    carrier = measurement.route.carrier
-    writing, reading = carrier.round_trip(sources)
+    timer = measurement.route.timer
+    writing, reading = timer.round_trip(sources)
     measurement.write_rates.append(len(sources) * measurement.size / writing)
     measurement.read_rates.append(len(sources) * measurement.size / reading)
     if len(sources) > 1:
-        writing, reading = carrier.round_trip(sources[:1])
+        writing, reading = timer.round_trip(sources[:1])
     measurement.write_latencies.append(writing)
     measurement.read_latencies.append(reading)

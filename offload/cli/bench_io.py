@@ -24,7 +24,7 @@ from offload.engine.machine import best_device, describe_machine, require_space
 from offload.errors import OffloadError
 from offload.paths import resolve_directories
 from offload.sizes import format_size
-from offload.storage.scratch import ram_backed_warning
+from offload.storage.scratch import location_warning
 
 _SCHEMA = 1
 _SIZES = (256 << 10, 4 << 20, 32 << 20, 256 << 20)
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     sizes = list(dict.fromkeys(arguments.size or _SIZES))
     devices = list(dict.fromkeys(arguments.device or [torch.device("cpu"), best_device()]))
     require_space(directories, max(size * tensors_per_round(size) for size in sizes))
-    for warning in filter(None, map(ram_backed_warning, directories)):
+    for warning in filter(None, map(location_warning, directories)):
         print(warning, file=sys.stderr)
     routes, unavailable = _find_routes(directories, arguments.backend, devices)
 
@@ -119,7 +119,7 @@ def _as_row(measurement: Measurement) -> list[str]:
 def _as_json(measurement: Measurement) -> dict[str, object]:
     route = measurement.route
     return {
-        "backend": route.carrier.name,
+        "backend": route.timer.name,
         "device": str(route.device),
         "drives": route.drives,
         "checksum": route.checksum,

@@ -49,7 +49,7 @@ def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path)
     colors: dict[object, int] = {}
     for route in dict.fromkeys(measurement.route for measurement in measurements):
         line = sorted((each for each in measurements if each.route == route), key=lambda each: each.size)
-        color = colors.setdefault((route.carrier.name, route.device, route.drives), len(colors))
+        color = colors.setdefault((route.timer.name, route.device, route.drives), len(colors))
         style = f"C{color % 10}o{'-' if route.checksum else '--'}"
         for axes, unit, samples in (
             (write_rate, 1e9, [each.write_rates for each in line]),

@@ -9,16 +9,15 @@ import torch
 
 from offload.diagnosis.finding import Finding, Status
 from offload.diagnosis.rates import measure_rates
-from offload.errors import ConfigError
+from offload.errors import ConfigError, OffloadError
 from offload.sizes import format_size
 from offload.storage.kvikio import gpudirect
-from offload.storage.scratch import Drive, Scratch, ram_backed_warning
+from offload.storage.scratch import Drive, Scratch
 from offload.storage.scratch.file import is_direct
 from offload.storage.scratch.mounts import mount_of
 
 _LITTLE_SPACE = 8 << 30
 _SLOW_RATE = 500e6
-_NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "cifs", "smb3", "9p", "ceph", "lustre", "gpfs", "beegfs", "wekafs")
 _USE_NVME = "Choose a directory on a local NVMe drive."
 
 
@@ -33,7 +32,7 @@ def check_directory(directory: str, gpu: torch.device | None) -> Iterator[Findin
     yield _file_system(directory)
     yield _free_space(drive)
     yield _direct_io(drive)
-    yield from _rates(scratch)
+    yield from _rates(directory)
     yield _gpudirect(directory, gpu)
 
 
@@ -62,9 +61,9 @@ def _file_system(directory: str) -> Finding:
     if mount is None:
         return Finding("file_system", Status.OK, "unknown")
     detail = f"{mount.file_system} on {mount.point}"
-    if ram_backed_warning(directory):
+    if mount.in_ram:
         return Finding("file_system", Status.WARNING, f"{detail} is in RAM, so it saves no RAM", _USE_NVME)
-    if mount.file_system in _NETWORK_FILE_SYSTEMS:
+    if mount.on_network:
         return Finding("file_system", Status.WARNING, f"{detail} is reached over the network", _USE_NVME)
     return Finding("file_system", Status.OK, detail)
 
@@ -87,12 +86,12 @@ def _direct_io(drive: Drive) -> Finding:
     return Finding("direct_io", Status.WARNING, detail, "Choose a directory on ext4 or XFS.")
 
 
-def _rates(scratch: Scratch) -> Iterator[Finding]:
+def _rates(directory: str) -> Iterator[Finding]:
     try:
-        rates = measure_rates(scratch)
-    except OSError as error:
+        rates = measure_rates(directory)
+    except OffloadError as error:
         remedy = "Check the drive's free space, your quota and `dmesg`, or choose another directory."
-        yield Finding("round_trip", Status.ERROR, f"failed: {error.strerror}", remedy)
+        yield Finding("round_trip", Status.ERROR, str(error), remedy)
         return
     for check, rate in zip(("write_rate", "read_rate"), rates, strict=True):
         detail = f"{rate / 1e9:.2f} GB/s" if rate >= 1e8 else f"{rate / 1e6:.1f} MB/s"
@@ -104,9 +103,12 @@ def _rates(scratch: Scratch) -> Iterator[Finding]:
 
 
 def _gpudirect(directory: str, gpu: torch.device | None) -> Finding:
+    if gpu is None:  # The finding on the GPU says what to do about that.
+        return Finding("gpudirect", Status.ABSENT, "not checked", "See GPU, below.")
     obstacles = gpudirect.obstacles(gpu, directory)
     if not obstacles:
-        return Finding("gpudirect", Status.OK, "proved by a round trip, so backend='auto' uses it")
+        advice = "use backend='kvikio', unless your program forks or you want checksums"
+        return Finding("gpudirect", Status.OK, f"proved by a round trip: {advice}")
     causes, remedies = zip(*obstacles, strict=True)
     return Finding("gpudirect", Status.ABSENT, "\n".join(causes), "\n".join(remedies))
 

@@ -1,7 +1,6 @@
 """The checks on the machine and its libraries."""
 
-import resource
-from typing import Any
+import platform
 
 import torch
 
@@ -9,15 +8,11 @@ from offload import _native
 from offload._torch import self_check
 from offload.config import Config
 from offload.diagnosis.finding import Finding, Status
-from offload.engine.devices import open_device, wait_for
-from offload.errors import OffloadError, PendingWarnings
-from offload.sizes import format_size
-from offload.storage import Backend, check_backend, open_backend
+from offload.engine.drive_speed import BackendTimer
+from offload.errors import OffloadError
 from offload.storage.extras import DALI, KVIKIO, Extra
-from offload.storage.scratch import Scratch
 
 _CPU = torch.device("cpu")
-_STAGING_BYTES = _native.WORKERS_PER_DRIVE * _native.CHUNK_BYTES
 
 
 def current_gpu() -> torch.device | None:
@@ -29,7 +24,7 @@ def check_machine(gpu: torch.device | None, directory: str | None) -> list[Findi
     return [
         _torch(),
         _gpu(gpu, directory),
-        _locked_memory(gpu),
+        _locked_memory(),
         _allocator(gpu),
         _library(KVIKIO, gpu, directory),
         _library(DALI, gpu or _CPU, directory),
@@ -58,15 +53,12 @@ def _gpu(gpu: torch.device | None, directory: str | None) -> Finding:
     return Finding("gpu", Status.OK, detail)
 
 
-def _locked_memory(gpu: torch.device | None) -> Finding:
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if limit == resource.RLIM_INFINITY:
-        return Finding("locked_memory", Status.OK, "unlimited")
-    if gpu is None or limit >= _STAGING_BYTES:
-        return Finding("locked_memory", Status.OK, f"limit {format_size(limit)}", value=limit)
-    detail = f"limit {format_size(limit)}, and staging pins {format_size(_STAGING_BYTES)} for each drive"
-    remedy = "If pinning fails, run `ulimit -l unlimited`, or start Docker with `--ulimit memlock=-1`."
-    return Finding("locked_memory", Status.WARNING, detail, remedy, limit)
+def _locked_memory() -> Finding:
+    # `ulimit -l` doesn't matter: the driver pins memory without checking it.
+    if "microsoft" in platform.release().lower():
+        detail = "WSL2 can pin only 1 to 2 GB"
+        return Finding("locked_memory", Status.WARNING, detail, "Keep `host` below that, or leave it out.")
+    return Finding("locked_memory", Status.OK, "limited only by free RAM")
 
 
 def _allocator(gpu: torch.device | None) -> Finding:
@@ -90,7 +82,7 @@ def _library(extra: Extra, device: torch.device | None, directory: str | None) -
             extra.backend, Status.WARNING, f"does not load: {error.__cause__}", extra.how_to_install()
         )
     if device is None:
-        return Finding(extra.backend, Status.ABSENT, f"{version}, but it needs a GPU", "Use backend='auto'.")
+        return Finding(extra.backend, Status.ABSENT, f"{version}, not tried", "See GPU, above.")
     if directory is None:
         return Finding(extra.backend, Status.OK, f"{version}, not tried")
     if failure := _try_backend(extra.backend, device, directory):
@@ -100,24 +92,10 @@ def _library(extra: Extra, device: torch.device | None, directory: str | None) -
 
 def _try_backend(name: str, device: torch.device, directory: str) -> str | None:
     """Returns what went wrong."""
-    config = Config((directory,), backend=name)
     try:
-        check_backend(config)
-        backend = open_backend(config, device, Scratch([directory]), PendingWarnings())
-        intact = _survives_round_trip(backend, device)
-    except (OSError, RuntimeError) as error:
+        timer = BackendTimer(Config((directory,), backend=name), device)
+        timer.round_trip([torch.arange(_native.PAGE, device="cpu").to(device).untyped_storage()], verify=True)
+    except RuntimeError as error:
         return str(error)
-    backend.rest()  # Its files go now, instead of soon.
-    return None if intact else "other bytes came back than were written"
-
-
-def _survives_round_trip(backend: Backend[Any], device: torch.device) -> bool:
-    expected = torch.arange(_native.PAGE, dtype=torch.int32, device="cpu")
-    after = [open_device(device).current_stream()]
-    write, record = backend.write(expected.to(device, copy=True).untyped_storage(), after)
-    read, storage = backend.read(record, after)
-    for transfer in (write, read):
-        transfer.start(0)
-        wait_for(transfer)
-        transfer.check()
-    return torch.equal(torch.empty(0, dtype=expected.dtype, device=device).set_(storage).cpu(), expected)
+    timer.release_buffers()  # Its files go now, instead of soon.
+    return None

@@ -9,6 +9,7 @@ from torch import UntypedStorage
 from offload._torch import holds_alone
 from offload.engine.counters import BlockStats, Counters
 from offload.engine.route import Route
+from offload.engine.streams import recorded_streams
 from offload.stats import Reason
 from offload.storage import Transfer
 
@@ -89,8 +90,9 @@ class Block:
 
     def start_write(self, route: Route, stream: int) -> None:
         assert self.storage is not None
-        self.used_on(stream)
-        transfer, record = route.write(self.stats, self.storage, self.streams)
+        for user in (stream, *recorded_streams(self.storage)):
+            self.used_on(user)
+        transfer, record = route.write(self.stats, self.storage, self.streams, None)
         self.state, self.transfer, self._record = State.WRITING, transfer, record
         transfer.start(route.max_rate)
         self.stats.kept(Reason.NEEDED_SOON)  # Unless the write gets to finish.

@@ -8,10 +8,14 @@ from offload._native import trim_heap
 from offload._torch import current_stream_handle, profiler_range
 from offload.storage import Transfer
 from offload.storage.free_memory import Memory, cuda_memory, host_memory
+from offload.storage.native import as_bytes
 
 # Waits return to Python this often, so that Ctrl-C is seen.
 _WAIT_SLICE_SECONDS = 0.05
 _DRAIN_POLL_SECONDS = 0.001
+
+# Enough for a request from each of a drive's workers.
+_WINDOW_PER_FURTHER_DRIVE = 32 << 20
 
 
 def wait_for(transfer: Transfer) -> None:
@@ -24,6 +28,9 @@ class Device:
 
     window = 32 << 20
     """Bytes of transfers that may be in flight in each direction."""
+
+    def __init__(self, drives: int = 1) -> None:
+        self.window += (drives - 1) * _WINDOW_PER_FURTHER_DRIVE
 
     def current_stream(self) -> int:
         return 0
@@ -49,7 +56,8 @@ class Device:
 class CudaDevice(Device):
     window = 64 << 20
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, drives: int = 1) -> None:
+        super().__init__(drives)
         self._device = device
 
     def current_stream(self) -> int:
@@ -62,8 +70,7 @@ class CudaDevice(Device):
         """The caching allocator reuses it as it is."""
 
     def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
-        carrier = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
-        carrier.record_stream(torch.cuda.current_stream(self._device))
+        as_bytes(storage).record_stream(torch.cuda.current_stream(self._device))
 
     def stall_on(self, transfer: Transfer) -> float:
         # The host runs ahead, so it waits even when the drive is hidden. Only an idle GPU is a stall.
@@ -74,5 +81,5 @@ class CudaDevice(Device):
         return super().stall_on(transfer)
 
 
-def open_device(device: torch.device) -> Device:
-    return CudaDevice(device) if device.type == "cuda" else Device()
+def open_device(device: torch.device, drives: int = 1) -> Device:
+    return CudaDevice(device, drives) if device.type == "cuda" else Device(drives)

@@ -1,4 +1,4 @@
-"""Timing a backend by itself, with no autograd and no policy."""
+"""Times a backend by itself, with no autograd and no policy. The doctor, planner and benchmarks share it."""
 
 import time
 from collections import deque
@@ -11,23 +11,23 @@ from offload.config import Config
 from offload.engine.devices import open_device, wait_for
 from offload.errors import OffloadError, PendingWarnings
 from offload.storage import Transfer, check_backend, open_backend
+from offload.storage.native import as_bytes
 from offload.storage.scratch import Scratch
 
 
 def random_storages(count: int, nbytes: int, device: torch.device) -> list[UntypedStorage]:
     """Incompressible bytes. As slices of one allocation, they survive being written."""
     words = torch.empty(-(-count * nbytes // 8), dtype=torch.int64, device=device)
-    whole = words.random_(torch.iinfo(torch.int64).min, None).untyped_storage()
+    # With a generator of its own, so that measuring leaves the user's random numbers alone.
+    whole = words.random_(
+        torch.iinfo(torch.int64).min, None, generator=torch.Generator(device)
+    ).untyped_storage()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return [whole[index * nbytes : (index + 1) * nbytes] for index in range(count)]
 
 
-def as_bytes(storage: UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-class Carrier:
+class BackendTimer:
     """Drives one backend as the engine does, with as many bytes in flight."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
@@ -37,7 +37,7 @@ class Carrier:
         self._backend = open_backend(config, device, Scratch(config.directories), self._warnings)
         if config.backend != "auto" and not self._backend.name.startswith(config.backend):
             raise OffloadError(f"backend={config.backend!r} carries no {device.type} tensors")
-        self._device = open_device(device)
+        self._device = open_device(device, drives=len(config.directories))
 
     @property
     def name(self) -> str:
@@ -57,8 +57,8 @@ class Carrier:
         self._warnings.emit()
         return written - began, read - written
 
-    def rest(self) -> None:
-        self._backend.rest()
+    def release_buffers(self) -> None:
+        self._backend.release_buffers()
 
     def _write(self, sources: Sequence[UntypedStorage], depth: int) -> list[object]:
         records = []

@@ -14,12 +14,15 @@ from offload.config import Config, misspelt_variables
 from offload.engine.block import Block, State
 from offload.engine.counters import Counters
 from offload.engine.devices import open_device
-from offload.engine.route import Route
+from offload.engine.route import FailureReporter, Route
 from offload.engine.scheduler import DeviceScheduler
+from offload.engine.streams import watch_record_stream
 from offload.engine.timeline import Timeline
 from offload.errors import OffloadError, PendingWarnings
-from offload.storage import check_backend
-from offload.storage.scratch import Scratch, ram_backed_warning
+from offload.storage import check_backend, open_backend, pinned_ram
+from offload.storage.cuda import CudaBackend
+from offload.storage.ram_tier import RamTier
+from offload.storage.scratch import Scratch, location_warning
 
 # A fresh `to_ssd` in every step must find its engine again, but engines for old settings must not pile up.
 _ENGINES_KEPT = 4
@@ -34,9 +37,13 @@ class Engine:
         """In a forked child, where its threads and files don't exist."""
         self._config = config
         self._scratch = Scratch(config.directories, config.disk)
-        self._schedulers: dict[
-            torch.device, DeviceScheduler
-        ] = {}  # Replaced, never changed, so it can be read with no lock.
+        # Replaced, never changed, so that it can be read with no lock.
+        self._schedulers: dict[torch.device, DeviceScheduler] = {}
+        self._ram = None
+        if config.host and torch.cuda.is_available():
+            self._ram = pinned_ram.reserve_ram(config.host)
+            pinned_ram.pin(self._ram, self.warnings)
+        watch_record_stream()
         self.trace = Timeline.at(config.trace) if config.trace else None
         for doubt in _doubts_about(config):
             self.warnings.add(doubt, doubt)
@@ -99,16 +106,26 @@ class Engine:
         if device not in self._schedulers:
             with _lock:
                 if device not in self._schedulers:
-                    route = Route(self._config, device, self._scratch, self.warnings)
-                    scheduler = DeviceScheduler(open_device(device), route, self._config.keep)
+                    paced = open_device(device, drives=len(self._scratch.drives))
+                    scheduler = DeviceScheduler(paced, self._open_route(device), self._config.keep)
                     _live_schedulers.add(scheduler)
                     self._schedulers = {**self._schedulers, device: scheduler}
         return self._schedulers[device]
 
+    def _open_route(self, device: torch.device) -> Route:
+        backend = open_backend(self._config, device, self._scratch, self.warnings)
+        failures = FailureReporter(self._scratch, self.warnings)
+        max_rate = self._config.max_write_rate or 0
+        tier = None
+        if self._ram and isinstance(backend, CudaBackend):
+            pinned_ram.pin(self._ram, self.warnings, device)
+            tier = RamTier(backend, self._ram, self._config.host, max_rate, failures.write_failed)
+        return Route(backend, failures, max_rate, tier)
+
 
 def _doubts_about(config: Config) -> Iterator[str]:
     yield from misspelt_variables()
-    yield from filter(None, map(ram_backed_warning, config.directories))
+    yield from filter(None, map(location_warning, config.directories))
     if config.host and not torch.cuda.is_available():
         yield "`host` has no effect without a GPU. For CPU training, use `keep`."
 

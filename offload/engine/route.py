@@ -1,59 +1,28 @@
 """The way that one device's storages take: a backend, perhaps with the RAM tier before it."""
 
-import dataclasses
 import errno
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from offload.config import Config
 from offload.engine.counters import BlockStats
 from offload.errors import OffloadError, PendingWarnings
 from offload.sizes import format_size
 from offload.stats import Reason
-from offload.storage import Transfer, open_backend
-from offload.storage.cuda import CudaBackend
+from offload.storage import Backend, Transfer
 from offload.storage.ram_tier import RamTier
 from offload.storage.scratch import Scratch
 
 
-class Route:
-    def __init__(
-        self, config: Config, device: torch.device, scratch: Scratch, warnings: PendingWarnings
-    ) -> None:
-        self.max_rate = config.max_write_rate or 0
-        self._failures = _Failures(scratch, warnings)
-        if config.host:
-            config = dataclasses.replace(config, backend="native")
-        self.backend = open_backend(config, device, scratch, warnings)
-        self.tier = None
-        if config.host and isinstance(self.backend, CudaBackend):
-            self.tier = RamTier(self.backend, config.host, self.max_rate, self._failures.of_write)
-
-    def write(
-        self, stats: BlockStats, storage: torch.UntypedStorage, after: Sequence[int]
-    ) -> tuple[Transfer, Any]:
-        return self.tier.write(stats, storage, after) if self.tier else self.backend.write(storage, after)
-
-    def read(self, record: Any, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
-        return (self.tier or self.backend).read(record, after)
-
-    def write_failed(self, error: OSError) -> Reason:
-        return self._failures.of_write(error)
-
-    def read_failed(self, error: OSError, nbytes: int) -> OffloadError:
-        return self._failures.of_read(error, nbytes)
-
-
-class _Failures:
+class FailureReporter:
     """Puts I/O errors into words."""
 
     def __init__(self, scratch: Scratch, warnings: PendingWarnings) -> None:
         self._scratch = scratch
         self._warnings = warnings
 
-    def of_write(self, error: OSError) -> Reason:
+    def write_failed(self, error: OSError) -> Reason:
         self._scratch.report_failure(error.filename)
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         reason = Reason.DISK_FULL if full else Reason.WRITE_FAILED
@@ -65,7 +34,7 @@ class _Failures:
         )
         return reason
 
-    def of_read(self, error: OSError, nbytes: int) -> OffloadError:
+    def read_failed(self, error: OSError, nbytes: int) -> OffloadError:
         return OffloadError(
             f"Can't read {format_size(nbytes)} of saved activations back from {self._directory_of(error)}: "
             f"{error.strerror}. This step's gradients are incomplete."
@@ -73,3 +42,27 @@ class _Failures:
 
     def _directory_of(self, error: OSError) -> str:
         return error.filename or ", ".join(drive.directory for drive in self._scratch.drives)
+
+
+class Route:
+    def __init__(
+        self,
+        backend: Backend[Any],
+        failures: FailureReporter,
+        max_rate: float = 0,
+        tier: RamTier | None = None,
+    ) -> None:
+        self.backend = backend
+        self.failures = failures
+        self.max_rate = max_rate
+        self.tier = tier
+
+    def write(
+        self, stats: BlockStats, storage: torch.UntypedStorage, after: Sequence[int], earlier: Any
+    ) -> tuple[Transfer, Any]:
+        if self.tier:
+            return self.tier.write(stats, storage, after)
+        return self.backend.write(storage, after, earlier)
+
+    def read(self, record: Any, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
+        return (self.tier or self.backend).read(record, after)

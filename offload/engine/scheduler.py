@@ -146,7 +146,7 @@ class DeviceScheduler:
     def _push_out_everything(self) -> None:
         self._policy.poll(self._is_free, everything=True)
         self._push_out(self._policy.push_out_everything())
-        self.route.backend.rest()
+        self.route.backend.release_buffers()
 
     @_step
     def _oldest_write(self) -> Transfer | None:
@@ -168,7 +168,7 @@ class DeviceScheduler:
                     return block.transfer
                 block.finish_read()
         except OSError as error:
-            raise self.route.read_failed(error, block.nbytes) from error
+            raise self.route.failures.read_failed(error, block.nbytes) from error
         assert block.storage is not None
         if block.used_on(stream):
             self._device.share_with_current_stream(block.storage)
@@ -185,7 +185,7 @@ class DeviceScheduler:
                     self._policy.written(entry)
                     break
         if not self._policy.has_away:
-            self.route.backend.rest()
+            self.route.backend.release_buffers()
         self._note_peak(counters)
         return started
 
@@ -232,7 +232,7 @@ class DeviceScheduler:
             for dead in self._registry.remove_dead():
                 self._policy.forget(dead)
             if not self._registry:
-                self.route.backend.rest()
+                self.route.backend.release_buffers()
         if self.route.tier:
             self.route.tier.next_spill()
         while entry := self._policy.oldest_write():
@@ -251,7 +251,7 @@ class DeviceScheduler:
 
     def _keep_after_failure(self, block: Block, entry: Entry, error: OSError) -> None:
         self._policy.stuck(entry)
-        block.stats.kept(self.route.write_failed(error))
+        block.stats.kept(self.route.failures.write_failed(error))
 
     def _rebuild(self) -> None:
         self._policy = Policy(self._policy.keep, self._policy.window)

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from offload.config import Config
-from offload.engine.drive_speed import Carrier, random_storages
+from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
 from offload.planning.link import Link
 from offload.sizes import format_size, parse_size
-from offload.storage.scratch import ram_backed_warning
+from offload.storage.scratch import location_warning
 
 # The rest goes to fragmentation, workspaces and the CUDA context.
 _USABLE_SHARE = 0.9
@@ -72,7 +72,7 @@ class Hardware:
     def describe(self) -> list[str]:
         ram = f" Up to {format_size(self.ram)} of RAM may be pinned." if self.bus else ""
         fit = f"{format_size(self.usable_memory)}, which is {_USABLE_SHARE:.0%} of {format_size(self.memory)}"
-        in_ram = filter(None, map(ram_backed_warning, self.drives.directories))
+        in_ram = filter(None, map(location_warning, self.drives.directories))
         return [f"A peak fits up to {fit}.{ram}", self.drives.describe(), *in_ram]
 
 
@@ -83,11 +83,11 @@ def usable(memory: int) -> int:
 def measure_drives(config: Config, device: torch.device) -> Drives:
     """Through the engine's own backend, with as many bytes in flight."""
     require_space(config.directories, _PROBE_STORAGES * _PROBE_STORAGE_BYTES)
-    carrier = Carrier(config, device)
+    timer = BackendTimer(config, device)
     sources = random_storages(_PROBE_STORAGES, _PROBE_STORAGE_BYTES, device)
-    carrier.round_trip(sources)  # This grows the scratch files, which in training only the first step does.
-    rounds = [carrier.round_trip(sources) for _ in range(_PROBE_ROUNDS)]
-    carrier.rest()
+    timer.round_trip(sources)  # This grows the scratch files, which in training only the first step does.
+    rounds = [timer.round_trip(sources) for _ in range(_PROBE_ROUNDS)]
+    timer.release_buffers()
     writing, reading = map(statistics.median, zip(*rounds, strict=True))
     nbytes = _PROBE_STORAGES * _PROBE_STORAGE_BYTES
     room = sum(shutil.disk_usage(directory).free for directory in config.directories)

@@ -10,13 +10,13 @@ import torch
 from torch import UntypedStorage
 
 from offload._torch import Operator, innermost_hooks, not_intercepted
-from offload.engine.drive_speed import as_bytes
 from offload.engine.machine import synchronize
 from offload.errors import OffloadWarning
 from offload.model.snapshot import Snapshot
 from offload.offloader import Offloader
 from offload.planning.recorder import Fetch, Step, record, tensors_in
 from offload.planning.trace import Trace
+from offload.storage.native import as_bytes
 
 _TIMED_RUNS = 3
 

@@ -46,11 +46,13 @@ def open_backend(
         return DaliBackend(device, scratch, checksum)
     if device.type == "cpu":
         return CpuBackend(scratch, checksum)
-    # A checksum that was asked for needs the bytes to pass through the host.
-    if config.backend != "native" and not config.checksum:
-        if not any(gpudirect.obstacles(device, drive.directory) for drive in scratch.drives):
-            return KvikioBackend(device, scratch, Mode.GPUDIRECT)
-        if config.backend == "kvikio":
-            forbids_fallback = requested_mode() == "OFF"
-            return KvikioBackend(device, scratch, Mode.CUFILE if forbids_fallback else Mode.COMPATIBILITY)
+    # Never by default: cuFile doesn't support programs that fork, as DataLoader does, and has no checksums.
+    if config.backend == "kvikio":
+        return KvikioBackend(device, scratch, _kvikio_mode(device, scratch))
     return CudaBackend(device, scratch, checksum, warnings)
+
+
+def _kvikio_mode(device: torch.device, scratch: Scratch) -> Mode:
+    if not any(gpudirect.obstacles(device, drive.directory) for drive in scratch.drives):
+        return Mode.GPUDIRECT
+    return Mode.CUFILE if requested_mode() == "OFF" else Mode.COMPATIBILITY

@@ -20,9 +20,11 @@ class CpuBackend:
         self._checksum = checksum
         self._buffers = _native.ReadBuffers()
 
-    def write(self, storage: torch.UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
+    def write(
+        self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
+    ) -> tuple[Transfer, Record]:
         address = storage.data_ptr()
-        record = reserve(self._scratch, address % _native.PAGE, storage.nbytes(), self._checksum)
+        record = earlier or reserve(self._scratch, address % _native.PAGE, storage.nbytes(), self._checksum)
         return _native.write_host(record.layout, address, (storage, record)), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
@@ -31,5 +33,5 @@ class CpuBackend:
         payload = torch.frombuffer(buffer, dtype=torch.uint8, count=layout.nbytes, offset=layout.lead)
         return _native.read_host(layout, buffer.address, (buffer, record)), payload.untyped_storage()
 
-    def rest(self) -> None:
+    def release_buffers(self) -> None:
         self._buffers.release()

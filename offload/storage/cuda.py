@@ -1,17 +1,17 @@
-"""CUDA storages, through pinned staging slots on side streams."""
+"""The native backend for CUDA storages: through pinned staging slots, on side streams."""
 
 from collections.abc import Sequence
 
 import torch
 
 from offload import _native
-from offload.errors import ConfigError, OffloadError, PendingWarnings
-from offload.sizes import format_size
-from offload.storage.free_memory import host_memory
+from offload.errors import OffloadError, PendingWarnings
 from offload.storage.native import Record, reserve
-from offload.storage.pinned_ram import Ram, Room
+from offload.storage.pinned_ram import warn_if_unpinned
 from offload.storage.protocol import Transfer
+from offload.storage.ram_pool import Region
 from offload.storage.scratch import Scratch
+from offload.storage.side_stream import SideStream
 
 
 class CudaBackend:
@@ -23,52 +23,52 @@ class CudaBackend:
         self._device = device
         self._scratch = scratch
         self._checksum = checksum
-        download, upload = torch.cuda.Stream(device), torch.cuda.Stream(device)
         slots = _native.WORKERS_PER_DRIVE * len(scratch.drives)
         try:
-            self._stage = _native.Stage(device.index, slots, download.cuda_stream, upload.cuda_stream)
+            self._download, self._upload = SideStream(device), SideStream(device)
+            self._stage = _native.Stage(device.index, slots, self._download.handle, self._upload.handle)
         except OSError as error:
             raise OffloadError(f"can't offload from {device}: {error.strerror}") from error
-        self._warnings = warnings
-        self._warn_if_unpinned(self._stage.pinning_error)
+        self._ram_queue: _native.IoQueue | None = None
+        warn_if_unpinned("The staging buffers", self._stage.pinning_error, warnings)
 
-    def write(self, storage: torch.UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
-        record = self.reserve(storage.nbytes())
+    def write(
+        self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
+    ) -> tuple[Transfer, Record]:
+        record = earlier or reserve(self._scratch, 0, storage.nbytes(), self._checksum)
         return self._stage.write(record.layout, storage.data_ptr(), after, (storage, record)), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         storage = torch.UntypedStorage(record.layout.nbytes, device=self._device)
         return self._stage.read(record.layout, storage.data_ptr(), after, (storage, record)), storage
 
-    def rest(self) -> None:
-        pass
+    def release_buffers(self) -> None:
+        """The staging slots stay, since pinning them again is slow."""
 
-    # For the RAM tier
+    # What the RAM tier needs
 
-    def reserve(self, nbytes: int) -> Record:
-        return reserve(self._scratch, 0, nbytes, self._checksum)
+    def write_to_ram(self, storage: torch.UntypedStorage, region: Region, after: Sequence[int]) -> Transfer:
+        queue = self._queue_for_ram()
+        holding = storage, region, queue
+        return self._stage.copy_to_ram(
+            queue, storage.data_ptr(), region.address, region.nbytes, after, holding
+        )
 
-    def pin(self, nbytes: int) -> Ram:
-        nbytes = max(_native.PAGE, nbytes - nbytes % _native.PAGE)
-        # Pinned pages can't be swapped or dropped: asking for too many gets the process killed.
-        if nbytes > (free := host_memory().free):
-            raise ConfigError(f"host={format_size(nbytes)!r}: only {format_size(free)} of RAM is free")
-        memory = self._stage.pin(nbytes)
-        self._warn_if_unpinned(memory.pinning_error)
-        return Ram(memory, nbytes)
+    def read_from_ram(self, region: Region, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
+        storage = torch.UntypedStorage(region.nbytes, device=self._device)
+        queue = self._queue_for_ram()
+        holding = storage, region, queue
+        copy = self._stage.copy_from_ram(
+            queue, storage.data_ptr(), region.address, region.nbytes, after, holding
+        )
+        return copy, storage
 
-    def write_to_ram(self, storage: torch.UntypedStorage, room: Room, after: Sequence[int]) -> Transfer:
-        return self._stage.write(room.layout, storage.data_ptr(), after, (storage, room), room.ram.memory)
+    def spill(self, region: Region) -> tuple[Transfer, Record]:
+        record = reserve(self._scratch, 0, region.nbytes, self._checksum)
+        return _native.write_host(record.layout, region.address, (region, record)), record
 
-    def read_from_ram(self, room: Room, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
-        storage = torch.UntypedStorage(room.layout.nbytes, device=self._device)
-        transfer = self._stage.read(room.layout, storage.data_ptr(), after, (storage, room), room.ram.memory)
-        return transfer, storage
-
-    def _warn_if_unpinned(self, pinning_error: str) -> None:
-        if pinning_error:
-            self._warnings.add(
-                "pinning",
-                f"The staging buffers could not be pinned ({pinning_error}), so copies to and from the GPU "
-                "will be slower. Results stay exact. Check `ulimit -l` and free host memory.",
-            )
+    def _queue_for_ram(self) -> _native.IoQueue:
+        # Not a drive's queue, where copies would wait behind the disk.
+        if self._ram_queue is None:
+            self._ram_queue = _native.IoQueue()
+        return self._ram_queue

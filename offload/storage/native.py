@@ -1,18 +1,65 @@
-"""What the backends that use the extension's I/O queue share."""
+"""What the backends share: records for the extension's I/O queue, and transfers that Python carries out."""
 
+import atexit
+import errno
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from offload._native import Layout
+import torch
+
+from offload import _native
+from offload.storage.protocol import Transfer
 from offload.storage.scratch import Scratch, Space
 
 
 class Record(NamedTuple):
+    """Where one storage lies in the scratch files."""
+
     space: Space
-    layout: Layout
+    layout: _native.Layout
 
 
-def reserve(scratch: Scratch, lead: int, nbytes: int, checksum: bool) -> Record:
+def reserve(
+    scratch: Scratch, lead: int, nbytes: int, checksum: bool, chunk_bytes: int = _native.CHUNK_BYTES
+) -> Record:
     """Room for `nbytes` that begin `lead` bytes into a page."""
     space = scratch.reserve(lead + nbytes)
     extents = [(lease.drive.queue, offset, length) for lease in space for offset, length in lease.extents]
-    return Record(space, Layout(extents, lead, nbytes, checksum))
+    return Record(space, _native.Layout(extents, lead, nbytes, checksum, chunk_bytes))
+
+
+def python_transfer(
+    layout: _native.Layout,
+    chunk_movers: Sequence[Callable[[], None]],
+    *,
+    write: bool,
+    device: torch.device,
+    after: Sequence[int],
+) -> Transfer:
+    """A transfer for kvikio or DALI: the I/O queue's workers call one function for each chunk of `layout`.
+
+    Each returns once its bytes have arrived, and must keep its memory and scratch space alive.
+    """
+    _stop_callbacks_at_exit()
+
+    def move_chunk(index: int) -> tuple[int, str] | None:
+        try:
+            chunk_movers[index]()
+        except OSError as error:
+            return error.errno or errno.EIO, error.strerror or str(error)
+        return None
+
+    gpu = device.index if device.type == "cuda" else None
+    return _native.callback_transfer(layout, write, move_chunk, gpu, after)
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    """A flat uint8 tensor over the whole storage."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+@functools.cache
+def _stop_callbacks_at_exit() -> None:
+    # Registered late, so that it runs early: before the scratch folders are removed.
+    atexit.register(_native.stop_callbacks)

@@ -1,50 +1,69 @@
-"""Rooms in one piece of pinned memory."""
+"""The pinned memory behind `host`: one budget for the process, whatever the offloaders and GPUs."""
 
+import os
 import weakref
-from collections import deque
 
-from offload._native import IoQueue, Layout, PinnedMemory
-from offload.storage.scratch.extents import Extent, FreeExtents
-from offload.storage.scratch.file import whole_pages
+import torch
 
+from offload import _native
+from offload.errors import ConfigError, PendingWarnings
+from offload.sizes import format_size
+from offload.storage.free_memory import host_memory
+from offload.storage.ram_pool import RamPool, Slab
+from offload.storage.ram_tier import SharedRam
 
-class Room:
-    """Unbroken, page-aligned space for one storage. It is free again once this object is gone."""
+# From driver 580, registering 512 GiB or more in one call fails.
+_MAX_SLAB_BYTES = 256 << 30
 
-    __slots__ = ("__weakref__", "address", "layout", "ram")
-
-    def __init__(self, ram: "Ram", extent: Extent, nbytes: int) -> None:
-        self.ram = ram
-        self.address = ram.memory.address + extent[0]
-        self.layout = Layout([(ram.queue, *extent)], 0, nbytes, False)
+_by_process: weakref.WeakValueDictionary[int, SharedRam] = weakref.WeakValueDictionary()
 
 
-class Ram:
-    """Not thread-safe, except that a room may be dropped anywhere."""
+def reserve_ram(nbytes: int) -> SharedRam:
+    """The process's RAM tier, grown to at least `nbytes`. It lasts while someone refers to it.
 
-    def __init__(self, memory: PinnedMemory, nbytes: int) -> None:
-        self.memory = memory
-        self.queue = IoQueue()  # Its own, so that copies never wait behind the disk.
-        self.capacity = nbytes
-        self._free = FreeExtents()
-        self._free.add((0, nbytes))
-        self._taken: dict[weakref.ref[Room], Extent] = {}
-        self._vacated: deque[weakref.ref[Room]] = deque()
+    Raises ConfigError if the machine hasn't that much to spare.
+    """
+    nbytes = max(_native.PAGE, nbytes - nbytes % _native.PAGE)
+    shared = _by_process.setdefault(os.getpid(), SharedRam(RamPool()))
+    with shared.lock:
+        pool = shared.pool
+        if nbytes > pool.capacity:
+            # Pinned pages can't be swapped or dropped: asking for too many gets the process killed.
+            if nbytes > (available := host_memory().free + pool.capacity):
+                raise ConfigError(
+                    f"host={format_size(nbytes)!r}: only {format_size(available)} of RAM is free"
+                )
+            if not pool.used():
+                pool.slabs.clear()  # One large slab takes larger storages than two small ones.
+            while missing := min(nbytes - pool.capacity, _MAX_SLAB_BYTES):
+                pool.slabs.append(_new_slab(missing, asked=nbytes))
+    return shared
 
-    def take(self, nbytes: int) -> Room | None:
-        self._reclaim()
-        extent = self._free.take_unbroken(whole_pages(nbytes))
-        if extent is None:
-            return None
-        room = Room(self, extent, nbytes)
-        self._taken[weakref.ref(room, self._vacated.append)] = extent
-        return room
 
-    def used(self) -> int:
-        self._reclaim()
-        return self.capacity - self._free.total()
+def pin(shared: SharedRam, warnings: PendingWarnings, device: torch.device | None = None) -> None:
+    """Without a `device`, it does nothing until CUDA has started: the process may not have its GPU yet."""
+    if device is None and not torch.cuda.is_initialized():
+        return
+    gpu = torch.cuda.current_device() if device is None else device.index
+    with shared.lock:
+        for slab in shared.pool.slabs:
+            assert isinstance(slab.memory, _native.PinnedMemory)
+            warn_if_unpinned("The RAM for `host`", slab.memory.pin(gpu), warnings)
 
-    def _reclaim(self) -> None:
-        while self._vacated:
-            if extent := self._taken.pop(self._vacated.popleft(), None):
-                self._free.add(extent)
+
+def warn_if_unpinned(what: str, refusal: str, warnings: PendingWarnings) -> None:
+    if refusal:
+        warnings.add(
+            "pinning",
+            f"{what} could not be pinned ({refusal}), so copies to and from the GPU will be slower. "
+            "Results stay exact. Free some host memory or lower `host`; WSL2 can pin only 1 to 2 GB.",
+        )
+
+
+def _new_slab(nbytes: int, asked: int) -> Slab:
+    try:
+        return Slab(_native.PinnedMemory(nbytes), nbytes)
+    except (OSError, MemoryError) as error:
+        raise ConfigError(
+            f"host={format_size(asked)!r}: the system refuses that much RAM ({error})"
+        ) from error

@@ -32,6 +32,9 @@ class Transfer(Protocol):
     def check(self) -> None:
         """Raises OSError, with the directory as its filename, unless the transfer has succeeded."""
 
+    def skipped_bytes(self) -> int:
+        """What a write left out, because the disk had it already."""
+
     def span(self) -> tuple[float, float]:
         """When bytes began and ceased to move, on the clock of `time.monotonic`."""
 
@@ -42,14 +45,17 @@ class Backend(Protocol[Record]):
     @property
     def name(self) -> str: ...
 
-    def write(self, storage: UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
+    def write(
+        self, storage: UntypedStorage, after: Sequence[int], earlier: Record | None = None
+    ) -> tuple[Transfer, Record]:
         """Prepares a write that follows the work now queued on the streams in `after`.
 
-        Raises OSError if there is no room. The record can be read once the transfer has succeeded.
+        `earlier` is the record that the storage was read from. A backend may overwrite it, and skip what is
+        unchanged. Raises OSError if there is no room. The record can be read once the transfer has succeeded.
         """
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
         """Prepares a read into a new storage, allocated on the current stream, that follows `after`."""
 
-    def rest(self) -> None:
+    def release_buffers(self) -> None:
         """No reads are coming for now: let go of spare memory."""

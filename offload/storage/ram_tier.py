@@ -5,147 +5,188 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from torch import UntypedStorage
 
-from offload._native import write_host
-from offload.engine.counters import BlockStats
-from offload.storage.cuda import CudaBackend
-from offload.storage.native import Record
-from offload.storage.pinned_ram import Room
-from offload.storage.protocol import Transfer
+from offload.storage.protocol import Backend, Transfer
+from offload.storage.ram_pool import RamPool, Region
+from offload.storage.scratch.file import whole_pages
 
 _CANCELLED = (errno.ECANCELED, "the transfer did not finish", None)
 
 
-class Parcel:
-    """The tier's record of one storage: in RAM, on disk, or in RAM while it spills."""
+class RamBackend(Backend[Any], Protocol):
+    """A backend that can also copy between its device and RAM, and write from RAM to the disk."""
 
-    __slots__ = ("__weakref__", "on_disk", "room", "spill", "stats")
+    def write_to_ram(self, storage: UntypedStorage, region: Region, after: Sequence[int]) -> Transfer: ...
 
-    def __init__(self, stats: BlockStats) -> None:
-        self.stats = stats
-        self.room: Room | None = None
-        self.on_disk: Record | None = None
+    def read_from_ram(self, region: Region, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]: ...
+
+    def spill(self, region: Region) -> tuple[Transfer, Any]: ...
+
+
+class Listener(Protocol):
+    """Is told where a storage went."""
+
+    in_ram: bool
+
+    def written(self, transfer: Transfer) -> None: ...
+
+
+class TierRecord:
+    """Where one storage is: in RAM, on disk, or in both while it spills."""
+
+    __slots__ = ("__weakref__", "listener", "on_disk", "region", "spill", "tier")
+
+    def __init__(self, tier: "RamTier", listener: Listener) -> None:
+        self.tier = tier
+        self.listener = listener
+        self.region: Region | None = None
+        self.on_disk: object = None
         self.spill: Transfer | None = None
 
 
+class SharedRam:
+    """What all tiers share: the memory, and its contents from oldest to newest."""
+
+    def __init__(self, pool: RamPool) -> None:
+        self.lock = threading.RLock()
+        self.pool = pool
+        self.filled: deque[weakref.ref[TierRecord]] = deque()
+        self.spilling: deque[weakref.ref[TierRecord]] = deque()
+
+
 class RamTier:
-    """It moves on whenever the engine asks about one of its transfers, and so needs no Python thread."""
+    """One device's way into the shared RAM, which it fills up to `limit` bytes.
+
+    It makes progress whenever the engine asks about one of its transfers, and so needs no Python thread.
+    """
 
     def __init__(
-        self, staged: CudaBackend, nbytes: int, max_rate: float, on_error: Callable[[OSError], object]
+        self,
+        backend: RamBackend,
+        shared: SharedRam,
+        limit: int,
+        max_rate: float,
+        on_error: Callable[[OSError], object],
     ) -> None:
-        self.lock = threading.RLock()
-        self._staged = staged
-        self._ram = staged.pin(nbytes)
+        self.lock = shared.lock
+        self._backend = backend
+        self._shared = shared
+        self._pool = shared.pool
+        self._limit = min(limit, shared.pool.capacity)
         self._max_rate = max_rate
         self._on_error = on_error
-        self._filled: deque[weakref.ref[Parcel]] = deque()
-        self._spilling: deque[weakref.ref[Parcel]] = deque()
 
     def write(
-        self, stats: BlockStats, storage: UntypedStorage, after: Sequence[int]
-    ) -> tuple[Transfer, Parcel]:
-        parcel = Parcel(stats)
-        return _Download(self, parcel, storage, list(after)), parcel
+        self, listener: Listener, storage: UntypedStorage, after: Sequence[int]
+    ) -> tuple[Transfer, TierRecord]:
+        record = TierRecord(self, listener)
+        return _Download(record, storage, list(after)), record
 
-    def read(self, parcel: Parcel, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
+    def read(self, record: TierRecord, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
         with self.lock:
             self.next_spill()
-            if parcel.room is None:
-                assert parcel.on_disk is not None
-                return self._staged.read(parcel.on_disk, after)
-            # It is wanted, so it spills no more.
-            parcel.spill = parcel.on_disk = None
-            for line in (self._filled, self._spilling):
-                if (reference := weakref.ref(parcel)) in line:
-                    line.remove(reference)
-            return self._staged.read_from_ram(parcel.room, after)
+            if record.region is None:
+                return self._backend.read(record.on_disk, after)
+            # Backward wants it, so there is no point in spilling it.
+            record.spill = record.on_disk = None
+            for queue in (self._shared.filled, self._shared.spilling):
+                if (reference := weakref.ref(record)) in queue:
+                    queue.remove(reference)
+            return self._backend.read_from_ram(record.region, after)
 
     def make_room(self, nbytes: int) -> None:
         """Starts spilling the oldest, until `nbytes` will be free or nothing more can go."""
         with self.lock:
-            leaving = sum(parcel.room.layout.image_bytes for parcel in _alive(self._spilling) if parcel.room)
-            missing = nbytes - (self._ram.capacity - self._ram.used() + leaving)
-            while self._filled and missing > 0:
+            spilling = (reference() for reference in self._shared.spilling)
+            leaving = sum(
+                whole_pages(record.region.nbytes) for record in spilling if record and record.region
+            )
+            missing = nbytes - (self._limit - self._pool.used() + leaving)
+            while self._shared.filled and missing > 0:
                 missing -= self._spill_oldest()
 
     def next_spill(self) -> Transfer | None:
-        """Frees the rooms of finished spills, and returns the first that is still running."""
+        """Frees the regions of finished spills, and returns the first spill that is still running."""
         with self.lock:
-            while self._spilling:
-                parcel = self._spilling[0]()
-                if parcel and parcel.spill:
-                    if not parcel.spill.done():
-                        return parcel.spill
-                    self._finish_spill(parcel, parcel.spill)
-                self._spilling.popleft()
+            spilling = self._shared.spilling
+            while spilling:
+                record = spilling[0]()
+                if record and record.spill:
+                    if not record.spill.done():
+                        return record.spill
+                    record.tier._finish_spill(record, record.spill)
+                spilling.popleft()
             return None
 
-    def place(
-        self, parcel: Parcel, storage: UntypedStorage, after: Sequence[int], urgent: bool
+    def start_download(
+        self, record: TierRecord, storage: UntypedStorage, after: Sequence[int], urgent: bool
     ) -> Transfer | None:
-        """Starts the download if there is room. If there never will be, an `urgent` one goes to disk."""
+        """`None` if it has to wait for room. If there never will be any, an `urgent` one goes to disk."""
         nbytes = storage.nbytes()
-        if nbytes <= self._ram.capacity:
+        if whole_pages(nbytes) <= self._limit:
             self.next_spill()
-            parcel.room = self._ram.take(nbytes)
-            if parcel.room is None:
+            if self._pool.used() + whole_pages(nbytes) <= self._limit:
+                record.region = self._pool.take(nbytes)
+            if record.region is None:
                 self.make_room(nbytes)
-                while self._filled and not self._spilling:  # Enough is free, but in pieces.
+                while self._shared.filled and not self._shared.spilling:  # Enough is free, but in pieces.
                     self._spill_oldest()
-                if self._spilling or not urgent:
+                if self._shared.spilling or not urgent:
                     return None
-        parcel.stats.in_ram = parcel.room is not None
-        if parcel.room is None:
-            transfer, parcel.on_disk = self._staged.write(storage, after)
+        record.listener.in_ram = record.region is not None
+        if record.region is None:
+            transfer, record.on_disk = self._backend.write(storage, after)
             transfer.start(self._max_rate)
         else:
-            transfer = self._staged.write_to_ram(storage, parcel.room, after)
+            transfer = self._backend.write_to_ram(storage, record.region, after)
             transfer.start(0)
         return transfer
 
-    def mark_filled(self, parcel: Parcel) -> None:
-        if parcel.room is not None:
+    def mark_filled(self, record: TierRecord) -> None:
+        """From now on it may be spilled."""
+        if record.region is not None:
             with self.lock:
-                while self._filled and self._filled[0]() is None:
-                    self._filled.popleft()
-                self._filled.append(weakref.ref(parcel))
+                filled = self._shared.filled
+                while filled and filled[0]() is None:
+                    filled.popleft()
+                filled.append(weakref.ref(record))
 
     def _spill_oldest(self) -> int:
-        """Returns the bytes that this will free. A parcel whose spill fails stays in RAM."""
-        parcel = self._filled.popleft()()
-        if parcel is None or parcel.room is None:
+        """Returns the bytes that this will free. A storage whose spill fails stays in RAM."""
+        record = self._shared.filled.popleft()()
+        if record is None or record.region is None:
             return 0
+        owner = record.tier  # Its directories and its rate apply, whoever needs the room.
         try:
-            record = self._staged.reserve(parcel.room.layout.nbytes)
+            spill, on_disk = owner._backend.spill(record.region)
         except OSError as error:
-            self._on_error(error)
+            owner._on_error(error)
             return 0
-        spill = write_host(record.layout, parcel.room.address, (parcel.room, record))
-        spill.start(self._max_rate)
-        parcel.spill, parcel.on_disk = spill, record
-        self._spilling.append(weakref.ref(parcel))
-        return record.layout.image_bytes
+        spill.start(owner._max_rate)
+        record.spill, record.on_disk = spill, on_disk
+        self._shared.spilling.append(weakref.ref(record))
+        return whole_pages(record.region.nbytes)
 
-    def _finish_spill(self, parcel: Parcel, spill: Transfer) -> None:
+    def _finish_spill(self, record: TierRecord, spill: Transfer) -> None:
         try:
             spill.check()
         except OSError as error:
-            parcel.spill = parcel.on_disk = None
+            record.spill = record.on_disk = None
             self._on_error(error)
         else:
-            parcel.spill, parcel.room, parcel.stats.in_ram = None, None, False
-            parcel.stats.written(spill)
+            record.spill, record.region, record.listener.in_ram = None, None, False
+            record.listener.written(spill)
 
 
 class _Download:
     """A write that may have to wait for room before it can begin."""
 
-    def __init__(self, tier: RamTier, parcel: Parcel, storage: UntypedStorage, after: list[int]) -> None:
-        self._tier = tier
-        self._request = parcel, storage, after
+    def __init__(self, record: TierRecord, storage: UntypedStorage, after: list[int]) -> None:
+        self._tier = record.tier
+        self._request = record, storage, after
         self._transfer: Transfer | None = None
         # Not the exception, whose traceback would keep the storage alive.
         self._failure: tuple[int | None, str | None, str | None] | None = None
@@ -161,7 +202,7 @@ class _Download:
     def wait(self, seconds: float, /) -> bool:
         if not self.done() and (awaited := self._transfer or self._tier.next_spill()):
             awaited.wait(seconds)
-            del awaited  # A spill holds the room that is needed next.
+            del awaited  # A spill holds the region that is needed next.
         return self.done()
 
     def cancel(self) -> bool:
@@ -180,6 +221,9 @@ class _Download:
         self._transfer.check()
         self._tier.mark_filled(self._request[0])
 
+    def skipped_bytes(self) -> int:
+        return 0
+
     def span(self) -> tuple[float, float]:
         assert self._transfer is not None
         return self._transfer.span()
@@ -188,10 +232,6 @@ class _Download:
         with self._tier.lock:
             if self._transfer is None and self._failure is None:
                 try:
-                    self._transfer = self._tier.place(*self._request, urgent)
+                    self._transfer = self._tier.start_download(*self._request, urgent)
                 except OSError as error:
                     self._failure = error.errno, error.strerror, error.filename
-
-
-def _alive(line: deque[weakref.ref[Parcel]]) -> list[Parcel]:
-    return [parcel for reference in line if (parcel := reference())]

@@ -1,48 +1,48 @@
-"""CUDA streams and events, as Python workers use them."""
+"""CUDA streams of our own.
 
-from collections.abc import Sequence
+`torch.cuda.Stream()` deals out 32 pooled streams in turn, so ours would sooner or later be a user's too, and
+each would wait for the other's work.
+"""
+
+import os
+import weakref
+from collections import defaultdict, deque
 
 import torch
 
+from offload import _native
+from offload.errors import OffloadError
 
-def events_after(device: torch.device, streams: Sequence[int]) -> list[torch.cuda.Event]:
-    """Events that pass once the work now queued on these streams has. None for the CPU."""
-    if device.type == "cpu":
-        return []
-    return [_stream_from_handle(device, handle).record_event(_sleeping_event()) for handle in streams]
-
-
-def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+# By device index. Streams are reused and never destroyed, since torch's allocator may remember them.
+_unused_handles: defaultdict[int, deque[int]] = defaultdict(deque)
+os.register_at_fork(after_in_child=_unused_handles.clear)
 
 
 class SideStream:
-    """One worker's own stream, so that waiting for it never means waiting for another worker."""
+    """A stream that nobody else uses while this object lives."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._drained = _sleeping_event()
-        self.handle: int = self._stream.cuda_stream
+        if torch.version.hip:
+            raise OffloadError(f"can't offload from {device}: ROCm is not supported")
+        unused = _unused_handles[device.index]
+        try:
+            self.handle = unused.pop()
+        except IndexError:
+            self.handle = _native.create_stream(device.index)
+        weakref.finalize(self, unused.append, self.handle)
+        self._stream = torch.cuda.ExternalStream(self.handle, device)
 
-    def enter(self) -> None:
+    def make_current(self) -> None:
         """Makes it the calling thread's stream, and its device's context the thread's context."""
         torch.cuda.set_device(self._stream.device)
         torch.cuda.set_stream(self._stream)
         self._stream.query()  # The runtime binds a context only at a call that needs one.
 
-    def drain(self) -> None:
-        self._drained.record(self._stream)
-        self._drained.synchronize()
+    def synchronize(self) -> None:
+        """Sleeps until the stream is idle. `Stream.synchronize` would spin."""
+        self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def copy(self, destination: torch.Tensor, source: torch.Tensor) -> None:
-        self.enter()
+        self.make_current()
         destination.copy_(source, non_blocking=True)
-        self.drain()
-
-
-def _sleeping_event() -> torch.cuda.Event:
-    return torch.cuda.Event(blocking=True)
-
-
-def _stream_from_handle(device: torch.device, handle: int) -> torch.cuda.Stream:
-    return torch.cuda.ExternalStream(handle, device) if handle else torch.cuda.default_stream(device)
+        self.synchronize()

@@ -25,7 +25,8 @@ from offload.benchmark.workloads import BuiltInCnn, Pretrained
 from offload.cli import main
 from offload.cli.comparison import Comparison
 from offload.config import Config
-from offload.engine.drive_speed import Carrier, as_bytes, random_storages
+from offload.engine.drive_speed import BackendTimer, random_storages
+from offload.storage.native import as_bytes
 
 CPU = torch.device("cpu")
 SMALL_CNN = [
@@ -98,7 +99,7 @@ def test_a_carrier_makes_a_verified_round_trip(device, tmp_path):
     ]
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    assert min(Carrier(Config((str(tmp_path),)), device).round_trip(sources, verify=True)) > 0
+    assert min(BackendTimer(Config((str(tmp_path),)), device).round_trip(sources, verify=True)) > 0
 
 
 def test_io_covers_every_size_drive_count_and_checksum(bench, tmp_path, monkeypatch):

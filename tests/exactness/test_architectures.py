@@ -8,6 +8,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.harness.parity import assert_parity
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out", "ignore:`gradient_checkpointing_enable` is deprecated"
+)
+
 TEXT = {"vocab_size": 64, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {**TEXT, **LAYERS, "num_key_value_heads": 2, "attention_dropout": 0.1}
@@ -45,7 +49,9 @@ def add_lora(model, targets):
 
 def check(model, forward, style, path):
     def loss():
-        with torch.autocast("cpu", torch.bfloat16, enabled="autocast" in style):
+        with torch.autocast(
+            next(model.parameters()).device.type, torch.bfloat16, enabled="autocast" in style
+        ):
             return forward()
 
     trainable = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
@@ -54,10 +60,8 @@ def check(model, forward, style, path):
     assert not {"unsupported", "foreign"} & set(stats.bytes_kept)
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:`gradient_checkpointing_enable` is deprecated")
-@pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("name", TRANSFORMERS)
-def test_a_transformer(tmp_path, name, style):
+def build_transformer(name, style="", device="cpu"):
+    """The model, and a batch for it."""
     transformers = pytest.importorskip("transformers")
     class_name, configuration, lora_targets = TRANSFORMERS[name]
     architecture = getattr(transformers, class_name)
@@ -74,6 +78,20 @@ def test_a_transformer(tmp_path, name, style):
         tokens = torch.randint(3, 64, (2, 13))
         padding = torch.arange(13) < torch.tensor([[13], [9]])
         batch = {"input_ids": tokens, "attention_mask": padding.long(), "labels": tokens}
+    return model.to(device).train(), {key: tensor.to(device) for key, tensor in batch.items()}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_a_transformer(tmp_path, name, style):
+    model, batch = build_transformer(name, style)
+    check(model, lambda: model(**batch).loss, style, tmp_path)
+
+
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize(("name", "style"), [("llama", STYLES[-1]), ("t5", "reentrant"), ("vit", "plain")])
+def test_a_transformer_on_cuda(tmp_path, plain_cuda, name, style):
+    model, batch = build_transformer(name, style, plain_cuda)
     check(model, lambda: model(**batch).loss, style, tmp_path)
 
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import offload
 from tests.exactness.scenarios import IN_PLACE_ERROR, NBYTES, assert_same_error, finish, fresh
+from tests.harness import standin
 from tests.harness.parity import assert_parity, assert_same_bits, gradients
 
 WIDTH = 32
@@ -113,4 +114,15 @@ def test_selective_checkpointing_inside_a_compiled_graph(tmp_path, model):
     x = fresh()
     forward = torch.compile(checkpointed_selectively, backend="aot_eager")
     stats = assert_parity(lambda: forward(model, x), [x, *model.parameters()], tmp_path)
+    assert stats.bytes_read >= DEPTH * NBYTES
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_blocks_compiled_for_cuda(tmp_path, model, plain_cuda, backend):
+    if backend == "inductor" and standin.is_loaded():
+        pytest.skip("the stand-in can't run Triton kernels")
+    for layer in model.to(plain_cuda):
+        layer.compile(backend=backend, fullgraph=True)
+    x = fresh(plain_cuda)
+    stats = assert_parity(lambda: model(x.view(-1, WIDTH) + 1).sum(), [x, *model.parameters()], tmp_path)
     assert stats.bytes_read >= DEPTH * NBYTES

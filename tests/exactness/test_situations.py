@@ -143,7 +143,8 @@ def test_a_data_set_that_lives_on_the_device_is_not_written(tmp_path, device):
 
 @pytest.mark.usefixtures("no_numpy")
 @pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
-def test_a_data_loader_with_workers(tmp_path, device):
+def test_a_data_loader_with_workers(tmp_path, unslowed_device):
+    device = unslowed_device  # A GPU's streams are slowed by a dispatch mode, which a worker would inherit.
     loader = DataLoader(TensorDataset(*data()), batch_size=32, num_workers=2)
 
     def batches():

@@ -14,8 +14,8 @@ from offload.engine.devices import open_device, wait_for
 from offload.errors import PendingWarnings
 from offload.storage import open_backend
 from offload.storage.extras import DALI, KVIKIO
+from offload.storage.native import as_bytes
 from offload.storage.scratch import Scratch
-from offload.storage.side_stream import as_bytes
 
 
 def require(backend):

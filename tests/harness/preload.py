@@ -20,7 +20,7 @@ def build(directory: Path, name: str, flags: Sequence[str] = ()) -> Path:
     exports = directory / "exports.map"
     command = [*COMPILER, *flags, *map(str, sources), f"-Wl,-soname,{name},--version-script,{exports}"]
 
-    digest = hashlib.sha256(" ".join(command).encode())
+    digest = hashlib.sha256(" ".join(command).replace(str(REPOSITORY), "").encode())
     for path in [*sources, *sorted(directory.glob("*.h")), exports]:
         digest.update(path.read_bytes())
     library = CACHE / f"{directory.name}-{digest.hexdigest()[:16]}" / name

@@ -44,7 +44,7 @@ writing = step.forward(ssd, flush=False)
 print(ssd.stats.bytes_read < 2 * SAVED, ssd.stats.bytes_written < 3 * SAVED)
 """
 
-devices = pytest.mark.parametrize("name", ["cpu", "cuda"])
+devices = pytest.mark.parametrize("name", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 
 
 def run_job(source, directory, name, **options):

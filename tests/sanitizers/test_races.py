@@ -76,7 +76,7 @@ def test_abandoned_transfers_do_not_disturb_the_others(tmp_path, place):
             doomed.wait(rng.random() / 1000)
             del doomed
             assert torch.equal(read_back(backend, record), data)
-            backend.rest()
+            backend.release_buffers()
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(work, range(THREADS)))

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from offload.engine.devices import wait_for
-from offload.storage.scratch import ram_backed_warning
-from offload.storage.side_stream import as_bytes
+from offload.storage.native import as_bytes
+from offload.storage.scratch import location_warning
 from tests.harness import streams
 from tests.harness.backend_tools import Rig, cached_bytes, eventually, finish, noise, require, scratch_files
 from tests.harness.parity import KIB, MIB, assert_parity, leaf
@@ -201,7 +201,7 @@ def test_a_changed_byte_fails_the_checksum(rig, tmp_path):
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "buffered"])
 def test_no_page_cache_is_left(route, faults, tmp_path, direct):
-    if not shutil.which("fincore") or ram_backed_warning(str(tmp_path)):
+    if not shutil.which("fincore") or location_warning(str(tmp_path)):
         pytest.skip("needs util-linux's fincore, and a temporary directory on a disk")
     if not direct:
         faults.watch(tmp_path).refuse_direct()

@@ -1,11 +1,16 @@
 """The staged CUDA path: memory, overlap, and several devices."""
 
+import time
+
 import pytest
 import torch
 
 import offload
 from offload._native import CHUNK_BYTES, WORKERS_PER_DRIVE
+from offload.storage.native import as_bytes
+from offload.storage.side_stream import SideStream
 from tests.harness import standin
+from tests.harness.backend_tools import Rig, eventually, finish, noise, require
 from tests.harness.parity import KIB, MIB, assert_parity, assert_same_bits, chain, gradients, leaf
 from tests.harness.streams import delay
 
@@ -40,6 +45,7 @@ def test_allocated_memory_falls(tmp_path, cuda):
     ssd.flush()
     assert torch.cuda.memory_allocated() - before < MIB
     loss.backward()
+    assert ssd.stats.bytes_read == 8 * MIB
     x.grad = None
     assert torch.cuda.memory_allocated() - before < MIB
 
@@ -73,6 +79,7 @@ def test_transfers_hide_behind_slow_compute_and_report_no_stall(tmp_path, plain_
     stats = assert_parity(forward, [x], tmp_path, flush=False)
     # With no window, the host had to wait for these writes and reads, while the GPU still had work.
     assert stats.reads >= 3
+    assert stats.peak_resident_bytes <= 3 * x.nbytes
     assert (stats.stall_seconds, stats.prefetch_misses) == (0, 0)
 
 
@@ -88,6 +95,8 @@ def test_hooks_neither_synchronise_the_device_nor_wait_for_it(tmp_path, plain_cu
     ssd = offload.to_ssd(tmp_path)
     with standin.hold(torch.cuda.current_stream()), ssd:
         loss = chain(x, 8)
+        # The writes have been queued, and none has got ahead of the kernels that make its bytes.
+        assert (ssd.stats.bytes_kept["needed_soon"], ssd.stats.bytes_written) == (7 * MIB, 0)
     ssd.flush()
     loss.backward()
     assert ssd.stats.bytes_read == 8 * MIB
@@ -115,3 +124,107 @@ def test_a_graph_across_two_devices(tmp_path, cuda, second_cuda):
     stats = assert_parity(forward, [x], tmp_path)
     assert (stats.reads, stats.prefetch_misses) == (8, 1)
     assert torch.cuda.current_device() == 0
+
+
+def test_side_streams_are_not_from_torchs_pool(plain_cuda):
+    ours = [SideStream(plain_cuda) for _ in range(40)]
+    handles = {stream.handle for stream in ours}
+    assert len(handles) == 40
+    assert not handles & {torch.cuda.Stream().cuda_stream for _ in range(64)}
+    del ours
+    assert SideStream(plain_cuda).handle in handles
+
+
+def test_rocm_is_refused_by_name(tmp_path, plain_cuda, monkeypatch):
+    x = leaf(MIB, plain_cuda)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(offload.OffloadError, match="ROCm is not supported"), offload.to_ssd(tmp_path):
+        chain(x, 1)
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("drives", [1, 4])
+def test_the_window_of_writes_grows_with_the_drives(tmp_path, plain_cuda, drives):
+    ssd = offload.to_ssd([tmp_path / str(index) for index in range(drives)])
+    x, in_flight = leaf(4 * MIB, plain_cuda), 32 * MIB * (drives + 1)
+    with standin.hold_side_streams(), ssd:  # No write can end, so a smaller window would hang.
+        loss = chain(x, in_flight // x.nbytes + 1)
+        assert ssd.stats.bytes_kept["needed_soon"] == in_flight
+    ssd.flush()
+    assert loss.requires_grad
+    assert ssd.stats.bytes_written == in_flight + x.nbytes
+
+
+@pytest.mark.standin
+def test_a_read_starts_while_the_compute_stream_is_busy(tmp_path, plain_cuda, faults):
+    rig, data = Rig("native", plain_cuda, [tmp_path]), noise(MIB)
+    record, drive = rig.store(data), faults.watch(tmp_path)
+    with standin.hold(torch.cuda.current_stream()):
+        delay(torch.cuda.current_stream(), 0)
+        transfer, storage = rig.backend.read(record, rig.after())
+        transfer.start(0)
+        eventually(lambda: drive.bytes_read == MIB)
+        assert not transfer.wait(0.05)
+    eventually(transfer.done)
+    assert torch.equal(as_bytes(storage).cpu(), data)
+
+
+@pytest.mark.standin
+def test_the_drives_speed_leaves_out_waits_for_the_gpu(tmp_path, plain_cuda):
+    rig = Rig("native", plain_cuda, [tmp_path])
+    transfer, _record = rig.prepare(noise(MIB))
+    with standin.hold_side_streams():
+        transfer.start(0)
+        time.sleep(0.5)
+        released = time.monotonic()
+    eventually(transfer.done)
+    # The write took no longer than the time since the GPU let it go.
+    assert rig.scratch.drives[0].write_speed() >= MIB / (time.monotonic() - released)
+
+
+@pytest.mark.standin
+def test_workers_leave_a_graph_capture_alone(tmp_path, plain_cuda):
+    rig = Rig("native", plain_cuda, [tmp_path])
+    transfer, record = rig.prepare(data := noise(MIB))
+    with standin.capturing():
+        finish(transfer)
+    assert torch.equal(rig.load(record), data)
+
+
+class FillsOnASideStream(torch.autograd.Function):
+    """Waits for its saved tensor only in backward."""
+
+    @staticmethod
+    def forward(ctx, x, side, tells_allocator):
+        slope = torch.zeros_like(x)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            delay(side, 0.3)
+            torch.cos(x, out=slope)
+        if tells_allocator:
+            slope.record_stream(side)
+        ctx.filled, ctx.input = side.record_event(), x
+        ctx.save_for_backward(slope)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        torch.cuda.current_stream().wait_event(ctx.filled)
+        return grad * ctx.saved_tensors[0], None, None
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"host": "2MiB"}, {"backend": "kvikio"}, {"backend": "dali"}], ids=str
+)
+def test_a_tensor_that_a_side_stream_still_fills(tmp_path, plain_cuda, options):
+    require(options.get("backend"))
+    x, side = leaf(MIB, plain_cuda), torch.cuda.Stream()
+    assert_parity(lambda: chain(FillsOnASideStream.apply(x + 1, side, True), 3), [x], tmp_path, **options)
+
+
+def test_verify_finds_a_side_stream_that_nobody_was_told_of(tmp_path, plain_cuda):
+    x, side = leaf(MIB, plain_cuda), torch.cuda.Stream()
+    gradients(lambda: chain(x, 1), [x], offload.to_ssd(tmp_path, min_bytes=0))  # Setting up takes a while.
+    report = offload.verify(lambda: FillsOnASideStream.apply(x + 1, side, False).sum(), tmp_path)
+    assert report.outcome == "different"
+    assert "record_stream" in str(report)

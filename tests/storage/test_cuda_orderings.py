@@ -149,3 +149,18 @@ def test_memory_prefetched_on_one_stream_lives_while_another_reads_it(x, ssd):
     assert_same_bits([copied], [x + 1])
     assert not any(tensor.any() for tensor in reusers)
     assert ssd.stats.bytes_read == MIB
+
+
+def test_a_download_follows_a_stream_that_was_recorded(x, ssd):
+    side = torch.cuda.Stream()
+    with ssd:
+        hidden = x + 1
+        y = hidden.sin()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        delay(side, LONG)
+        hidden.data.fill_(7)
+    hidden[1:].record_stream(side)
+    del hidden
+    ssd.flush()
+    assert_saved(y, torch.full_like(x, 7), ssd)

@@ -4,7 +4,7 @@ import gc
 import os
 import signal
 import stat
-import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,13 +65,19 @@ def test_a_reader_outlives_a_failed_pipeline(tmp_path):
 
 
 def test_workers_end_with_their_backend(tmp_path):
-    before = set(threading.enumerate())
+    def workers():
+        names = {task.name: (task / "comm").read_text() for task in Path("/proc/self/task").iterdir()}
+        return {task for task, name in names.items() if name.startswith("offload")}
+
+    gc.collect()
+    before = workers()
     rig = Rig("dali", "cpu", [tmp_path])
     rig.load(rig.store(noise(100)))
-    assert set(threading.enumerate()) - before
+    ours = workers() - before
+    assert ours
     del rig
     gc.collect()
-    eventually(lambda: set(threading.enumerate()) <= before)
+    eventually(lambda: ours.isdisjoint(os.listdir("/proc/self/task")))
 
 
 def test_a_sweep_spares_live_folders_and_whatever_is_not_ours(tmp_path):

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 import offload
-from offload.storage.scratch import Drive, Scratch, ram_backed_warning
+from offload.storage.scratch import Drive, Scratch, location_warning
 from tests.harness.backend_tools import Rig, noise
 from tests.harness.parity import KIB, MIB, assert_parity, chain, leaf
 
@@ -97,4 +97,4 @@ def test_a_directory_in_ram_is_warned_about():
         pytest.warns(offload.OffloadWarning, match=f"{directory} is in RAM"),
     ):
         offload.to_ssd(directory)
-    assert ram_backed_warning("/proc") is None
+    assert location_warning("/proc") is None

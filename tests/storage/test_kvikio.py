@@ -1,4 +1,4 @@
-"""What is particular to the kvikio backend, and how `auto` decides on GPUDirect."""
+"""What is particular to the kvikio backend, and how it finds out whether GPUDirect works."""
 
 import importlib
 import os
@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import offload
+from offload.diagnosis.directory import check_directory
 from offload.storage.kvikio import file as kvikio_file
 from offload.storage.kvikio import gpudirect
 from offload.storage.kvikio.backend import KvikioBackend, Mode
@@ -50,6 +51,9 @@ def test_the_stream_ordered_calls(tmp_path, cuda, defaults, faults, monkeypatch)
     open_file = kvikio_file._open
     monkeypatch.setattr(kvikio_file, "_open", lambda descriptor, compatibility: open_file(descriptor, True))
     monkeypatch.setenv("CUFILE_LOGFILE_PATH", os.devnull)
+    registered = []
+    monkeypatch.setattr("kvikio.stream.stream_register", lambda handle, flags: registered.append(handle))
+    monkeypatch.setattr(kvikio_file, "_registered_streams", set())
     rig, data = Rig("native", cuda, [tmp_path]), noise(17 * MIB + 1)
     rig.backend = KvikioBackend(cuda, rig.scratch, Mode.CUFILE)
     record = rig.store(data)
@@ -58,6 +62,7 @@ def test_the_stream_ordered_calls(tmp_path, cuda, defaults, faults, monkeypatch)
         rig.load(record)
     faults.watch(tmp_path).heal()
     assert torch.equal(rig.load(record), data)
+    assert len(registered) == len(set(registered)) > 0
 
 
 @pytest.mark.standin
@@ -74,15 +79,13 @@ def test_a_forbidden_fallback_raises_and_leaves_no_log(tmp_path, plain_cuda, def
 
 
 @pytest.mark.standin
-def test_auto_stays_native_when_all_looks_ready_but_the_round_trip_fails(
+def test_the_trial_fails_when_all_looks_ready_but_cufile_falls_back(
     tmp_path, plain_cuda, defaults, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(gpudirect, "_missing_on_machine", lambda device: [])
     monkeypatch.setattr(gpudirect, "_missing_for_mount", lambda mount: [])
     monkeypatch.setenv("LD_PRELOAD", standin.environment()["LD_PRELOAD"])
-    x = leaf(MIB, plain_cuda)
-    assert assert_parity(lambda: chain(x, 2), [x], tmp_path).backend == "native"
     (obstacle,) = gpudirect.obstacles(plain_cuda, str(tmp_path))
     assert "fallbacks forbidden failed" in obstacle.cause
     assert "cuFile's log" in obstacle.cause
@@ -134,7 +137,8 @@ def test_neither_library_is_loaded_unasked_and_a_missing_one_is_named(tmp_path):
 
 def test_fork_and_exit_with_transfers_in_flight(tmp_path, defaults):
     script = """
-        import os, sys, offload
+        import gc, os, sys, weakref, offload
+        from offload.storage.kvikio import file as kvikio_file
         from tests.harness.parity import chain, leaf
         x = leaf(1 << 20, "cuda")
         with offload.to_ssd(sys.argv[1], backend="kvikio", max_write_rate="1KiB") as ssd:
@@ -142,9 +146,25 @@ def test_fork_and_exit_with_transfers_in_flight(tmp_path, defaults):
         assert ssd.stats.bytes_kept["needed_soon"] > 0
         with offload.to_ssd(sys.argv[1], backend="kvikio"):
             moving = chain(x, 8)
+        files = [weakref.ref(file) for file in kvikio_file._open_files]
         if os.fork() == 0:
-            del waiting, moving
-            os._exit(0)
+            del waiting, moving, ssd
+            gc.collect()
+            try:
+                kvikio_file.BlockingFile(0)
+            except offload.OffloadError as error:
+                os._exit(not ("fork" in str(error) and files and all(file() for file in files)))
+            os._exit(2)
         assert os.wait()[1] == 0
     """
     assert "Exception" not in run_script(script, tmp_path, cuda=True).stderr
+
+
+def test_auto_is_native_and_tries_nothing_even_where_gpudirect_works(tmp_path, plain_cuda, monkeypatch):
+    asked = []
+    monkeypatch.setattr(gpudirect, "obstacles", lambda *arguments: asked.append(arguments) or [])
+    x = leaf(MIB, plain_cuda)
+    assert assert_parity(lambda: chain(x, 2), [x], tmp_path).backend == "native"
+    assert not asked
+    (advice,) = [row.detail for row in check_directory(str(tmp_path), plain_cuda) if row.check == "gpudirect"]
+    assert "backend='kvikio'" in advice

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import offload
-from offload._native import CHUNK_BYTES, WORKERS_PER_DRIVE
+from offload._native import CHUNK_BYTES
 from tests.harness import standin
 from tests.harness.parity import MIB, assert_parity, assert_same_bits, chain, gradients, leaf, settle
+from tests.harness.scripts import run_script
 
 
 def test_what_fits_in_ram_leaves_the_gpu_and_spares_the_disk(tmp_path, cuda, faults):
@@ -78,18 +79,38 @@ def test_a_failed_spill_loses_nothing(tmp_path, cuda, faults):
 
 
 @pytest.mark.standin
-def test_it_is_pinned_at_its_exact_size(tmp_path, plain_cuda):
-    ssd = offload.to_ssd(tmp_path, host="33MiB")
-    x = leaf(MIB, plain_cuda)
-    before = standin.registered_bytes()
+def test_all_settings_share_one_budget_which_is_pinned_at_set_up(tmp_path):
+    script = """
+        import sys, torch, offload
+        from tests.harness import standin
+        from tests.harness.parity import MIB, chain, leaf
+        x = leaf(MIB, "cuda")
+        offloaders = [offload.to_ssd(sys.argv[1], host="9MiB", min_bytes=size) for size in range(4)]
+        print(standin.registered_bytes() / MIB)
+        losses = []
+        for ssd in offloaders:
+            with ssd:
+                losses.append(chain(x, 4))
+            ssd.flush()
+        print(sum(ssd.stats.bytes_kept.get("host", 0) for ssd in offloaders) / MIB)
+        print(sum(ssd.stats.bytes_written for ssd in offloaders) / MIB)
+        (expected,) = torch.autograd.grad(chain(x, 4), x)
+        assert all(torch.equal(torch.autograd.grad(loss, x)[0], expected) for loss in losses)
+    """
+    assert run_script(script, tmp_path, cuda=True).stdout.split() == ["9.0", "9.0", "7.0"]
+
+
+@pytest.mark.standin
+def test_a_block_takes_one_copy_each_way(tmp_path, plain_cuda):
+    x, ssd = leaf(3 * CHUNK_BYTES, plain_cuda), offload.to_ssd(tmp_path, host="16MiB")
+    before = standin.driver_copies()
     gradients(lambda: chain(x, 1), [x], ssd)
-    assert standin.registered_bytes() - before == 33 * MIB + WORKERS_PER_DRIVE * CHUNK_BYTES
+    assert (standin.driver_copies() - before, ssd.stats.bytes_kept) == (2, {"host": x.nbytes})
 
 
-def test_more_than_the_machine_has_is_refused(tmp_path, plain_cuda):
-    x = leaf(MIB, plain_cuda)
+def test_more_than_the_machine_has_is_refused_at_set_up(tmp_path, plain_cuda):
     with pytest.raises(offload.OffloadError, match=r"host='900.0 TiB': only .* of RAM is free"):
-        gradients(lambda: chain(x, 1), [x], offload.to_ssd(tmp_path, host="900TiB"))
+        offload.to_ssd(tmp_path, host="900TiB")
 
 
 def test_it_needs_the_native_backend(tmp_path):

@@ -6,22 +6,23 @@ import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
 
 from offload import _native
-from offload.storage.crew import Crew
 from offload.storage.dali.reader import DaliReader
+from offload.storage.native import as_bytes, python_transfer
 from offload.storage.protocol import Transfer
 from offload.storage.scratch import Drive, FileLease, Scratch
 from offload.storage.scratch.file import is_direct, whole_pages, write_new_file
-from offload.storage.side_stream import SideStream, as_bytes, events_after
-from offload.storage.threaded import Piece, ThreadedTransfer
+from offload.storage.side_stream import SideStream
 
 # DALI reads a whole file into a buffer of its own, so a large storage is many files.
 _FILE_BYTES = 8 << 20
-_WORKERS_PER_DIRECTION = 2
+# Each has a pipeline or a buffer of that size.
+_MOVERS_PER_DIRECTION = 2
 
 
 @dataclass
@@ -41,7 +42,9 @@ class Record(NamedTuple):
     nbytes: int
 
 
-class _Worker:
+class _FileMover:
+    """Moves one file at a time."""
+
     def __init__(self, device: torch.device, checksum: bool) -> None:
         self._stream = SideStream(device) if device.type == "cuda" else None
         self._checksum = checksum
@@ -57,7 +60,7 @@ class _Worker:
         ctypes.memset(image.data_ptr() + part.nbytes, 0, image.nbytes - part.nbytes)
         if self._checksum:
             part.checksum = _native.checksum_at(image.data_ptr(), part.nbytes)
-        with part.drive.meter.writing(image.nbytes):
+        with part.drive.timing_write(image.nbytes):
             write_new_file(part.path, image.numpy().data, direct=is_direct(part.drive.file.fileno()))
 
     def read(self, storage: torch.UntypedStorage, part: _Part) -> None:
@@ -75,7 +78,7 @@ class _Worker:
 
     def _staging_slot(self) -> torch.Tensor:
         if self._slot is None and self._stream:
-            self._stream.enter()
+            self._stream.make_current()
             self._slot = torch.empty(_FILE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         elif self._slot is None:
             self._slot = torch.frombuffer(mmap.mmap(-1, _FILE_BYTES, mmap.MAP_PRIVATE), dtype=torch.uint8)
@@ -86,19 +89,24 @@ class DaliBackend:
     name = "dali"
 
     def __init__(self, device: torch.device, scratch: Scratch, checksum: bool) -> None:
-        def hire_crew() -> Crew[_Worker]:
-            return Crew("offload-dali", [_Worker(device, checksum) for _ in range(_WORKERS_PER_DIRECTION)])
+        def new_movers() -> SimpleQueue[_FileMover]:
+            idle: SimpleQueue[_FileMover] = SimpleQueue()
+            for _ in range(_MOVERS_PER_DIRECTION):
+                idle.put(_FileMover(device, checksum))
+            return idle
 
         self._device = device
         self._scratch = scratch
         self._buffers = _native.ReadBuffers()
-        self._writers = {drive: hire_crew() for drive in scratch.drives}
-        self._readers = {drive: hire_crew() for drive in scratch.drives}
+        self._writers = {drive: new_movers() for drive in scratch.drives}
+        self._readers = {drive: new_movers() for drive in scratch.drives}
         self._drives = {drive.folder: drive for drive in scratch.drives}
 
-    def write(self, storage: torch.UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
+    def write(
+        self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
+    ) -> tuple[Transfer, Record]:
         record = self._reserve(storage.nbytes())
-        return self._transfer(_pieces(self._writers, _Worker.write, storage, record), record, after), record
+        return self._transfer(storage, record, after, write=True), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         if self._device.type == "cpu":
@@ -106,16 +114,21 @@ class DaliBackend:
             storage = torch.frombuffer(buffer, dtype=torch.uint8, count=record.nbytes).untyped_storage()
         else:
             storage = torch.UntypedStorage(record.nbytes, device=self._device)
-        return self._transfer(_pieces(self._readers, _Worker.read, storage, record), record, after), storage
+        return self._transfer(storage, record, after, write=False), storage
 
-    def rest(self) -> None:
+    def release_buffers(self) -> None:
         self._buffers.release()
         for drive in self._scratch.drives:
             drive.folder.tidy()
 
-    def _transfer(self, pieces: list[Piece[_Worker]], record: Record, after: Sequence[int]) -> Transfer:
-        trim = partial(_native.trim_heap_if_grown, record.nbytes) if self._device.type == "cpu" else None
-        return ThreadedTransfer(pieces, events_after(self._device, after), on_success=trim)
+    def _transfer(
+        self, storage: torch.UntypedStorage, record: Record, after: Sequence[int], write: bool
+    ) -> Transfer:
+        idle, move = (self._writers, _FileMover.write) if write else (self._readers, _FileMover.read)
+        files = [(part.drive.queue, 0, whole_pages(part.nbytes)) for part in record.parts]
+        layout = _native.Layout(files, 0, record.nbytes, False, _FILE_BYTES)
+        calls = [partial(_with_mover, idle[part.drive], move, storage, part) for part in record.parts]
+        return python_transfer(layout, calls, write=write, device=self._device, after=after)
 
     def _reserve(self, nbytes: int) -> Record:
         parts, begin = [], 0
@@ -126,13 +139,11 @@ class DaliBackend:
         return Record(parts, nbytes)
 
 
-def _pieces(
-    crews: dict[Drive, Crew[_Worker]],
-    move: Callable[..., None],
-    storage: torch.UntypedStorage,
-    record: Record,
-) -> list[Piece[_Worker]]:
-    return [
-        Piece(crews[part.drive], part.drive.directory, part.nbytes, partial(move, storage=storage, part=part))
-        for part in record.parts
-    ]
+def _with_mover(
+    idle: SimpleQueue[_FileMover], move: Callable[..., None], storage: torch.UntypedStorage, part: _Part
+) -> None:
+    mover = idle.get()
+    try:
+        move(mover, storage, part)
+    finally:
+        idle.put(mover)

@@ -13,7 +13,7 @@ from offload.storage.scratch.file import drop_cached_pages
 
 
 class DaliReader:
-    """For one thread.
+    """For one thread at a time.
 
     DALI's `readers.*` operators read ahead and return what a file held earlier. Here each path is fed when it
     is wanted, and nothing is queued behind it.

@@ -1,7 +1,8 @@
 """CUDA storages, between GPU memory and the scratch file through kvikio."""
 
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 from functools import partial
@@ -10,18 +11,16 @@ from typing import NamedTuple
 import torch
 
 from offload._native import PAGE
-from offload.storage.crew import Crew
 from offload.storage.extras import KVIKIO
 from offload.storage.kvikio.file import BlockingFile, KvikioFile, StreamOrderedFile, round_trip
+from offload.storage.native import Record, as_bytes, python_transfer, reserve
 from offload.storage.protocol import Transfer
-from offload.storage.scratch import Drive, Scratch, Space
+from offload.storage.scratch import Drive, Scratch
 from offload.storage.scratch.file import open_scratch_file
-from offload.storage.side_stream import SideStream, as_bytes, events_after
-from offload.storage.threaded import Piece, ThreadedTransfer
+from offload.storage.side_stream import SideStream
 
 # The most that cuFile moves in one request, and that kvikio's own buffers hold, by default.
-_PIECE_BYTES = 16 << 20
-_WORKERS_PER_DIRECTION = 2
+_CHUNK_BYTES = 16 << 20
 
 
 class Mode(StrEnum):
@@ -32,26 +31,15 @@ class Mode(StrEnum):
     COMPATIBILITY = "kvikio (compatibility mode)"
 
 
-class Record(NamedTuple):
-    space: Space
-    nbytes: int
-
-
-class _Part(NamedTuple):
+class _Chunk(NamedTuple):
     drive: Drive
     offset: int
     in_storage: slice
 
 
-class _Channel(NamedTuple):
-    """One drive's file and workers."""
-
-    file: KvikioFile
-    writers: Crew[SideStream]
-    readers: Crew[SideStream]
-
-
 class KvikioBackend:
+    """The bytes may never pass through the host, so there are no checksums."""
+
     def __init__(self, device: torch.device, scratch: Scratch, mode: Mode) -> None:
         """Raises OffloadError unless a round trip through each directory succeeds."""
         self.name = mode.value
@@ -59,68 +47,57 @@ class KvikioBackend:
         self._scratch = scratch
         # The trial does I/O and changes its thread's stream, so it gets a thread of its own.
         with ThreadPoolExecutor(1, "offload-kvikio") as opener:
-            files = list(opener.map(partial(_open_after_trial, device, mode), scratch.drives))
-        self._channels = {
-            drive: _Channel(file, self._hire_crew(), self._hire_crew())
-            for drive, file in zip(scratch.drives, files, strict=True)
-        }
+            files = opener.map(partial(_open_after_trial, device, mode), scratch.drives)
+            self._files = dict(zip(scratch.drives, files, strict=True))
+        # One for each request in flight, so that no request waits for another.
+        self._idle_streams: deque[SideStream] = deque()
 
-    def write(self, storage: torch.UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Record]:
-        record = Record(self._scratch.reserve(storage.nbytes()), storage.nbytes())
-        return self._transfer(_write, storage, record, after), record
+    def write(
+        self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
+    ) -> tuple[Transfer, Record]:
+        record = earlier or reserve(self._scratch, 0, storage.nbytes(), False, _CHUNK_BYTES)
+        return self._transfer(storage, record, after, write=True), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
-        storage = torch.UntypedStorage(record.nbytes, device=self._device)
-        return self._transfer(_read, storage, record, after), storage
+        storage = torch.UntypedStorage(record.layout.nbytes, device=self._device)
+        return self._transfer(storage, record, after, write=False), storage
 
-    def rest(self) -> None:
-        pass
-
-    def _hire_crew(self) -> Crew[SideStream]:
-        return Crew("offload-kvikio", [SideStream(self._device) for _ in range(_WORKERS_PER_DIRECTION)])
+    def release_buffers(self) -> None:
+        """kvikio owns them."""
 
     def _transfer(
-        self, move: Callable[..., None], storage: torch.UntypedStorage, record: Record, after: Sequence[int]
+        self, storage: torch.UntypedStorage, record: Record, after: Sequence[int], write: bool
     ) -> Transfer:
-        pieces = []
-        for part in _parts(record):
-            file, writers, readers = self._channels[part.drive]
-            crew = writers if move is _write else readers
-            nbytes = part.in_storage.stop - part.in_storage.start
-            pieces.append(
-                Piece(crew, part.drive.directory, nbytes, partial(move, file, storage, record, part))
-            )
-        return ThreadedTransfer(pieces, events_after(self._device, after))
+        calls = [partial(self._move, storage, record, chunk, write) for chunk in _chunks(record)]
+        return python_transfer(record.layout, calls, write=write, device=self._device, after=after)
+
+    def _move(self, storage: torch.UntypedStorage, _: Record, chunk: _Chunk, write: bool) -> None:
+        """It takes the record only to keep the extents leased."""
+        try:
+            stream = self._idle_streams.pop()
+        except IndexError:
+            stream = SideStream(self._device)
+        try:
+            stream.make_current()
+            file, memory = self._files[chunk.drive], as_bytes(storage)[chunk.in_storage]
+            if write:
+                with chunk.drive.timing_write(memory.nbytes):
+                    file.write(memory, chunk.offset, stream)
+            else:
+                file.read(memory, chunk.offset, stream)
+        finally:
+            self._idle_streams.append(stream)
 
 
-def _parts(record: Record) -> Iterator[_Part]:
-    """Each begins on a page of the file."""
+def _chunks(record: Record) -> Iterator[_Chunk]:
+    """Those of `record.layout`, in its order. Each begins on a page of the file."""
     position = 0
     for lease in record.space:
         for offset, length in lease.extents:
-            for begin in range(0, length, _PIECE_BYTES):
-                end = min(position + min(_PIECE_BYTES, length - begin), record.nbytes)
-                yield _Part(lease.drive, offset + begin, slice(position, end))
+            for begin in range(0, length, _CHUNK_BYTES):
+                end = min(position + min(_CHUNK_BYTES, length - begin), record.layout.nbytes)
+                yield _Chunk(lease.drive, offset + begin, slice(position, end))
                 position = end
-
-
-# Both take the record only to keep its extents leased.
-
-
-def _write(
-    file: KvikioFile, storage: torch.UntypedStorage, _: Record, part: _Part, stream: SideStream
-) -> None:
-    stream.enter()
-    source = as_bytes(storage)[part.in_storage]
-    with part.drive.meter.writing(source.nbytes):
-        file.write(source, part.offset, stream)
-
-
-def _read(
-    file: KvikioFile, storage: torch.UntypedStorage, _: Record, part: _Part, stream: SideStream
-) -> None:
-    stream.enter()
-    file.read(as_bytes(storage)[part.in_storage], part.offset, stream)
 
 
 def _open_after_trial(device: torch.device, mode: Mode, drive: Drive) -> KvikioFile:

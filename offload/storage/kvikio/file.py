@@ -1,10 +1,12 @@
 """A scratch file as kvikio sees it. kvikio's settings are process-wide, so they are left as they were."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import re
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,16 @@ from offload.storage.extras import KVIKIO
 from offload.storage.scratch.file import drop_cached_pages, is_direct
 from offload.storage.side_stream import SideStream
 
+# cuFile's flags for a buffer offset, a file offset and a size that don't change once a request is queued.
+_FIXED_AT_SUBMISSION = 0b111
 _SYSTEM_CONFIG = "/etc/cufile.json"
 _LOG_DIRECTORY_SETTING = re.compile(r'^[^/\n]*"dir"\s*:', re.MULTILINE)
 _SOURCE_LINE = re.compile(r"^.*? at: \S+:\d+: ")
 
 _settings_lock = threading.Lock()
+_open_files: weakref.WeakSet[Any] = weakref.WeakSet()
+_parents_files: list[Any] = []
+_registered_streams: set[int] = set()
 
 
 class StreamOrderedFile:
@@ -37,11 +44,12 @@ class StreamOrderedFile:
 
     def _call(self, function: Any, memory: torch.Tensor, offset: int, stream: SideStream) -> None:
         try:
+            _register(stream)
             future = function(memory, stream.handle, memory.nbytes, offset)
-            stream.drain()  # Asleep and without the GIL, which the future's own wait doesn't promise.
+            stream.synchronize()  # Asleep and without the GIL, which the future's own wait doesn't promise.
             moved = future.check_bytes_done()
         except RuntimeError as error:
-            stream.drain()
+            stream.synchronize()
             raise _as_os_error(error) from error
         _require_all_moved(moved, memory)
 
@@ -94,7 +102,7 @@ KvikioFile = StreamOrderedFile | BlockingFile
 def round_trip(file: KvikioFile, nbytes: int, device: torch.device) -> None:
     """Raises OSError unless bytes from the GPU reach the file and return. It changes the thread's stream."""
     stream = SideStream(device)
-    stream.enter()
+    stream.make_current()
     expected = torch.frombuffer(bytearray(os.urandom(nbytes)), dtype=torch.uint8)
     source = expected.to(device)
     returned = torch.empty(nbytes, dtype=torch.uint8, device=device)
@@ -118,14 +126,25 @@ def cufile_config() -> Path | None:
 
 
 def _open(descriptor: int, compatibility: bool) -> Any:
+    if _parents_files:
+        raise KVIKIO.refusal("its state doesn't survive a fork", "Use backend='auto', or spawn this process.")
     kvikio, defaults = KVIKIO.load(), KVIKIO.load("defaults")
     # A handle takes its mode from the defaults when it is opened. OFF forbids a silent fallback.
     mode = kvikio.CompatMode.ON if compatibility else kvikio.CompatMode.OFF
     try:
         with _settings_lock, defaults.set("compat_mode", mode):
-            return kvikio.CuFile(f"/proc/self/fd/{descriptor}", "r+")
+            file = kvikio.CuFile(f"/proc/self/fd/{descriptor}", "r+")
     except RuntimeError as error:
         raise _as_os_error(error) from error
+    _open_files.add(file)
+    return file
+
+
+def _register(stream: SideStream) -> None:
+    """Spares cuFile its set-up in each call. Our streams are never destroyed, so none is deregistered."""
+    if stream.handle not in _registered_streams:
+        KVIKIO.load("stream").stream_register(stream.handle, _FIXED_AT_SUBMISSION)
+        _registered_streams.add(stream.handle)
 
 
 def _keep_log_out_of_working_directory() -> None:
@@ -146,3 +165,12 @@ def _as_os_error(error: RuntimeError) -> OSError:
         return OSError(errno.EIO, "short read: the scratch file is truncated")
     code = next((code for code in errno.errorcode if message.endswith(os.strerror(code))), errno.EIO)
     return OSError(code, message)
+
+
+def _leave_files_to_parent() -> None:
+    """cuFile doesn't survive a fork, so the child must not even close its handles: it leaks them."""
+    _parents_files.extend(_open_files)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_parents_files))  # Or they would be closed at exit.
+
+
+os.register_at_fork(after_in_child=_leave_files_to_parent)

@@ -86,7 +86,7 @@ def _missing_on_machine(device: torch.device | None) -> Iterator[Obstacle]:
         )
     if config is None:
         yield Obstacle(
-            "there is no cufile.json, without which the stream-ordered calls block",
+            "there is no cufile.json, without which kvikio refuses the stream-ordered calls",
             "Install nvidia-gds, which provides /etc/cufile.json, or point CUFILE_ENV_PATH_JSON at a copy.",
         )
     if not os.path.isdir("/run/udev"):

@@ -2,7 +2,7 @@
 
 from offload.storage.scratch.drive import Drive, Lease
 from offload.storage.scratch.folder import FileLease
-from offload.storage.scratch.mounts import ram_backed_warning
+from offload.storage.scratch.mounts import location_warning
 from offload.storage.scratch.space import Scratch, Space
 
-__all__ = ["Drive", "FileLease", "Lease", "Scratch", "Space", "ram_backed_warning"]
+__all__ = ["Drive", "FileLease", "Lease", "Scratch", "Space", "location_warning"]

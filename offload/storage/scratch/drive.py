@@ -5,12 +5,12 @@ import errno
 import os
 import weakref
 from collections import deque
+from collections.abc import Iterator
 
 from offload._native import IoQueue
 from offload.storage.scratch.extents import Extent, FreeExtents
 from offload.storage.scratch.file import open_scratch_file
 from offload.storage.scratch.folder import FileLease, Folder, sweep
-from offload.storage.scratch.speed import SpeedMeter
 
 _GROWTH_BYTES = 64 << 20
 
@@ -39,7 +39,6 @@ class Drive:
         self.queue = IoQueue(self.file.fileno(), os.fsencode(directory))
         sweep(directory)
         self.folder = Folder(directory)
-        self.meter = SpeedMeter()
         self.size = 0
         self.failed_at = float("-inf")
         self._free = FreeExtents()
@@ -70,7 +69,16 @@ class Drive:
 
     def write_speed(self) -> float:
         """Recent bytes a second, or 0 before the first write."""
-        return max(self.queue.write_speed(), self.meter.bytes_per_second())
+        return self.queue.write_speed()
+
+    @contextlib.contextmanager
+    def timing_write(self, nbytes: int) -> Iterator[None]:
+        """Counts a write that is made from Python towards `write_speed`."""
+        self.queue.begin_write()
+        try:
+            yield
+        finally:
+            self.queue.end_write(nbytes)
 
     def room(self) -> float:
         """Bytes that could still be leased."""

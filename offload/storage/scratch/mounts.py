@@ -5,6 +5,19 @@ import re
 from typing import NamedTuple
 
 _IN_RAM = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+_ON_NETWORK = (
+    "nfs",
+    "nfs4",
+    "cifs",
+    "smb3",
+    "9p",
+    "ceph",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "wekafs",
+    "fuse.sshfs",
+)
 _RAM_DISK = re.compile(r"/dev/z?ram\d+")
 _ESCAPE = re.compile(r"\\([0-7]{3})")
 
@@ -18,6 +31,10 @@ class Mount(NamedTuple):
     @property
     def in_ram(self) -> bool:
         return self.file_system in _IN_RAM or _RAM_DISK.fullmatch(self.source) is not None
+
+    @property
+    def on_network(self) -> bool:
+        return self.file_system in _ON_NETWORK
 
 
 def mount_of(directory: str) -> Mount | None:
@@ -34,8 +51,14 @@ def mount_of(directory: str) -> Mount | None:
     return max(reversed(above), key=lambda mount: len(mount.point), default=None)
 
 
-def ram_backed_warning(directory: str) -> str | None:
+def location_warning(directory: str) -> str | None:
+    """What is wrong with keeping scratch files there, if anything."""
     mount = mount_of(directory)
+    if mount is not None and mount.on_network:
+        return (
+            f"{directory} is on a network file system ({mount.file_system}), which is usually slower than a "
+            "local drive, and is shared with others. Choose a directory on a local SSD."
+        )
     if mount is None or not mount.in_ram:
         return None
     kind = mount.file_system if mount.file_system in _IN_RAM else mount.source

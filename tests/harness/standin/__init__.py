@@ -15,7 +15,9 @@ from tests.harness.standin.launch import raise_kernel_errors
 from tests.harness.standin.library import DEVICE_COUNT, controls, environment, is_loaded, why_unavailable
 
 __all__ = [
+    "capturing",
     "device_synchronizations",
+    "driver_copies",
     "environment",
     "fail_host_registration",
     "hold",
@@ -76,6 +78,21 @@ def registered_bytes() -> int:
 def device_synchronizations() -> int:
     """Calls to `cudaDeviceSynchronize` and `cuCtxSynchronize` since the last reset."""
     return sum(controls().standin_synchronizations(device) for device in range(DEVICE_COUNT))
+
+
+def driver_copies() -> int:
+    """Copies between host and device that were made through the driver API, as the extension's are."""
+    return sum(controls().standin_copies(device) for device in range(DEVICE_COUNT))
+
+
+@contextlib.contextmanager
+def capturing() -> Iterator[None]:
+    """Make waits for events fail as they do during a graph capture, except on threads that have opted out."""
+    controls().standin_capture(True)
+    try:
+        yield
+    finally:
+        controls().standin_capture(False)
 
 
 def reset() -> None:

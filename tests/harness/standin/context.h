@@ -29,6 +29,7 @@ class Context {
   const int device;
   std::atomic<bool> active{false};
   std::atomic<long> synchronizations{0};
+  std::atomic<long> copies{0};
   Brake side_brake;  // Acts on every stream but the default one.
 
  private:
@@ -40,6 +41,9 @@ class Context {
   Stream default_stream_;
   std::vector<Stream*> streams_;
 };
+
+// Whether some thread is capturing a graph in global mode, which forbids waits on every other.
+inline std::atomic<bool> capturing{false};
 
 // Empty `work` is a marker, which keeps its place in the queue and takes no time.
 Completion enqueue(Stream& stream, Work work, Completion after = {});

@@ -42,7 +42,12 @@ size_t standin_registered_bytes() { return Memory::instance().total(Kind::kPinne
 
 long standin_synchronizations(int device) { return Context::of_device(device).synchronizations; }
 
+long standin_copies(int device) { return Context::of_device(device).copies; }
+
+void standin_capture(bool on) { capturing = on; }
+
 void standin_reset() {
+  standin_capture(false);
   standin_fail_registration(false);
   standin_limit_memory(kDeviceCapacity);
   for (int device = 0; device < kDeviceCount; ++device) Context::of_device(device).reset_brakes();

@@ -12,6 +12,12 @@ Event& event_of(CUevent handle) {
   return *reinterpret_cast<Event*>(handle);
 }
 
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+void require_waits_allowed() {
+  require(!capturing || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+}
+
 struct Description {
   const char* name;
   const char* text;
@@ -151,6 +157,10 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   return in_context([&](Context& context) { enqueue(context.stream(stream), [=] { function(argument); }); });
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return status_of([&] { std::swap(*mode, capture_mode); });
+}
+
 // Events
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
@@ -176,7 +186,10 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-  return in_context([&](Context&) { wait_for(event_of(event).recorded()); });
+  return in_context([&](Context&) {
+    require_waits_allowed();
+    wait_for(event_of(event).recorded());
+  });
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {

@@ -93,6 +93,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) {
   return in_context([&](Context& context) {
     if (size > 0) device_region(to);
+    ++context.copies;
     enqueue_copy(context.stream(stream), pointer(to), from, size);
   });
 }
@@ -100,6 +101,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstre
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) {
   return in_context([&](Context& context) {
     if (size > 0) device_region(from);
+    ++context.copies;
     enqueue_copy(context.stream(stream), to, pointer(from), size);
   });
 }

@@ -30,6 +30,8 @@ _SIGNATURES = {
     "standin_limit_memory": (None, [c_size_t]),
     "standin_registered_bytes": (c_size_t, []),
     "standin_synchronizations": (c_long, [c_int]),
+    "standin_copies": (c_long, [c_int]),
+    "standin_capture": (None, [c_bool]),
     "standin_reset": (None, []),
 }
 
