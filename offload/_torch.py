@@ -4,14 +4,20 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from operator import or_
+from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 from offload.errors import OffloadError
 
 _C: Any = torch._C
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 Operator = Any
@@ -23,6 +29,28 @@ Hook = Callable[[Any], Any]
 _DENSE_KEYS = {"ADInplaceOrView", "Conjugate", "Negative"} | {
     prefix + device for prefix in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA")
 }
+
+
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+
+_Key = _C.DispatchKey
+_PLAIN_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+_PLAIN_EXCLUDED = functools.reduce(
+    or_,
+    map(
+        _C.DispatchKeySet,
+        (
+            _Key.Python,
+            _Key.PythonTLSSnapshot,
+            _Key.AutogradFunctionality,
+            _Key.AutogradOther,
+            _Key.AutogradNestedTensor,
+            _Key.AutocastCPU,
+            _Key.AutocastCUDA,
+        ),
+    ),
+)
+_RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 class Dense(NamedTuple):
@@ -76,17 +104,91 @@ def negative_view(tensor: torch.Tensor) -> torch.Tensor:
     return torch._neg_view(tensor)
 
 
+def plain_dispatch() -> contextlib.AbstractContextManager[None]:
+    """Operators reach their kernels unseen by autograd, modes and transforms. Views still share versions."""
+    guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
+        _PLAIN_INCLUDED, _PLAIN_EXCLUDED
+    )
+    return guard
+
+
+def detach_with_version(tensor: torch.Tensor) -> torch.Tensor:
+    """Inside a dispatch mode, a bare `detach` gets a version counter of its own, and misses every change."""
+    if not _C._dispatch_tls_is_dispatch_key_excluded(_Key.ADInplaceOrView):
+        return tensor.detach()
+    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+        return tensor.detach()
+
+
+def without_torch_function() -> contextlib.AbstractContextManager[None]:
+    guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
+    return guard
+
+
+def has_torch_dispatch(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def retyped(tensor: torch.Tensor, kind: type[_Tensor]) -> _Tensor:
+    """A detached alias of that type, on the same version counter. No constructor runs."""
+    return torch.Tensor._make_subclass(kind, tensor)
+
+
+next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr
+"""The number that this thread's next autograd node will get."""
+
+
+def sequence_number_of(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+@functools.cache
+def copies_unpacked_constants() -> bool:
+    """Whether backward gets a copy of an unpacked tensor even if it needs no gradient. Older versions do."""
+    with torch.inference_mode(False), torch.enable_grad(), not_intercepted():
+        constant, variable = torch.ones(1, device="cpu"), torch.ones(1, device="cpu", requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
+            node: Any = (variable * constant).grad_fn
+        return node._saved_other is not constant
+
+
+def is_builtin_node(caller: FrameType | None) -> bool:
+    """Whether an unpack hook with this Python caller was called by one of autograd's own C++ nodes."""
+    return caller is None or caller.f_code is _RUN_BACKWARD
+
+
+def is_checkpoint(caller: FrameType | None) -> bool:
+    return caller is not None and caller.f_globals.get("__name__") == "torch.utils.checkpoint"
+
+
+def compiled_graph_of(caller: FrameType | None) -> int | None:
+    """An id for the compiled graph whose backward is this caller, if it is one.
+
+    Asking for the current node gives it a Python object, and a long chain of those overflows the stack when
+    it is freed. So it is asked for only where it has one already.
+    """
+    if caller is None or "_aot_autograd" not in caller.f_code.co_filename:
+        return None
+    return id(_C._current_autograd_node())
+
+
 def is_recomputing() -> bool:
     """Whether this is a backward pass that will use at once whatever it saves.
 
     One that builds a graph for double backward won't. That shows only as keeping the graph, which
-    `retain_graph` does too, so a checkpoint's own node is told by its name.
+    `retain_graph` does too, so a checkpoint's own backward is looked for by name, on the Python stack.
     """
     if _C._current_graph_task_id() == -1:
         return False
     if not _C._autograd._get_current_graph_task_keep_graph():
         return True
-    return "Checkpoint" in type(_C._current_autograd_node()).__name__
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _RUN_BACKWARD:
+        if frame.f_code.co_name == "backward" and "Checkpoint" in frame.f_code.co_qualname:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def current_backward() -> int:
@@ -95,25 +197,9 @@ def current_backward() -> int:
     return backward
 
 
-def current_node() -> object:
-    """The autograd node whose backward is running."""
-    return _C._current_autograd_node()
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the current backward pass ends, unless it ends with an exception."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def in_transform() -> bool:
-    """Whether a `torch.func` transform would wrap the tensors made here."""
-    active: bool = _C._are_functorch_transforms_active()
-    return active
-
-
-def outside_transforms() -> contextlib.AbstractContextManager[None]:
-    guard: contextlib.AbstractContextManager[None] = _C._DisableFuncTorch()
-    return guard
 
 
 def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
@@ -138,23 +224,35 @@ def never_compiled(function: _Function) -> _Function:
 
 
 _observers: list[torch.library.Library] = []
-_AFTER_BACKEND_SELECT = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
 
 
-def observe_operator(operator: Operator, observer: Callable[..., None]) -> None:
-    """Calls `observer` with the operator's arguments before each call of it, on any thread.
+def observe_record_stream(observer: Callable[[torch.Tensor, torch.Stream], None]) -> None:
+    """From now on, on any thread. Unlike a dispatch mode, this costs other operators nothing."""
+    record_stream = torch.ops.aten.record_stream.default
+    further_keys = _C._dispatch_keyset_full_after(_Key.BackendSelect)
 
-    Unlike a dispatch mode, this costs other operators nothing. Every call passes the `BackendSelect` key,
-    where only factory functions have a kernel of their own.
-    """
+    def kernel(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        observer(tensor, stream)
+        record_stream.redispatch(keys & further_keys, tensor, stream)
 
-    @never_compiled
-    def kernel(keys: Any, *args: Any) -> Any:
-        observer(*args)
-        return operator.redispatch(keys & _AFTER_BACKEND_SELECT, *args)
+    _register(record_stream, kernel, "BackendSelect")
 
+
+def observe_data_assignment(observer: Callable[[torch.Tensor], None]) -> None:
+    """Calls `observer(tensor)` before each `tensor.data = ...`, which first asks this operator."""
+    is_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(_: Any, tensor: torch.Tensor, data: torch.Tensor) -> Any:
+        observer(tensor)
+        return is_compatible.decompose(tensor, data)
+
+    _register(is_compatible, kernel, "AutogradCPU", "AutogradCUDA")
+
+
+def _register(overload: Operator, kernel: Callable[..., Any], *keys: str) -> None:
     library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, kernel, "BackendSelect", with_keyset=True)
+    for key in keys:
+        library.impl(overload, never_compiled(kernel), key, with_keyset=True)
     _observers.append(library)  # The registration ends with this object.
 
 
@@ -203,9 +301,9 @@ def count_flops(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, An
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 
-def innermost_hooks() -> tuple[Hook, Hook]:
+def innermost_hooks() -> tuple[Hook, Hook] | None:
     """The pack and unpack hooks that are in force."""
-    hooks: tuple[Hook, Hook] = _C._autograd._top_saved_tensors_default_hooks(False)
+    hooks: tuple[Hook, Hook] | None = _C._autograd._top_saved_tensors_default_hooks(False)
     return hooks
 
 
@@ -232,6 +330,7 @@ def self_check() -> None:
 
 def _private_apis_work() -> bool:
     is_recomputing()
+    copies_unpacked_constants()
     tensor = torch.empty(1, device="cpu")
     dense = as_dense(tensor)
     probe = _Probe()

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from offload.errors import ConfigError
+from offload.model.bypass import BypassAlarm
 from offload.offloader import Offloader, to_ssd
 from offload.paths import Directories
 from offload.stats import Stats
@@ -34,6 +35,7 @@ class Attachment:
         else:
             self._wrapper = _Forward(forward, self)
         module.forward = self._wrapper
+        self._bypass_alarm = BypassAlarm(module, armed=offloader.stats.backend != "disabled")
 
     @property
     def stats(self) -> Stats:
@@ -43,6 +45,7 @@ class Attachment:
     def remove(self) -> None:
         """Ends offloading for later forwards. Backward still works on the graphs that exist."""
         self._active = False
+        self._bypass_alarm.disarm()
         attributes = vars(self._module)
         # If someone has wrapped `forward` again, ours has to stay beneath theirs, and only passes calls on.
         if attributes.get("forward") is self._wrapper:
@@ -63,6 +66,7 @@ class _Forward:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not (self._attachment._active and torch.is_grad_enabled()):
             return self._forward(*args, **kwargs)
+        self._attachment._bypass_alarm.disarm()
         with self._attachment._offloader:
             return self._forward(*args, **kwargs)
 

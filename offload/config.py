@@ -8,18 +8,21 @@ from typing import Any, Literal, TypeVar
 
 from offload.errors import ConfigError, UnknownOptionError
 from offload.paths import Directories, resolve_directories, resolve_path
-from offload.sizes import parse_size
+from offload.sizes import parse_large_size, parse_size
 
 BACKENDS = ("auto", "native", "kvikio", "dali")
+
+_ON = ("true", "yes", "on", "1")
+_OFF = ("false", "no", "off", "0")
 
 _Value = TypeVar("_Value")
 
 
 def _parse_switch(value: object) -> bool:
     word = str(value).strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    if word not in _ON + _OFF:
         raise ValueError("expected true or false")
-    return word in ("true", "yes", "on", "1")
+    return word in _ON
 
 
 def _parse_backend(value: object) -> str:
@@ -33,7 +36,12 @@ def _parse_keep(value: object) -> int | Literal["auto"]:
     return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value)
 
 
-def _parse_file(value: object) -> str:
+def _parse_file(value: object) -> str | None:
+    word = str(value).strip().lower()
+    if word in (*_OFF, "none", "null"):
+        return None
+    if word in _ON:
+        raise ValueError("expected the name of a file, such as 'trace.json'")
     path = resolve_path(value)
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError("expected the name of a file")
@@ -41,10 +49,9 @@ def _parse_file(value: object) -> str:
 
 
 def _parse_rate(value: object) -> int:
-    rate = parse_size(value.strip().lower().removesuffix("/s") if isinstance(value, str) else value)
-    if rate == 0:
+    if str(value).strip() == "0":
         raise ValueError("a rate must be above zero; leave it out for no cap")
-    return rate
+    return parse_large_size(value)
 
 
 def _option(default: _Value, parse: Callable[[object], _Value]) -> _Value:
@@ -108,7 +115,7 @@ class Config:
                 try:
                     values[name] = parse(value)
                 except ValueError as error:
-                    raise ConfigError(f"{source}={value!r}: {error}") from None
+                    raise ConfigError(f"{source}={quote(value)}: {error}") from None
         return cls(resolve_directories(path), **values)
 
 
@@ -124,6 +131,11 @@ def misspelt_variables() -> Iterator[str]:
         name = variable.removeprefix("OFFLOAD_")
         if name not in (variable, *known) and (close := difflib.get_close_matches(name, known, 1, 0.7)):
             yield f"${variable} is not a setting: did you mean OFFLOAD_{close[0]}?"
+
+
+def quote(value: object) -> str:
+    """For a message. Python refuses to print an integer of thousands of digits."""
+    return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else repr(value)
 
 
 def _suggest(name: str) -> str:

@@ -4,11 +4,11 @@ from typing import Self
 
 from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch import never_compiled
+from offload._torch import Hook, innermost_hooks, never_compiled
 from offload.autograd.hooks import Hooks
 from offload.config import Config
 from offload.engine.counters import Counters
-from offload.engine.engine import engine_for
+from offload.engine.engine import Engine, engine_for
 from offload.paths import Directories
 from offload.stats import Stats
 
@@ -31,7 +31,7 @@ class Offloader:
     def __enter__(self) -> Self:
         if hooks := self._current_hooks():
             hooks.advisor.forward_begins()
-            saved_tensors_hooks(hooks.pack, hooks.unpack).__enter__()
+            saved_tensors_hooks(*_hooks_to_install(hooks)).__enter__()
         return self
 
     @never_compiled
@@ -39,6 +39,7 @@ class Offloader:
         if hooks := self._hooks:
             saved_tensors_hooks(hooks.pack, hooks.unpack).__exit__()
             if error_type is None:
+                hooks.advisor.forward_ends()
                 hooks.engine.report()
             else:
                 hooks.engine.release_finished()
@@ -65,9 +66,32 @@ class Offloader:
 
     def _current_hooks(self) -> Hooks | None:
         if self._config.enabled and (self._hooks is None or self._hooks.engine.inherited):
-            self._hooks = Hooks(engine_for(self._config), self._config.min_bytes, self._counters)
+            self._hooks = Hooks(self._open_engine(), self._config.min_bytes, self._counters)
             self._counters.trace = self._hooks.engine.trace
         return self._hooks
+
+    def _open_engine(self) -> Engine:
+        return engine_for(self._config)
+
+
+def _hooks_to_install(ours: Hooks) -> tuple[Hook, Hook]:
+    """Only the innermost hooks see a saved tensor, so ours hide any that are in force."""
+    outer = innermost_hooks()
+    if outer is None or isinstance(getattr(outer[0], "__self__", None), Hooks):
+        return ours.pack, ours.unpack
+    name = getattr(outer[0], "__qualname__", type(outer[0]).__name__)
+    if "_swap_with_cloned" in name:
+        ours.engine.warnings.add(
+            "allow_mutation",
+            "Nothing is offloaded inside allow_mutation_on_saved_tensors, whose hooks must see every tensor.",
+        )
+        return outer
+    ours.engine.warnings.add(
+        "outer hooks",
+        f"Offloading hides the saved-tensor hooks that were already in force ({name}): they won't see what "
+        "is saved inside it. If those are a checkpoint's, put the offloading around the checkpoint instead.",
+    )
+    return ours.pack, ours.unpack
 
 
 @never_compiled

@@ -5,6 +5,10 @@ import numbers
 import re
 from decimal import Decimal
 
+_MAX_BYTES = 1 << 60
+# A bare number below this was meant as megabytes or gigabytes.
+_LEAST_WITHOUT_UNIT = 100_000
+
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(
     r"(?P<number>(\d+(_\d+)*(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?)\s*"
@@ -19,11 +23,22 @@ def parse_size(value: object) -> int:
     """
     if isinstance(value, str):
         return _parse_text(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -math.inf < value < math.inf:
         raise ValueError("expected a number of bytes, or a size such as '8GiB'")
     if value < 0:
         raise ValueError("a size can't be negative")
     return _whole_bytes(value if isinstance(value, int) else Decimal(float(value)))
+
+
+def parse_large_size(value: object) -> int:
+    """For a device's memory or a drive's speed, where a small number of bytes means a forgotten unit."""
+    text = value.strip().lower().removesuffix("/s") if isinstance(value, str) else value
+    nbytes = parse_size(text)
+    if nbytes == 0:
+        raise ValueError("expected more than zero")
+    if nbytes < _LEAST_WITHOUT_UNIT and not (isinstance(text, str) and text[-1].isalpha()):
+        raise ValueError(f"that would be {nbytes} bytes; add a unit, as in '{nbytes}MB' or '{nbytes}GB'")
+    return nbytes
 
 
 def format_size(nbytes: float) -> str:
@@ -52,4 +67,6 @@ def _whole_bytes(amount: int | Decimal) -> int:
     # Someone who writes 0.5 or 1.5 means a share or gigabytes, not bytes.
     if amount < 1024 and amount != int(amount):
         raise ValueError("that is not a whole number of bytes; add a unit, as in '1.5GiB'")
+    if amount > _MAX_BYTES:
+        raise ValueError("the largest size is 1024 PiB")
     return int(amount)

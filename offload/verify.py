@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch.autograd.graph import Node
 
+from offload._torch import sequence_number_of
 from offload.errors import OffloadError
 from offload.model.snapshot import Snapshot, bytes_of, local_part
 from offload.offloader import Offloader, to_ssd
@@ -105,13 +107,16 @@ class _Result(NamedTuple):
 
 def _run(step: Step, snapshot: Snapshot, ssd: Offloader) -> list[_Result]:
     """The loss, then the gradients, nearest to the loss first."""
+    nodes: list[Node] = []
+    loss: Any
     try:
         for leaf in snapshot.leaves:
             leaf.grad = None
         with torch.enable_grad(), ssd:
             loss = step()
         _check_loss(loss)
-        in_graph = _leaves_behind(loss)
+        nodes = _nodes_behind(loss)
+        in_graph = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
         for leaf in in_graph:
             snapshot.add_leaf(leaf)
             leaf.grad = None
@@ -128,6 +133,11 @@ def _run(step: Step, snapshot: Snapshot, ssd: Offloader) -> list[_Result]:
         return [_Result("the loss", _digest(loss)), *gradients]
     finally:
         snapshot.restore()
+        # Nodes that Python has seen free each other recursively, so a long graph must go newest first.
+        nodes.sort(key=sequence_number_of)
+        loss = None
+        while nodes:
+            nodes.pop()
 
 
 def _check_loss(loss: object) -> None:
@@ -139,7 +149,7 @@ def _check_loss(loss: object) -> None:
         raise OffloadError("step() returned a loss that doesn't require a gradient")
 
 
-def _leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
+def _nodes_behind(loss: torch.Tensor) -> list[Node]:
     nodes = [loss.grad_fn] if loss.grad_fn else []
     seen = set(nodes)
     for node in nodes:
@@ -147,7 +157,7 @@ def _leaves_behind(loss: torch.Tensor) -> list[torch.Tensor]:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 nodes.append(earlier)
-    return [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
+    return nodes
 
 
 def _digest(tensor: torch.Tensor) -> bytes:

@@ -134,3 +134,11 @@ def test_disabled_touches_nothing(tmp_path, model):
 def test_bad_arguments(tmp_path, module, options, message):
     with pytest.raises(offload.OffloadError, match=message):
         attach(module, tmp_path, **options)
+
+
+def test_training_through_another_method_gets_one_warning(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    offload.attach(model, tmp_path)
+    with pytest.warns(offload.OffloadWarning, match="Sequential is being trained, but its forward") as caught:
+        model[1](model[0](torch.ones(4))).sum().backward()
+    assert len(caught) == 1

@@ -168,3 +168,28 @@ def test_a_copy_has_the_settings_and_fresh_counters(tmp_path):
     twin = copy.deepcopy(ssd)
     gradients(lambda: chain(x, 1), [x], twin)
     assert (ssd.stats.bytes_written, twin.stats.bytes_written) == (16 * KIB, 8 * KIB)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "cause"),
+    [
+        ("max_write_rate", 500, "with a unit"),
+        ("max_write_rate", "3000/s", "with a unit"),
+        ("keep", 10**400, "largest size is 1024 PiB"),
+        ("disk", "1e99", "largest size is 1024 PiB"),
+        ("trace", True, "name of a file"),
+        ("trace", "on", "name of a file"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_values_that_cannot_be_meant(tmp_path, option, value, cause):
+    with pytest.raises(offload.OffloadError, match=f"{option}=.*{cause}"):
+        offload.to_ssd(tmp_path, **{option: value})
+
+
+@pytest.mark.parametrize("value", [False, "false", "Off", "0", "None"])
+def test_a_trace_can_be_switched_off(tmp_path, monkeypatch, value):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OFFLOAD_TRACE", "from-environment.json")
+    offload.to_ssd(tmp_path, trace=value)
+    assert not list(tmp_path.iterdir())

@@ -1,71 +1,125 @@
-"""The pack and unpack hooks: which saved tensors go to the engine."""
+"""The pack and unpack hooks, which autograd calls with each tensor that it saves and wants back."""
 
 import itertools
+import sys
+from types import FrameType
+from typing import Any
 
 import torch
 
-from offload._torch import Dense, as_dense, base_of, is_recomputing, never_compiled
+from offload._torch import (
+    as_dense,
+    has_torch_dispatch,
+    is_builtin_node,
+    is_checkpoint,
+    is_recomputing,
+    never_compiled,
+    without_torch_function,
+)
 from offload.autograd.advice import Advisor
+from offload.autograd.origin import watch_data_swaps
+from offload.autograd.rules import is_weight, reason_to_keep
 from offload.autograd.saved import KeptTensor, SavedView
+from offload.autograd.subclasses import SavedWithAttributes, SavedWrapper, is_unfinished_collective
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.stats import Reason
 
-# One sequence for the process, since offloaders with different settings can save the same storage.
+Saved = KeptTensor | SavedView | SavedWithAttributes | SavedWrapper
+
+# Numbers the saved tensors. One sequence for the process, since several offloaders can save the same storage.
 _orders = itertools.count()
 
 
 class Hooks:
     def __init__(self, engine: Engine, min_bytes: int, counters: Counters) -> None:
+        watch_data_swaps()
         self.engine = engine
         self.advisor = Advisor(engine, counters)
-        self._min_bytes = max(min_bytes, 1)
+        self._min_bytes = min_bytes
         self._counters = counters
 
     @never_compiled
-    def pack(self, tensor: torch.Tensor) -> KeptTensor | SavedView:
-        if type(tensor) is not torch.Tensor:
-            is_weight = isinstance(tensor, torch.nn.Parameter)
-            return self._keep(tensor, Reason.PARAMETER if is_weight else Reason.UNSUPPORTED)
+    def pack(self, tensor: torch.Tensor) -> Saved:
+        if type(tensor) is torch.Tensor and not tensor.__dict__:
+            saved = self._pack_plain(tensor)
+            # A checkpoint makes no node of its own, so its inputs would pass for the last node's outputs.
+            if saved.origin is not None and is_checkpoint(sys._getframe().f_back):
+                saved.origin.saved_at = -1
+            return saved
+        if has_torch_dispatch(type(tensor)):
+            return self._pack_wrapper(tensor)
+        with without_torch_function():
+            if isinstance(tensor, torch.nn.Parameter):
+                plain: Saved = self._keep(tensor, Reason.PARAMETER)
+            else:
+                plain = self._pack_plain(tensor)
+            return plain if as_dense(tensor) is None else SavedWithAttributes(tensor, plain)
+
+    @never_compiled
+    def unpack(self, saved: Saved) -> torch.Tensor:
+        caller = sys._getframe().f_back
+        tensor = self._unpack(saved, caller)
+        # Autograd's own nodes see no attributes.
+        if type(saved) is SavedWrapper or (
+            type(saved) is SavedWithAttributes and not is_builtin_node(caller)
+        ):
+            return saved.hand_over(tensor)
+        return tensor
+
+    def _pack_plain(self, tensor: torch.Tensor) -> KeptTensor | SavedView:
         dense = as_dense(tensor)
         if dense is None or self.engine.inherited:
             return self._keep(tensor, Reason.UNSUPPORTED)
         storage = tensor.untyped_storage()
-        if reason := self._reason_to_keep(tensor, dense, storage.nbytes()):
+        if reason := reason_to_keep(tensor, storage.nbytes(), self._min_bytes):
             return self._keep(tensor, reason)
         order = next(_orders)
         return SavedView(tensor, dense, self.engine.save(storage, order, self._counters), order)
 
-    @never_compiled
-    def unpack(self, saved: KeptTensor | SavedView) -> torch.Tensor:
-        if isinstance(saved, KeptTensor):
-            if saved.order >= 0:
-                self.advisor.unpacked(0)
-                self.engine.follow(saved.order, self._counters)
-            return saved.get()
-        saved.check_version()
-        self.advisor.unpacked(saved.block.nbytes)
-        return saved.rebuild(self.engine.restore(saved.block, saved.order, self._counters))
-
-    def _reason_to_keep(self, tensor: torch.Tensor, dense: Dense, nbytes: int) -> Reason | None:
+    def _pack_wrapper(self, tensor: torch.Tensor) -> KeptTensor | SavedWrapper:
+        if isinstance(tensor, torch.nn.Parameter) or is_weight(tensor):
+            return self._keep(tensor, Reason.PARAMETER)
         if is_recomputing():
-            return Reason.RECOMPUTED
-        # Weights are never let go. Setting them aside here keeps the engine from asking again and again.
-        base = base_of(tensor)
-        views_weight = base is not None and isinstance(base, torch.nn.Parameter)
-        if views_weight or (tensor.is_leaf and tensor.requires_grad):
-            return Reason.PARAMETER
-        if nbytes < self._min_bytes:
-            return Reason.SMALL
-        if dense.cuda:
-            return Reason.UNSUPPORTED if torch.cuda.is_current_stream_capturing() else None
-        # A copy from a GPU may still be on its way into it.
-        return Reason.PINNED if torch.cuda.is_initialized() and tensor.is_pinned() else None
+            return self._keep(tensor, Reason.RECOMPUTED)
+        if is_unfinished_collective(tensor) or not hasattr(tensor, "__tensor_unflatten__"):
+            return self._keep(tensor, Reason.UNSUPPORTED)
+        return SavedWrapper(tensor, self.pack)
 
     def _keep(self, tensor: torch.Tensor, reason: Reason) -> KeptTensor:
         elements = tensor.numel()
+        is_empty = isinstance(elements, int) and elements == 0
         if isinstance(elements, int):
             self._counters.bytes_kept[reason] += elements * tensor.element_size()
         self.engine.release_finished()
         # A recomputed tensor is newer than anything around it, and says nothing about where backward is.
-        return KeptTensor(tensor, -1 if is_recomputing() else next(_orders))
+        # Nor does the empty tensor that a checkpoint saves for its own purposes.
+        return KeptTensor(tensor, -1 if is_empty or is_recomputing() else next(_orders))
+
+    def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
+        if isinstance(saved, KeptTensor):
+            if saved.order >= 0:
+                self.advisor.unpacked(0, caller)
+                self.engine.follow(saved.order, self._counters)
+            return saved.get()
+        if isinstance(saved, SavedView):
+            return self._unpack_view(saved, caller)
+        if isinstance(saved, SavedWrapper):
+            # The subclass's own Python code gets these, whoever called.
+            return saved.rebuild(self._unpack_inner)
+        with without_torch_function():
+            return self._unpack(saved.plain, caller)
+
+    def _unpack_inner(self, saved: Any) -> torch.Tensor:
+        return self._unpack(saved, sys._getframe().f_back)
+
+    def _unpack_view(self, saved: SavedView, caller: FrameType | None) -> torch.Tensor:
+        saved.check_version()
+        self.advisor.unpacked(saved.block.nbytes, caller)
+        if saved.origin.swapped is not None:
+            self.engine.follow(saved.order, self._counters)
+            return saved.origin.swapped
+        storage = self.engine.restore(saved.block, saved.order, self._counters)
+        if not is_builtin_node(caller):
+            saved.block.may_have_changed = True  # Python code can write to it without a version bump.
+        return saved.rebuild(storage)

@@ -2,7 +2,8 @@
 
 import torch
 
-from offload._torch import Dense, in_transform, negative_view, outside_transforms, version_of
+from offload._torch import Dense, detach_with_version, negative_view, plain_dispatch, version_of
+from offload.autograd.origin import origin_of
 from offload.engine.block import Block
 
 with torch.inference_mode(False):
@@ -12,66 +13,63 @@ with torch.inference_mode(False):
 class KeptTensor:
     """A tensor that stays in memory."""
 
-    __slots__ = ("_tensor", "_version", "order")
+    __slots__ = ("_tensor", "_version", "order", "origin")
 
     def __init__(self, tensor: torch.Tensor, order: int) -> None:
-        # An operation's own output would form a cycle with its node. A leaf is kept itself, because sharding
-        # libraries swap a weight's `data`.
-        self._tensor = tensor if tensor.is_leaf else tensor.detach()
-        self._version = version_of(tensor)
         self.order = order
+        self._version = version_of(tensor)
+        if tensor.is_leaf:
+            self._tensor, self.origin = tensor, None
+        else:
+            # It may be the operation's own output, which would form a cycle with its node.
+            self._tensor, self.origin = detach_with_version(tensor), origin_of(tensor)
 
     def get(self) -> torch.Tensor:
         if version_of(self._tensor) != self._version:
             shape = "nested" if self._tensor.is_nested else list(self._tensor.shape)
-            raise _modified_in_place(f"{self._tensor.type()} {shape}", self._tensor, self._version)
+            raise modified_in_place(f"{self._tensor.type()} {shape}", self._tensor, self._version)
+        if self.origin is not None and self.origin.swapped is not None:
+            return self.origin.swapped
         return self._tensor
 
 
 class SavedView:
     """All that it takes to rebuild a tensor on its block's storage, and no hold on that storage."""
 
-    __slots__ = ("_dense", "_dtype", "_geometry", "_version", "_witness", "block", "order")
+    __slots__ = ("_dense", "_dtype", "_geometry", "_version", "_witness", "block", "order", "origin")
 
     def __init__(self, tensor: torch.Tensor, dense: Dense, block: Block, order: int) -> None:
         self.block = block
         self.order = order
+        self.origin = origin_of(tensor)
         self._dense = dense
         self._dtype = tensor.dtype
         # Plain tuples of numbers, unlike a `torch.Size`, are no work for the garbage collector.
         self._geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
         self._version = version_of(tensor)
-        # It shares the tensor's version counter, but not its memory.
-        self._witness = tensor.detach()
-        self._witness.data = _NO_DATA
+        self._witness = version_witness(tensor)
 
     def check_version(self) -> None:
         if version_of(self._witness) != self._version:
             kind = torch.empty(0, dtype=self._dtype, device="cpu").type()
             kind = kind.replace("torch.", "torch.cuda.") if self._dense.cuda else kind
-            raise _modified_in_place(f"{kind} {list(self._geometry[1])}", self._witness, self._version)
+            raise modified_in_place(f"{kind} {list(self._geometry[1])}", self._witness, self._version)
 
     def rebuild(self, storage: torch.UntypedStorage) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):
                 return self.rebuild(storage)
-        if in_transform():
-            with outside_transforms():
-                return self._rebuild(storage)
-        return self._rebuild(storage)
-
-    def _rebuild(self, storage: torch.UntypedStorage) -> torch.Tensor:
-        offset, size, stride = self._geometry
         if storage.nbytes() < self.block.nbytes:
             self._check_fits(storage)
-        view = torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, offset, size, stride)
-        if self._dense.conjugate:
-            view = view.conj()
-        if self._dense.negative:
-            view = negative_view(view)
-        # On the original's version counter, so that changes made during backward are caught too.
-        tensor = self._witness.detach()
-        tensor.data = view
+        with plain_dispatch():
+            view = torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
+            if self._dense.conjugate:
+                view = view.conj()
+            if self._dense.negative:
+                view = negative_view(view)
+            # On the original's version counter, so that changes made during backward are caught too.
+            tensor = self._witness.detach()
+            tensor.data = view
         return tensor
 
     def _check_fits(self, storage: torch.UntypedStorage) -> None:
@@ -85,7 +83,15 @@ class SavedView:
             )
 
 
-def _modified_in_place(description: str, tensor: torch.Tensor, expected: int) -> RuntimeError:
+def version_witness(tensor: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that shares the version counter of `tensor`, but not its memory."""
+    with plain_dispatch():
+        witness = tensor.detach()
+        witness.data = _NO_DATA
+    return witness
+
+
+def modified_in_place(description: str, tensor: torch.Tensor, expected: int) -> RuntimeError:
     """Hooks switch autograd's own check off. People search for and match on its words, so they are kept."""
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from offload.benchmark.models import CLASSES, HEAD_WIDTH, Cnn, Layers, Transformer
 from offload.errors import ConfigError, OffloadError
+from offload.model.hub_config import load_hub_config
 
 
 class Task(NamedTuple):
@@ -137,7 +138,9 @@ class Pretrained:
         transformers = _require("transformers")
         transformers.logging.disable_progress_bar()
         try:
-            model = transformers.AutoModelForCausalLM.from_pretrained(name)
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                name, config=load_hub_config(transformers, name)
+            )
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
             raise ConfigError(f"model={self.name!r}: can't load a causal language model: {cause}") from error

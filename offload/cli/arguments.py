@@ -1,6 +1,7 @@
 """Arguments that the commands and the benchmark scripts share."""
 
 import argparse
+from collections.abc import Callable
 
 import torch
 
@@ -24,6 +25,15 @@ def positive_count(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number above zero")
     return int(text)
+
+
+def count_up_to(limit: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if (count := positive_count(text)) > limit:
+            raise argparse.ArgumentTypeError(f"{text!r}: the limit is {limit:,}")
+        return count
+
+    return parse
 
 
 def positive_size(text: str) -> int:

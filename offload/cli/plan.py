@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from offload.cli.arguments import add_directories, positive_count
+from offload.cli.arguments import add_directories, count_up_to
 from offload.cli.output import print_json, say
 from offload.cli.plots import check_plot
 from offload.config import Config
@@ -26,6 +26,7 @@ from offload.storage.free_memory import host_memory
 _Value = TypeVar("_Value")
 
 _SCHEMA = 1
+_MAX_TOKENS = 1 << 26
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +34,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help=f"a Hugging Face name, a folder, or one of {', '.join(SHAPES)}")
     add("--seq", required=True, type=_tokens, metavar="N", help="tokens in a sequence, such as 65536 or 64k")
-    add("--batch", type=positive_count, default=1, metavar="N", help="sequences in a step (default: 1)")
-    add("--lora", type=positive_count, metavar="RANK", help="train adapters (default: all weights)")
+    add("--batch", type=count_up_to(1 << 20), default=1, metavar="N", help="sequences in a step (default: 1)")
+    add("--lora", type=count_up_to(1 << 16), metavar="RANK", help="train adapters (default: all weights)")
     add("--full-logits", action="store_true", help="use transformers' own loss (default: a chunked one)")
 
     add("--gpu", required=True, help=f"one of {', '.join(GPUS)}")
@@ -46,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--drives",
-        type=positive_count,
+        type=count_up_to(1024),
         metavar="N",
         help="how many such drives (default: one for each --dir)",
     )
@@ -116,6 +117,8 @@ def _tokens(text: str) -> int:
     digits = text.lower().removesuffix("k")
     if not digits.isdecimal() or int(digits) == 0:
         raise argparse.ArgumentTypeError(f"{text!r}: expected a number of tokens, such as 65536 or 64k")
+    if len(digits) > 9 or parse_size(text) > _MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text!r}: the limit is {_MAX_TOKENS:,} tokens")
     return parse_size(text)
 
 

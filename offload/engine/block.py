@@ -36,6 +36,7 @@ class Block:
         "__weakref__",
         "_read_back",
         "_record",
+        "may_have_changed",
         "nbytes",
         "owner",
         "state",
@@ -54,6 +55,8 @@ class Block:
         self.streams: tuple[int, ...] = (stream,)
         self.stats = BlockStats(counters, self.nbytes)
         self.owner = owner
+        self.may_have_changed = False
+        """Since it was read back. If not, the copy on disk still holds, and needn't be written again."""
         self._record: object = None
         self._read_back = False
 
@@ -88,11 +91,18 @@ class Block:
             return False
         return True
 
+    def drop_if_on_disk(self) -> bool:
+        """Lets the memory go, if the disk is known to have the same bytes."""
+        if self._record is None or self.may_have_changed:
+            return False
+        self.state, self.transfer, self.storage = State.STORED, None, None
+        return True
+
     def start_write(self, route: Route, stream: int) -> None:
         assert self.storage is not None
         for user in (stream, *recorded_streams(self.storage)):
             self.used_on(user)
-        transfer, record = route.write(self.stats, self.storage, self.streams, None)
+        transfer, record = route.write(self.stats, self.storage, self.streams, self._record)
         self.state, self.transfer, self._record = State.WRITING, transfer, record
         transfer.start(route.max_rate)
         self.stats.kept(Reason.NEEDED_SOON)  # Unless the write gets to finish.
@@ -106,6 +116,7 @@ class Block:
             self.state, self.transfer, self._record = State.HELD, None, None
             raise
         self.stats.written(self.transfer)
+        self.may_have_changed = False
         self.state, self.transfer, self.storage = State.STORED, None, None
 
     def recall_write(self) -> None:
@@ -129,7 +140,7 @@ class Block:
         return True
 
     def finish_read(self) -> None:
-        """Gives up the copy on disk, as backward may change the bytes. Raises OSError on a failed read."""
+        """Raises OSError on a failed read."""
         assert self.transfer is not None
         try:
             self.transfer.check()
@@ -138,7 +149,9 @@ class Block:
             raise
         self.link()
         self.stats.read(self.transfer)
-        self.state, self.transfer, self._record = State.HELD, None, None
+        # The copy on disk is kept, in case the storage has to leave again. Space in the RAM tier is too dear.
+        record = None if self.stats.in_ram else self._record
+        self.state, self.transfer, self._record = State.HELD, None, record
 
     def abandon_read(self) -> None:
         """Nobody has seen the bytes, so the copy on disk still holds."""

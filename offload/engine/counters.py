@@ -70,9 +70,10 @@ class BlockStats:
             self.kept(Reason.HOST)
             return
         self.kept(None)
-        self._counters.bytes_written += self._nbytes
-        if trace := self._counters.trace:
-            trace.add("write", *transfer.span(), self._nbytes)
+        nbytes = self._nbytes - transfer.skipped_bytes()
+        self._counters.bytes_written += nbytes
+        if nbytes and (trace := self._counters.trace):
+            trace.add("write", *transfer.span(), nbytes)
 
     def read(self, transfer: Transfer) -> None:
         if self.in_ram:

@@ -33,6 +33,7 @@ class Engine:
         self_check()
         self._planned_backend = check_backend(config)
         self.warnings = PendingWarnings()
+        self.forwards = 0
         self.inherited = False
         """In a forked child, where its threads and files don't exist."""
         self._config = config

@@ -29,7 +29,7 @@ class Entry:
         self.place: _Place | None = None
 
 
-class _Sorted:
+class _ByOrder:
     """Entries by order, and their total size."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class _Sorted:
         return self.entries[index - 1] if index else None
 
 
-class _Line:
+class _ByArrival:
     """Entries by arrival, and their total size."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class _Line:
         return next(iter(self.entries), None)
 
 
-_Place = _Sorted | _Line
+_Place = _ByOrder | _ByArrival
 
 
 class Policy:
@@ -84,17 +84,17 @@ class Policy:
     def __init__(self, keep: int, window: int) -> None:
         self.keep = keep
         self.window = window
-        self._fresh = _Line()  # Someone else may still hold the storage.
-        self._lingering = _Line()  # The same, for a while now.
-        self._idle = _Sorted()  # Ours alone, and waiting for backward.
-        self._visited = _Sorted()  # Ours alone; backward has been there, yet it lives on.
-        self._stuck = _Line()  # Ours alone, but its write failed.
-        self._away = _Sorted()  # On disk or on the way there.
-        self._writing = _Line()  # The part of `_away` that is still in memory.
-        self._ahead = _Sorted()  # Prefetched or on the way back.
-        self._peak_bytes = 0  # Of this step, resident or not.
-        self._expected_bytes = 0  # The last step's peak.
-        self._peak_away = self._expected_away = 0  # The same for `_away`.
+        self._fresh = _ByArrival()  # Someone else may still hold the storage.
+        self._lingering = _ByArrival()  # The same, and it has been so for several packs.
+        self._idle = _ByOrder()  # Nothing else holds it, and backward hasn't used it yet.
+        self._visited = _ByOrder()  # Already unpacked, but the graph still holds it (`retain_graph`).
+        self._stuck = _ByArrival()  # Could leave memory, but its write failed.
+        self._away = _ByOrder()  # On disk or on the way there.
+        self._writing = _ByArrival()  # The part of `_away` that is still in memory.
+        self._ahead = _ByOrder()  # Prefetched or on the way back.
+        self._saved_bytes = 0  # At the latest pack, resident or not.
+        # What was saved, and what was away, when the last backward began. Passes without one don't count.
+        self._expected_bytes = self._expected_away = 0
         self._backward_began = False
         self.prepared = range(0)
         """Cursors for which there is nothing more to prefetch just now."""
@@ -144,6 +144,9 @@ class Policy:
         self.held(entry)
 
     def unpacked(self, entry: Entry, cursor: int) -> None:
+        if not self._backward_began:
+            self._expected_bytes = min(self._saved_bytes, self._waiting_bytes() + self._away.nbytes)
+            self._expected_away = self._away.nbytes + self._ahead.nbytes
         self.forget(entry)
         # Its next pack further down, or else its last, where another backward would meet it first.
         entry.order = entry.packs[bisect_left(entry.packs, cursor) - 1]
@@ -185,13 +188,10 @@ class Policy:
 
     def push_out_for_new_block(self) -> Iterator[Entry]:
         """Oldest first: what exceeds `keep`, and early on what the last step says will exceed it."""
-        if self._backward_began:
-            self._backward_began = False
-            self._expected_bytes, self._peak_bytes = self._peak_bytes, 0
-            self._expected_away, self._peak_away = self._peak_away, 0
+        self._backward_began = False
         while self._visited.entries:
             self._move(self._visited.entries[-1], self._idle)
-        self._peak_bytes = max(self._peak_bytes, self._waiting_bytes() + self._away.nbytes)
+        self._saved_bytes = self._waiting_bytes() + self._away.nbytes
 
         while self._idle.entries and (
             self._idle.nbytes > self.keep or self._away.nbytes < self._expected_bytes - self.keep
@@ -251,7 +251,6 @@ class Policy:
     def _push_out(self, entry: Entry) -> Entry:
         self._move(entry, self._away)
         self._writing.add(entry)
-        self._peak_away = max(self._peak_away, self._away.nbytes)
         self.prepared = range(0)
         return entry
 

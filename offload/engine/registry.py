@@ -39,7 +39,7 @@ class BlockRegistry:
                 yield entry
 
     def recount(self) -> list[tuple[Block, Entry]]:
-        """Mends a change that was interrupted, and returns the living."""
+        """Rebuilds both maps after an interrupt, and returns the live blocks."""
         self._entries = {reference: entry for reference, entry in self._entries.items() if reference()}
         self._blocks = {entry: reference for reference, entry in self._entries.items()}
         return [(block, entry) for reference, entry in self._entries.items() if (block := reference())]

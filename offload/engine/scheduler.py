@@ -67,6 +67,7 @@ class DeviceScheduler:
     def add_again(self, block: Block, order: int) -> None:
         if block.state is State.WRITING:
             block.recall_write()
+        block.may_have_changed = True
         block.used_on(self._device.current_stream())
         self._policy.packed_again(self._registry.entry_of(block), order)
 
@@ -201,6 +202,8 @@ class DeviceScheduler:
                 self._policy.written(entry)
             elif not block.is_free():
                 self._policy.held(entry)
+            elif block.drop_if_on_disk():
+                self._policy.written(entry)
             else:
                 try:
                     block.start_write(self.route, self._device.current_stream())

@@ -8,7 +8,7 @@ import functools
 
 import torch
 
-from offload._torch import observe_operator
+from offload._torch import observe_record_stream
 
 _ATTRIBUTE = "_offload_streams"
 
@@ -16,7 +16,7 @@ _ATTRIBUTE = "_offload_streams"
 @functools.cache
 def watch_record_stream() -> None:
     """For the rest of the process's life."""
-    observe_operator(torch.ops.aten.record_stream.default, _note_stream)
+    observe_record_stream(_note_stream)
 
 
 def recorded_streams(storage: torch.UntypedStorage) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import warnings
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -66,6 +67,22 @@ class OffloadArgumentsMixin(_Arguments):
         elif options and "enabled" not in options:
             names = ", ".join(f"offload_{name}" for name in options)
             warnings.warn(f"Without offload_dir, {names} has no effect.", OffloadWarning, stacklevel=3)
+
+    def get_process_log_level(self) -> int:
+        # Every trainer calls this as it is built, which is our one chance to see which trainer it is.
+        trainer = sys._getframe(1).f_locals.get("self")
+        if (
+            isinstance(trainer, Trainer)
+            and not isinstance(trainer, OffloadTrainerMixin)
+            and _is_requested(self)
+        ):
+            warnings.warn(
+                f"offload_dir has no effect with {type(trainer).__name__}. Use OffloadTrainer, list "
+                "OffloadTrainerMixin first among your trainer's bases, or pass OffloadCallback(path).",
+                OffloadWarning,
+                stacklevel=3,
+            )
+        return super().get_process_log_level()  # type: ignore[no-untyped-call, no-any-return]
 
 
 class OffloadTrainerMixin(_Trainer):

@@ -13,7 +13,7 @@ from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
 from offload.planning.link import Link
-from offload.sizes import format_size, parse_size
+from offload.sizes import format_size, parse_large_size
 from offload.storage.scratch import location_warning
 
 # The rest goes to fragmentation, workspaces and the CUDA context.
@@ -97,7 +97,7 @@ def measure_drives(config: Config, device: torch.device) -> Drives:
 
 def parse_amount(value: object) -> int:
     """A size such as `80GiB`, or a speed such as `3GB/s`. Raises ValueError with the reason."""
-    amount = parse_size(value.strip().lower().removesuffix("/s") if isinstance(value, str) else value)
+    amount = parse_large_size(value)
     if amount < _LEAST_AMOUNT:
         raise ValueError(f"that is {amount} bytes; expected more, with a unit, as in '3GB'")
     return amount

@@ -21,7 +21,7 @@ from offload.storage.native import as_bytes
 _TIMED_RUNS = 3
 
 # The engine's advice on trial runs that the user never asked for. The plan says it better.
-_ADVICE = "A step spent most|Nothing was offloaded"
+_ADVICE = "A step spent most|Nothing was offloaded|Of .* of saved|About .* of activations"
 
 
 class Timing(NamedTuple):
@@ -88,7 +88,9 @@ class _ThisMachine:
 
     def __init__(self, ssd: Offloader) -> None:
         with ssd:
-            self._pack, self._unpack = innermost_hooks()
+            hooks = innermost_hooks()
+        assert hooks is not None
+        self._pack, self._unpack = hooks
 
     def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, float]:
         began = time.perf_counter()

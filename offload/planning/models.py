@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from offload.errors import ConfigError, OffloadError
+from offload.model.hub_config import load_hub_config
 
 
 def _llama(layers: int, width: int, intermediate: int, heads: int, tied: bool) -> dict[str, object]:
@@ -50,7 +51,7 @@ def load_config(name: str) -> Any:
     if os.path.isdir(name) and not os.path.exists(os.path.join(name, "config.json")):
         raise ConfigError(f"model {name!r}: that folder has no config.json")
     try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = load_hub_config(transformers, name)
     except Exception as error:  # From the Hub's client, the JSON parser or the configuration's own checks.
         raise ConfigError(
             f"unknown model {name!r}: expected a Hugging Face name, a folder with a config.json, or one of "

@@ -7,6 +7,7 @@ import torch
 
 from offload.config import Config
 from offload.engine.devices import open_device
+from offload.engine.engine import Engine
 from offload.offloader import Offloader
 from offload.planning.hardware import usable
 from offload.planning.layers import checkpointing, find_layers, noting_calls
@@ -18,9 +19,16 @@ from offload.planning.trace import Trace
 from offload.sizes import format_size
 
 
+class _TrialOffloader(Offloader):
+    """An engine gives each warning once. With one of its own, trials leave those to the user's run."""
+
+    def _open_engine(self) -> Engine:
+        return Engine(self._config)
+
+
 class Study:
     def __init__(self, step: Step, config: Config, memory: int | None = None) -> None:
-        ssd = Offloader(replace(config, keep=0, host=0, trace=None, enabled=True))
+        ssd = _TrialOffloader(replace(config, keep=0, host=0, trace=None, enabled=True))
         self._live = LiveStep(step, ssd, config.min_bytes)
         with noting_calls() as called:
             trace = self._live.trace()

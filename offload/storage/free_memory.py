@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from offload import _native
+
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -13,6 +15,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 class Memory(NamedTuple):
     free: int
     total: int
+
+
+def allocated_bytes() -> int:
+    """What this process has allocated, on the host and on its current GPU together."""
+    on_gpu = torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0
+    return _native.allocated_bytes() + on_gpu
 
 
 def cuda_memory(device: torch.device) -> Memory:

@@ -121,6 +121,22 @@ def tensor_parallel(path, sequence=False, **options):
     return train_in_block(model, ssd, distributed.get_rank() if sequence else 0)
 
 
+def dtensor_between_layers(path, **options):
+    """Tensor and sequence parallelism with checkpointing, where all that is saved is a DTensor."""
+    ssd = offload.to_ssd(path, **options)
+    model = tower(ssd, checkpointed=True)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for layer in model[:LAYERS]:
+        plan = {
+            "up": parallel.ColwiseParallel(input_layouts=Shard(0)),
+            "down": parallel.RowwiseParallel(output_layouts=Shard(0), use_local_output=False),
+        }
+        parallel.parallelize_module(layer, mesh, plan)
+    model.register_forward_pre_hook(lambda _, inputs: DTensor.from_local(inputs[0], mesh, [Shard(0)]))
+    model.register_forward_hook(lambda _, inputs, output: output.to_local())
+    return train_in_block(model, ssd, distributed.get_rank())
+
+
 def pipeline(schedule_class, path, stages_per_rank=1, **options):
     rank, count = distributed.get_rank(), RANKS * stages_per_rank
     ssd = offload.to_ssd(path, **options)
@@ -147,6 +163,7 @@ CASES = {
     "fsdp2_checkpointed": functools.partial(fsdp2, checkpointed=True),
     "tensor_parallel": tensor_parallel,
     "sequence_parallel": functools.partial(tensor_parallel, sequence=True),
+    "dtensor_between_layers": dtensor_between_layers,
     "gpipe": functools.partial(pipeline, pipelining.ScheduleGPipe),
     "1f1b": functools.partial(pipeline, pipelining.Schedule1F1B),
     "zero_bubble": functools.partial(pipeline, pipelining.ScheduleInterleavedZeroBubble, stages_per_rank=2),

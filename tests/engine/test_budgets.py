@@ -155,3 +155,14 @@ def test_auto_offloads_in_a_full_cgroup(tmp_path, cgroups):
     stats = step(tmp_path / "scratch", leaf(BLOCK), 8, keep="auto")
     assert stats.bytes_written == 7 * BLOCK
     assert stats.peak_resident_bytes <= Device.window
+
+
+def test_a_pass_with_no_backward_does_not_set_the_size_of_a_step(tmp_path):
+    x = leaf(BLOCK)
+    step(tmp_path, x, 6, keep=8 * BLOCK)
+    with offload.to_ssd(tmp_path, keep=8 * BLOCK) as evaluation:
+        loss = chain(x, 30)
+    settle(evaluation)
+    del loss
+    assert evaluation.stats.bytes_written > 0
+    assert [step(tmp_path, x, 6, keep=8 * BLOCK).bytes_written for _ in range(2)] == [0, 0]

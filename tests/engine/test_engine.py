@@ -158,7 +158,7 @@ def test_forward_waits_for_a_slow_drive(tmp_path, faults, monkeypatch):
 def test_two_large_blocks_are_in_flight_and_come_back_from_memory(tmp_path, monkeypatch):
     monkeypatch.setattr("offload.engine.devices.Device.window", MIB)
     x = leaf(2 * MIB)
-    ssd = offload.to_ssd(tmp_path, max_write_rate=1)
+    ssd = offload.to_ssd(tmp_path, max_write_rate="1B/s")
     offloaded = gradients(lambda: chain(x, 3), [x], ssd, flush=False)
     assert_same_bits(offloaded, gradients(lambda: chain(x, 3), [x]))
     stats = ssd.stats
@@ -191,7 +191,7 @@ def test_blocks_outlive_the_with_and_the_first_read(tmp_path, device):
 def test_a_dropped_graph_frees_its_memory_at_once(tmp_path):
     gc.disable()
     try:
-        with offload.to_ssd(tmp_path, max_write_rate=1) as ssd:
+        with offload.to_ssd(tmp_path, max_write_rate="1B/s") as ssd:
             hidden = leaf(MIB).exp()
             storage = weakref.ref(hidden.untyped_storage())
             hidden = hidden.exp()

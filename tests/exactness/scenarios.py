@@ -29,17 +29,27 @@ def finish(ssd, output, *leaves, **options):
 def assert_same_results(scenario, path, **options):
     """Returns the stats. The offloaded run goes first, so that the other's memory can't hide a lost copy."""
     ssd = offload.to_ssd(path, **{"min_bytes": 0, **options})
-    assert_same_bits(_run(scenario, ssd), _run(scenario, offload.to_ssd(path, enabled=False)))
+    offloaded, unflushed = _run(scenario, ssd), _run(scenario, _never_flushing(path, options))
+    expected = _run(scenario, offload.to_ssd(path, enabled=False))
+    assert_same_bits(offloaded, expected)
+    assert_same_bits(unflushed, expected)
     return ssd.stats
 
 
 def assert_same_error(scenario, path, message, **options):
     ssd = offload.to_ssd(path, **{"min_bytes": 0, **options})
-    for offloader in (ssd, offload.to_ssd(path, enabled=False)):
+    for offloader in (ssd, _never_flushing(path, options), offload.to_ssd(path, enabled=False)):
         with pytest.raises(RuntimeError, match=message) as raised:
             _run(scenario, offloader)
         assert raised.type is RuntimeError
     return ssd.stats
+
+
+def _never_flushing(path, options):
+    """Backward then meets writes that are still in flight, as in a real step."""
+    ssd = offload.to_ssd(path, **{"min_bytes": 0, **options})
+    ssd.flush = lambda: None
+    return ssd
 
 
 def _run(scenario, ssd):

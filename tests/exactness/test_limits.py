@@ -4,7 +4,6 @@ import ctypes
 
 import pytest
 import torch
-from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import offload
@@ -41,12 +40,14 @@ def test_a_cuda_storage_that_was_read_back_can(ssd, plain_cuda):
     assert ssd.stats.bytes_read == NBYTES
 
 
-def test_swapping_the_data_of_an_activation_is_not_followed(ssd):
+def test_a_swap_of_data_in_inference_mode_is_not_followed(ssd):
     x = fresh()
     with ssd:
         hidden = x + 1
         y = hidden.sin()
-    hidden.data = torch.zeros(ELEMENTS)
+    zeros = torch.zeros(ELEMENTS)
+    with torch.inference_mode():
+        hidden.data = zeros
     assert torch.equal(*finish(ssd, y, x), (x + 1).cos())
 
 
@@ -63,13 +64,6 @@ def test_a_storage_that_was_freed_raises_where_pytorch_reads_freed_memory(ssd):
 def test_torch_func_grad_refuses_hooks(ssd):
     with ssd, pytest.raises(RuntimeError, match="saved tensor hooks"):
         torch.func.grad(lambda x: x.sin().sum())(torch.ones(4))
-
-
-def test_python_attributes_of_saved_tensors_do_not_survive(ssd):
-    weight = nn.Parameter(torch.ones(4))
-    weight.main_grad = torch.zeros(4)
-    assert hasattr(save_and_load(offload.to_ssd(enabled=False), lambda: weight), "main_grad")
-    assert not hasattr(save_and_load(ssd, lambda: weight), "main_grad")
 
 
 def test_an_inner_hook_takes_the_tensors_away(ssd):

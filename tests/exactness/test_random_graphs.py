@@ -1,13 +1,16 @@
 """Random programs give the same gradients and the same errors with offloading as without."""
 
 import contextlib
+import functools
+import inspect
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import offload
 from offload.engine.devices import CudaDevice, Device
@@ -16,6 +19,24 @@ from tests.harness.leaks import nothing_left_behind, untangle
 from tests.harness.parity import bits
 
 SIDE = 48  # Every value is a square matrix, so that any two can be combined. One spans a few pages.
+
+
+class PassThrough(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **(kwargs or {}))
+
+
+def in_a_dispatch_mode(a, b):
+    with PassThrough():
+        return (a * b).tanh()
+
+
+def selectively_checkpointed(a, b):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mul.Tensor])
+    knows_hooks = "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters
+    options = {"respect_saved_tensors_hooks": True} if knows_hooks else {}
+    return checkpoint(lambda p, q: (p * q).sin(), a, b, use_reentrant=False, context_fn=contexts, **options)
+
 
 # Each takes two values and makes a third.
 OPERATIONS = {
@@ -38,6 +59,9 @@ OPERATIONS = {
     "in-place-output": lambda a, b: (a + b).tanh_(),
     "in-place-view": lambda a, b: (a[3].add_(1), a)[1],
     "silent": lambda a, b: (a.data[2].fill_(0.5), a)[1],
+    "swap-data": lambda a, b: (setattr(a, "data", b.detach().to(a.dtype) + 1), a)[1],
+    "in-a-mode": in_a_dispatch_mode,
+    "selective": selectively_checkpointed,
 }
 ACTIONS = ["drop", "drop-all-but", "flush", "backward", "backward-retaining", "backward-creating"]
 
@@ -110,7 +134,8 @@ instructions = st.tuples(
 def check_random_programs(path, device, examples, longest):
     moved = []
     # Its first call imports modules, and leaves its caller's frames to the garbage collector.
-    OPERATIONS["checkpoint"](torch.ones(1), torch.ones(1))
+    for name in ("checkpoint", "in-a-mode", "selective"):
+        OPERATIONS[name](torch.ones(1), torch.ones(1))
 
     @seed(0)
     @settings(

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from torch import distributed
 from torch.autograd import forward_ad
 from torch.nn import functional
 
@@ -90,16 +89,6 @@ def test_a_cpu_scalar_saved_by_a_cuda_operation(tmp_path, cuda):
     assert assert_parity(lambda: ((x + 1) * (scale + 1)).sum(), [x, scale], tmp_path).bytes_read == NBYTES + 4
 
 
-class Subclass(torch.Tensor):
-    pass
-
-
-def wrapper_subclass(matrix):
-    from torch.testing._internal.two_tensor import TwoTensor
-
-    return TwoTensor(matrix, matrix + 1)
-
-
 # How to make one from a matrix, and how to get plain values out of it.
 UNUSUAL = {
     "coo": (torch.Tensor.to_sparse, torch.Tensor.to_dense),
@@ -108,8 +97,6 @@ UNUSUAL = {
     "meta": (lambda t: t.to("meta"), lambda t: torch.tensor([t.is_meta, *t.shape])),
     "quantized": (lambda t: torch.quantize_per_tensor(t, 0.1, 3, torch.qint8), torch.Tensor.dequantize),
     "zero": (lambda t: torch._efficientzerotensor(t.shape), torch.Tensor.clone),
-    "subclass": (lambda t: t.as_subclass(Subclass), lambda t: t.as_subclass(torch.Tensor)),
-    "wrapper": (wrapper_subclass, lambda t: t.a * t.b),
 }
 
 
@@ -131,7 +118,6 @@ UNUSUAL_OPERATIONS = {
     "coo": lambda matrix: torch.sparse.mm(matrix.to_sparse(), matrix),
     "csr": lambda matrix: torch.sparse.mm(matrix.detach().to_sparse_csr(), matrix),
     "nested": lambda matrix: torch.cat(nested(matrix, torch.strided).relu().unbind()),
-    "jagged": lambda matrix: nested(matrix, torch.jagged).relu().values(),
 }
 
 
@@ -141,25 +127,6 @@ def test_gradients_through_unusual_tensors(tmp_path, operation):
     x = fresh()
     stats = assert_parity(lambda: chain(operation(x.view(64, 64) + 1), 1), [x], tmp_path)
     assert stats.bytes_kept["unsupported"] > 0
-
-
-@pytest.fixture
-def process_group():
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
-    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
-    yield distributed.group.WORLD
-    distributed.destroy_process_group()
-
-
-def test_a_dtensor_stays(tmp_path, process_group):
-    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
-
-    mesh, x = init_device_mesh("cpu", (1,)), fresh()
-    stats = assert_parity(
-        lambda: DTensor.from_local(x + 1, mesh, [Shard(0)]).sin().to_local().sin().sum(), [x], tmp_path
-    )
-    assert (stats.bytes_read, stats.bytes_kept) == (NBYTES, {"unsupported": NBYTES})
 
 
 def test_the_result_of_an_unfinished_collective_stays(tmp_path):

@@ -14,7 +14,7 @@ import peft
 import transformers
 import trl
 
-from offload import OffloadError
+from offload import OffloadError, OffloadWarning
 from offload.integrations.transformers import (
     OffloadArgumentsMixin,
     OffloadTrainer,
@@ -193,3 +193,12 @@ def test_data_parallel_is_refused(monkeypatch):
 def test_a_mixin_that_would_do_nothing_is_refused():
     with pytest.raises(TypeError, match="Backwards must list OffloadTrainerMixin before the trainer"):
         type("Backwards", (trl.SFTTrainer, OffloadTrainerMixin), {})
+
+
+@pytest.mark.parametrize(
+    "classes", [(STOCK[0], OFFLOAD[1]), (STOCK_SFT[0], OFFLOAD_SFT[1])], ids=["trainer", "sft"]
+)
+def test_the_flag_with_a_stock_trainer_says_that_it_does_nothing(classes):
+    make_trainer(classes)
+    with pytest.warns(OffloadWarning, match=f"offload_dir has no effect with {classes[0].__name__}"):
+        make_trainer(classes, **FLAG)

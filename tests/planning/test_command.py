@@ -151,7 +151,9 @@ def test_bad_input(flags, message, folder, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("flags", [["--seq", 0], ["--drive-speed", 3], ["--ram", 64], ["--tbw", "nan"]])
+@pytest.mark.parametrize(
+    "flags", [["--seq", 0], ["--drive-speed", 3000], ["--ram", 64], ["--tbw", "nan"], ["--drives", 10**9]]
+)
 def test_bad_numbers(flags, folder, capsys):
     with pytest.raises(SystemExit):
         main(command(folder, *flags))
@@ -168,3 +170,9 @@ def test_without_transformers(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "transformers", None)
     assert main(command("llama-8b")) == 1
     assert "offload[transformers]" in capsys.readouterr().err
+
+
+def test_a_config_with_a_byte_order_mark(planned, folder):
+    clean = planned(folder)
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert planned(folder)["estimates"]["plain"] == clean["estimates"]["plain"]

@@ -37,7 +37,7 @@ EXITING = """
 ssd = offload.to_ssd(directory, min_bytes=0)
 assert step.run(ssd) == SAVED
 stored = step.forward(ssd)
-capped = step.forward(offload.to_ssd(directory + "/capped", min_bytes=0, max_write_rate=1), flush=False)
+capped = step.forward(offload.to_ssd(directory + "/capped", min_bytes=0, max_write_rate="1B/s"), flush=False)
 drive.limit_rate(1e6)
 stored.grad_fn.next_functions[0][0]._saved_self
 writing = step.forward(ssd, flush=False)

@@ -1,0 +1,29 @@
+"""Which saved tensors may leave memory. The hooks and the planner both ask here."""
+
+import torch
+
+from offload._torch import base_of, is_recomputing
+from offload.stats import Reason
+
+
+def reason_to_keep(tensor: torch.Tensor, nbytes: int, min_bytes: int) -> Reason | None:
+    """Why a dense tensor whose storage has `nbytes` stays in memory, or `None` if the engine may have it."""
+    if is_recomputing():
+        return Reason.RECOMPUTED
+    # Weights are never let go. Setting them aside here keeps the engine from asking again and again.
+    if is_weight(tensor):
+        return Reason.PARAMETER
+    if nbytes < min_bytes or nbytes == 0:
+        return Reason.SMALL
+    if tensor.is_cuda:
+        return Reason.UNSUPPORTED if torch.cuda.is_current_stream_capturing() else None
+    # A copy from a GPU may still be on its way into it.
+    return Reason.PINNED if torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned() else None
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A view of a parameter, or a leaf that gets a gradient."""
+    base = base_of(tensor)
+    if base is not None and isinstance(base, torch.nn.Parameter):
+        return True
+    return tensor.is_leaf and tensor.requires_grad
