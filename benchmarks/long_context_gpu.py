@@ -1,6 +1,6 @@
-"""A Llama in bfloat16 at 32k tokens: checkpointing plus offload, against checkpointing and `save_on_cpu`.
+"""A Llama in bfloat16 at long context: storing attention's output, against checkpointing and `save_on_cpu`.
 
-The three variants share the GPU, so it must hold them all at once. For a trial with no GPU:
+The variants share the GPU, so it must hold them all at once. For a trial with no GPU:
 
     python benchmarks/long_context_gpu.py --device cpu --length 1024 --layers 4 --width 128
 """
@@ -12,7 +12,7 @@ import torch
 
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import compare, count_steps
-from offload.benchmark.variants import VARIANTS
+from offload.benchmark.variants import variant_named
 from offload.benchmark.workloads import Llama
 from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
 from offload.cli.comparison import Comparison
@@ -21,7 +21,7 @@ from offload.config import Config
 from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
 
-RIVALS = ("checkpoint", "checkpoint+save-on-cpu", "checkpoint+offload")
+RIVALS = ("checkpoint", "checkpoint+save-on-cpu", "checkpoint+offload", "recompute=all_but_attention")
 HEAD_WIDTH = 128
 
 
@@ -44,9 +44,9 @@ def main() -> None:
 
     model = Llama(1, arguments.length, arguments.layers, width, width * 7 // 2, heads=width // HEAD_WIDTH)
     setup = Setup(model, Config.parse(arguments.directories, {}), device, torch.bfloat16)
-    # Each layer's input, and the last norm's few tensors, some of them float32.
-    require_space(setup.config.directories, (model.layers + 6) * model.length * width * 2)
-    variants = [name for name in RIVALS if device.type == "cuda" or not VARIANTS[name].needs_gpu]
+    # Two variants store each layer's input and the last norm's few tensors, and one attention's output too.
+    require_space(setup.config.directories, (3 * model.layers + 12) * model.length * width * 2)
+    variants = [name for name in RIVALS if device.type == "cuda" or not variant_named(name).needs_gpu]
     with progress("Training", count_steps(setup, variants, arguments.rounds)) as advance:
         comparison = Comparison(compare(setup, variants, arguments.rounds, advance))
 

@@ -25,9 +25,9 @@ from offload.cli.output import format_seconds, print_table, progress, say
 from offload.config import Config
 from offload.engine.machine import describe_device
 from offload.planning.hardware import measure_drives
+from offload.planning.profile import StepProfile
 from offload.planning.recorder import Step
-from offload.planning.step import plan_study
-from offload.planning.study import Study
+from offload.planning.step import plan_profiled
 from offload.planning.trace import Compute, Pack, Trace
 from offload.sizes import format_size
 from tests.harness import faults
@@ -116,16 +116,18 @@ def compare(model: str, config: Config, rounds: int, advance: Callable[[str], No
     comparisons: list[Comparison] = []
     for _ in range(rounds):
         drive.heal()
-        study = Study(step, config)
-        assert study.plain is not None
+        profile = StepProfile(step, config)
+        assert profile.traces.plain is not None
         comparisons = comparisons or [
-            Comparison(model, limit, multiple * saving_rate(study.plain), [], [])
+            Comparison(model, limit, multiple * saving_rate(profile.traces.plain), [], [])
             for limit, multiple in LIMITS.items()
         ]
         measure(step, task.model, config)  # To warm up.
         for comparison in comparisons:
             drive.limit_rate(comparison.rate)
-            estimate = plan_study(study, config, measure_drives(config, CPU), keep=0).estimates["offload"]
+            estimate = plan_profiled(profile, config, measure_drives(config, CPU), keep=0).estimates[
+                "offload"
+            ]
             comparison.planned.append(Cost(estimate.bytes_written, estimate.step_seconds))
             comparison.measured.append(measure(step, task.model, config))
         advance(model)

@@ -1,6 +1,7 @@
 """Move PyTorch's saved activations to NVMe and back, with the same gradients bit for bit."""
 
 from offload.attach import Attachment, attach
+from offload.autograd.report import Report
 from offload.errors import OffloadError, OffloadWarning
 from offload.offloader import Offloader, to_ssd
 from offload.planning import Plan, plan
@@ -13,6 +14,7 @@ __all__ = [
     "OffloadWarning",
     "Offloader",
     "Plan",
+    "Report",
     "Stats",
     "Verification",
     "attach",

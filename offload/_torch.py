@@ -50,6 +50,7 @@ _PLAIN_EXCLUDED = functools.reduce(
         ),
     ),
 )
+_CALL_MODULE = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
@@ -257,19 +258,29 @@ def _register(overload: Operator, kernel: Callable[..., Any], *keys: str) -> Non
 
 
 class _Interceptor(TorchDispatchMode):
-    def __init__(self, handler: Handler) -> None:
+    supports_higher_order_operators = True  # Flex attention is one.
+
+    def __init__(self, handler: Handler, plain_only: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._handler = handler
+        self._plain_only = plain_only
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or code under `torch.compile` would silently run uncompiled, and give other bits."""
+        return True
 
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if self._plain_only and any(map(has_torch_dispatch, types)):
+            return NotImplemented  # The subclass then calls operators on the plain tensors inside it.
         return self._handler(func, args, kwargs or {})
 
 
-def intercepted_by(handler: Handler) -> contextlib.AbstractContextManager[object]:
+def intercepted_by(handler: Handler, plain_only: bool = False) -> contextlib.AbstractContextManager[object]:
     """Every operator, in backward too, goes to `handler`, which runs it."""
-    return _Interceptor(handler)
+    return _Interceptor(handler, plain_only)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -283,6 +294,76 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def is_view(operator: Operator) -> bool:
     return bool(operator.is_view) or operator is torch.ops.aten._unsafe_view.default
+
+
+def name_of(operator: Operator) -> str:
+    """Such as `aten::mm`, without the overload."""
+    schema = getattr(operator, "_schema", None)
+    return str(schema.name if schema else f"higher_order::{operator.name()}")
+
+
+def is_mutating(operator: Operator) -> bool:
+    return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
+
+
+def written_arguments(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    parameters = operator._schema.arguments
+    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | dict(kwargs)
+    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+
+
+def is_random(operator: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def keeps_graph() -> bool:
+    """Whether what is unpacked now may be wanted again."""
+    return bool(current_backward() == -1 or _C._autograd._get_current_graph_task_keep_graph())
+
+
+def hollow_tensor(kind: type[_Tensor], shape: Sequence[int], like: torch.Tensor) -> _Tensor:
+    """A tensor of that subclass and shape with no memory, and the dtype and device of `like`."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def calling_modules(frame: FrameType | None) -> list[torch.nn.Module]:
+    """The modules whose calls led to `frame`, innermost first."""
+    modules = []
+    while frame is not None:
+        if frame.f_code is _CALL_MODULE:
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules
+
+
+def keywords_of_module_call() -> dict[str, Any]:
+    """For a global forward pre-hook, which torch doesn't tell them."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _CALL_MODULE:
+        frame = frame.f_back
+    return dict(frame.f_locals["kwargs"]) if frame else {}
+
+
+def local_part_of(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, with no operator run, or else the tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def call_attribute(module: torch.nn.Module) -> str:
+    """The attribute to wrap: `forward`, or after `module.compile()` the compiled call that replaces it."""
+    return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 def makes_only_new_tensors(operator: Operator) -> bool:

@@ -1,91 +1,97 @@
-"""`attach`: offloading for a loop that someone else wrote."""
+"""`attach`: offloading for a loop that someone else wrote, and all the options that need the model."""
 
-import copy
-import functools
-from collections.abc import Callable
-from types import MethodType
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from offload.autograd.report import Report
+from offload.config import ModelConfig, parse_with_model
 from offload.errors import ConfigError
 from offload.model.bypass import BypassAlarm
-from offload.offloader import Offloader, to_ssd
+from offload.model.patch import ModelPatch, entry_points
+from offload.model.wrapping import Forward, Wrapping
+from offload.offloader import Offloader, offloader_for_model
 from offload.paths import Directories
 from offload.stats import Stats
 
 
+class _Nesting(threading.local):
+    inside = False
+
+
 class Attachment:
-    """The handle that `attach` returns.
+    """The handle that `attach` returns."""
 
-    It wraps `forward`, because module hooks miss a Ctrl-C, which would leave offloading on for the thread.
-    """
-
-    def __init__(self, module: nn.Module, offloader: Offloader) -> None:
-        self._module = module
+    def __init__(
+        self,
+        module: nn.Module,
+        offloader: Offloader,
+        _for_model: ModelConfig | None = None,
+        _entries: Sequence[nn.Module] | None = None,
+    ) -> None:
+        """Calls of the `_entries` run inside the offloader. With none, the caller enters it."""
         self._offloader = offloader
-        self._active = True
-        self._replaced = vars(module).get("forward")
-        forward = module.forward
-        self._wrapper: Callable[..., Any]
-        if isinstance(forward, MethodType) and forward.__self__ is module:
-            # A deep copy binds a method to the new module, and pickle stores only its name.
-            self._wrapper = MethodType(_Forward(forward.__func__, self), module)
-        else:
-            self._wrapper = _Forward(forward, self)
-        module.forward = self._wrapper
-        self._bypass_alarm = BypassAlarm(module, armed=offloader.stats.backend != "disabled")
+        self._nesting = _Nesting()
+        hooks = offloader._current_hooks()
+        self._patch = None
+        if _for_model and _for_model.changes_model and hooks:
+            self._patch = ModelPatch(module, _for_model, offloader._current_hooks)
+        if _entries is None:
+            _entries = entry_points(module) if self._patch else [module]
+        if hooks:
+            hooks.recorder.add_model(module)
+        self._wrappings = [Wrapping(entry, self._around_forward) for entry in _entries]
+        self._bypass_alarm = BypassAlarm(module, armed=bool(hooks and _entries))
 
     @property
     def stats(self) -> Stats:
         """A frozen snapshot of the counters, over every forward so far."""
         return self._offloader.stats
 
+    @property
+    def report(self) -> Report | None:
+        """What the peak of the first steps was made of, and what would help. `None` before a backward."""
+        return self._offloader.report
+
     def remove(self) -> None:
-        """Ends offloading for later forwards. Backward still works on the graphs that exist."""
-        self._active = False
+        """Leaves the module as it was. Backward still works on the graphs that exist."""
         self._bypass_alarm.disarm()
-        attributes = vars(self._module)
-        # If someone has wrapped `forward` again, ours has to stay beneath theirs, and only passes calls on.
-        if attributes.get("forward") is self._wrapper:
-            del attributes["forward"]
-            if self._replaced is not None:
-                attributes["forward"] = self._replaced
+        while self._wrappings:
+            self._wrappings.pop().remove()
+        if self._patch:
+            self._patch.remove()
 
-
-class _Forward:
-    """Stands in for a `forward`, with the same signature, since trainers read it."""
-
-    def __init__(self, forward: Callable[..., Any], attachment: Attachment) -> None:
-        functools.update_wrapper(self, forward, updated=())
-        self.__name__ = "forward"
-        self._forward = forward
-        self._attachment = attachment
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._attachment._active and torch.is_grad_enabled()):
-            return self._forward(*args, **kwargs)
-        self._attachment._bypass_alarm.disarm()
-        with self._attachment._offloader:
-            return self._forward(*args, **kwargs)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
-        return _Forward(copy.deepcopy(self._forward, memo), self._attachment)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A saved model must load on a machine that has neither this package nor the directory.
-        return functools.partial, (self._forward,)
+    def _around_forward(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._nesting.inside or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        self._bypass_alarm.disarm()
+        self._nesting.inside = True
+        try:
+            with self._offloader:
+                return forward(*args, **kwargs)
+        finally:
+            self._nesting.inside = False
 
 
 def attach(module: nn.Module, path: Directories = None, **options: object) -> Attachment:
-    """Runs each forward of `module` inside `to_ssd(path, **options)`, until `remove()` is called.
+    """Runs each forward of `module` inside `to_ssd`, until `remove()` is called.
 
-        handle = offload.attach(model, "/mnt/nvme")
+        handle = offload.attach(model, "/mnt/nvme", memory="20GiB", recompute="auto")
         train(model)
-        print(handle.stats)
+        print(handle.report)
 
     A deep copy of the module is offloaded too, under the same handle. A pickled one loads as a plain module.
+
+    Args:
+        module: The model.
+        path: As for `to_ssd`.
+        **options: Those of `to_ssd`, and three more. `recompute` is what the repeated layers compute again in
+            backward: "none", "cheap", "all_but_attention", "all", or "auto" for the fastest mix within
+            `memory`. `tile` runs MLPs, norms and the loss head a tile of tokens at a time: True, or the
+            tokens in a tile. `layers` names the repeated layers, as modules or classes.
     """
     if not isinstance(module, nn.Module):
         raise ConfigError(f"attach needs a torch.nn.Module first, and got {type(module).__name__}")
@@ -93,4 +99,5 @@ def attach(module: nn.Module, path: Directories = None, **options: object) -> At
         raise ConfigError(f"{type(module).__name__} has no forward; attach the module that calls its parts")
     if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
         raise ConfigError("DataParallel computes on threads of its own; use DistributedDataParallel")
-    return Attachment(module, to_ssd(path, **options))
+    config, for_model = parse_with_model(path, options)
+    return Attachment(module, offloader_for_model(config, for_model), for_model)

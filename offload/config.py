@@ -1,9 +1,11 @@
-"""Every option, in one frozen dataclass."""
+"""Every option, in two frozen dataclasses: those of `to_ssd`, and those that need the model."""
 
 import difflib
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from enum import StrEnum
 from typing import Any, Literal, TypeVar
 
 from offload.errors import ConfigError, UnknownOptionError
@@ -15,10 +17,25 @@ BACKENDS = ("auto", "native", "kvikio", "dali")
 _ON = ("true", "yes", "on", "1")
 _OFF = ("false", "no", "off", "0")
 
+# Tokens in a tile. More would not lower any peak, and is likelier to be a slip.
+_MAX_TILE = 1 << 24
+
 _Value = TypeVar("_Value")
 
 
-def _parse_switch(value: object) -> bool:
+class Level(StrEnum):
+    """What a layer computes again in backward, from the least to the most."""
+
+    NONE = "none"
+    CHEAP = "cheap"
+    ALL_BUT_ATTENTION = "all_but_attention"
+    ALL = "all"
+
+
+RECOMPUTE_CHOICES = (*(level.value for level in Level), "auto")
+
+
+def parse_switch(value: object) -> bool:
     word = str(value).strip().lower()
     if word not in _ON + _OFF:
         raise ValueError("expected true or false")
@@ -34,6 +51,50 @@ def _parse_backend(value: object) -> str:
 
 def _parse_keep(value: object) -> int | Literal["auto"]:
     return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value)
+
+
+def parse_memory(value: object) -> int | str:
+    """Bytes, `"auto"`, or a share such as `"90%"`. Raises ValueError with the reason."""
+    text = str(value).strip().lower() if isinstance(value, str | float) else ""
+    if text == "auto":
+        return "auto"
+    if share := re.fullmatch(r"(-?\d+(?:\.\d*)?)\s*%", text):
+        if not 1 <= float(share[1]) <= 100:
+            raise ValueError("expected a share from 1% to 100%")
+        return f"{float(share[1]):g}%"
+    try:
+        return parse_large_size(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. It takes a size such as '20GiB', a share such as '90%', or 'auto'"
+        ) from None
+
+
+def _parse_recompute(value: object) -> str:
+    name = re.sub(r"[- ]", "_", str(value).strip().lower())
+    if name in _OFF:
+        return Level.NONE.value
+    if name not in RECOMPUTE_CHOICES:
+        raise ValueError(f"expected one of {', '.join(RECOMPUTE_CHOICES)}")
+    return name
+
+
+def _parse_tile(value: object) -> bool | int:
+    word = quote(value) if isinstance(value, int) else str(value).strip().lower()
+    # 1 is a switch as in other options: tiles of one token are of no use.
+    if word.lower() in (*_ON, *_OFF, "none"):
+        return word.lower() in _ON
+    if not re.fullmatch(r"\d{1,9}k?", word) or not 0 < parse_size(word) <= _MAX_TILE:
+        raise ValueError(f"expected true, false, or the tokens in a tile, up to {_MAX_TILE:,}")
+    return parse_size(word)
+
+
+def _parse_layers(value: object) -> tuple[object, ...]:
+    """Modules, classes or the names of classes. Text can list several, with commas."""
+    if isinstance(value, str):
+        return tuple(re.findall(r"[\w.]+", value))
+    is_list = isinstance(value, Iterable) and not isinstance(value, type)  # A ModuleList is one too.
+    return tuple(value) if is_list else (value,)  # type: ignore[arg-type]
 
 
 def _parse_file(value: object) -> str | None:
@@ -83,7 +144,7 @@ class Config:
     backend: str = _option("auto", _parse_backend)
     """What carries the bytes."""
 
-    checksum: bool | None = _option(None, _parse_switch)
+    checksum: bool | None = _option(None, parse_switch)
     """Verify what comes back. `None` means wherever the bytes pass through the host."""
 
     max_write_rate: int | None = _option(None, _parse_rate)
@@ -92,8 +153,11 @@ class Config:
     trace: str | None = _option(None, _parse_file)
     """A file for a timeline of writes, reads and stalls."""
 
-    enabled: bool = _option(True, _parse_switch)
+    enabled: bool = _option(True, parse_switch)
     """`False` makes the block a no-op."""
+
+    memory: int | str | None = _option(None, parse_memory)
+    """A target for the peak of the whole step on the training device. It sets `keep`."""
 
     def __post_init__(self) -> None:
         if self.host and self.backend not in ("auto", "native"):
@@ -102,31 +166,77 @@ class Config:
     @classmethod
     def parse(cls, path: Directories, options: Mapping[str, object]) -> "Config":
         """An option that is missing or `None` comes from `$OFFLOAD_<NAME>`, else from its default."""
-        for name in options:
-            if name not in OPTIONS:
-                raise UnknownOptionError(f"unknown option {name}={options[name]!r}: {_suggest(name)}")
-        values = {}
-        for name, parse in OPTIONS.items():
-            source, value = name, options.get(name)
-            if value is None:
-                source = f"OFFLOAD_{name.upper()}"
-                value = os.environ.get(source) or None
-            if value is not None:
-                try:
-                    values[name] = parse(value)
-                except ValueError as error:
-                    raise ConfigError(f"{source}={quote(value)}: {error}") from None
+        for name, value in options.items():
+            if name in MODEL_OPTIONS and value is not None:
+                raise ConfigError(f"{name} needs the model: use offload.attach(model, path, {name}=...)")
+            if name not in ALL_OPTIONS:
+                raise UnknownOptionError(f"unknown option {name}={quote(value)}: {_suggest(name)}")
+        values = _parse_each(OPTIONS, options)
+        if "memory" in values and "keep" in values:
+            raise ConfigError("memory sets keep, so give only one of them, here or as an $OFFLOAD_ variable")
         return cls(resolve_directories(path), **values)
 
 
-OPTIONS: Mapping[str, Callable[[object], Any]] = {
-    option.name: option.metadata["parse"] for option in fields(Config) if option.metadata
-}
+@dataclass(frozen=True)
+class ModelConfig:
+    """The settings that only `attach`, the trainers and `offload run` can take."""
+
+    recompute: str = _option("none", _parse_recompute)
+    """A `Level` for all of the repeated layers, or `"auto"` for the fastest mix within `memory`."""
+
+    tile: bool | int = _option(False, _parse_tile)
+    """Runs token-wise modules and the loss head this many tokens at a time. `True` chooses how many."""
+
+    layers: tuple[object, ...] | None = _option(None, _parse_layers)
+    """The repeated layers, where the search for them finds none or the wrong ones."""
+
+    @property
+    def changes_model(self) -> bool:
+        return self.recompute != Level.NONE or bool(self.tile)
+
+
+def _parsers_of(settings: Any) -> Mapping[str, Callable[[object], Any]]:
+    return {option.name: option.metadata["parse"] for option in fields(settings) if option.metadata}
+
+
+OPTIONS = _parsers_of(Config)
+MODEL_OPTIONS = _parsers_of(ModelConfig)
+ALL_OPTIONS = {**OPTIONS, **MODEL_OPTIONS}
+
+
+def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[Config, ModelConfig]:
+    """Like `Config.parse`, for all the options of `attach`."""
+    for_model = ModelConfig(**_parse_each(MODEL_OPTIONS, options))
+    if for_model.layers is not None and not for_model.changes_model:
+        raise ConfigError("layers has no effect without recompute or tile")
+    rest = {name: value for name, value in options.items() if name not in MODEL_OPTIONS}
+    if for_model.recompute == "auto" and "memory" not in _parse_each(OPTIONS, rest):
+        if "keep" in _parse_each(OPTIONS, rest):
+            raise ConfigError("recompute='auto' sets keep; give memory instead")
+        rest["memory"] = "auto"
+    return Config.parse(path, rest), for_model
+
+
+def _parse_each(
+    parsers: Mapping[str, Callable[[object], Any]], options: Mapping[str, object]
+) -> dict[str, Any]:
+    values = {}
+    for name, parse in parsers.items():
+        source, value = name, options.get(name)
+        if value is None:
+            source = f"OFFLOAD_{name.upper()}"
+            value = os.environ.get(source) or None
+        if value is not None:
+            try:
+                values[name] = parse(value)
+            except ValueError as error:
+                raise ConfigError(f"{source}={quote(value)}: {error}") from None
+    return values
 
 
 def misspelt_variables() -> Iterator[str]:
     """A message for each near miss. Other software has variables that begin with OFFLOAD_ too."""
-    known = ["DIR", *map(str.upper, OPTIONS)]
+    known = ["DIR", *map(str.upper, ALL_OPTIONS)]
     for variable in os.environ:
         name = variable.removeprefix("OFFLOAD_")
         if name not in (variable, *known) and (close := difflib.get_close_matches(name, known, 1, 0.7)):
@@ -139,5 +249,5 @@ def quote(value: object) -> str:
 
 
 def _suggest(name: str) -> str:
-    close = difflib.get_close_matches(name, OPTIONS, n=1)
-    return f"did you mean {close[0]}?" if close else f"the options are {', '.join(OPTIONS)}"
+    close = difflib.get_close_matches(name, ALL_OPTIONS, n=1)
+    return f"did you mean {close[0]}?" if close else f"the options are {', '.join(ALL_OPTIONS)}"

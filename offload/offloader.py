@@ -1,12 +1,15 @@
 """`to_ssd` and the context manager that it returns."""
 
+import os
 from typing import Self
 
 from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch import Hook, innermost_hooks, never_compiled
 from offload.autograd.hooks import Hooks
-from offload.config import Config
+from offload.autograd.recorder import StepRecorder
+from offload.autograd.report import Report, Settings
+from offload.config import MODEL_OPTIONS, Config, ModelConfig
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine, engine_for
 from offload.paths import Directories
@@ -19,7 +22,8 @@ class Offloader:
     It can be entered again, nested, and used from several threads. Copies start with fresh counters.
     """
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, _settings: Settings | None = None) -> None:
+        self._settings = _settings
         self._config = config
         self._counters = Counters()
         self._hooks: Hooks | None = None
@@ -58,6 +62,11 @@ class Offloader:
         self._hooks.engine.release_finished()
         return self._counters.snapshot(self._hooks.engine.backend_name)
 
+    @property
+    def report(self) -> Report | None:
+        """What the peak of the first steps was made of, and what would help. `None` before a backward."""
+        return self._hooks.recorder.report if self._hooks else None
+
     def __repr__(self) -> str:
         return f"<Offloader to {', '.join(self._config.directories)}>"
 
@@ -66,7 +75,9 @@ class Offloader:
 
     def _current_hooks(self) -> Hooks | None:
         if self._config.enabled and (self._hooks is None or self._hooks.engine.inherited):
-            self._hooks = Hooks(self._open_engine(), self._config.min_bytes, self._counters)
+            engine = self._open_engine()
+            recorder = self._settings and StepRecorder(engine, self._settings)
+            self._hooks = Hooks(engine, self._config.min_bytes, self._counters, recorder)
             self._counters.trace = self._hooks.engine.trace
         return self._hooks
 
@@ -102,8 +113,26 @@ def to_ssd(path: Directories = None, **options: object) -> Offloader:
             loss = model(batch)
         loss.backward()
 
-    `path` is a directory, or a sequence with one per drive, created if missing. `None` means `$OFFLOAD_DIR`,
-    else a folder in the user's cache. docs/reference.md lists the options. Calls with equal settings share
-    files, threads and buffers, so a fresh call in every step is cheap.
+    Calls with equal settings share files, threads and buffers, so a fresh call in every step is cheap.
+
+    Args:
+        path: A directory, or a sequence with one per drive, created if missing. `None` means `$OFFLOAD_DIR`,
+            else a folder in the user's cache.
+        **options: Such as `memory`, `keep` and `host`. docs/reference.md lists them.
     """
-    return Offloader(Config.parse(path, options))
+    offloader = Offloader(Config.parse(path, options))
+    if hooks := offloader._hooks:
+        for variable in (f"OFFLOAD_{name.upper()}" for name in MODEL_OPTIONS):
+            if os.environ.get(variable):
+                hooks.engine.warnings.add(
+                    variable, f"${variable} needs the model, so to_ssd ignores it: use attach."
+                )
+        hooks.engine.warnings.emit()
+    return offloader
+
+
+def offloader_for_model(config: Config, for_model: ModelConfig) -> Offloader:
+    """With a report of its own, whose advice knows the model's settings."""
+    return Offloader(
+        config, Settings(True, for_model.recompute, bool(for_model.tile), config.memory is not None)
+    )

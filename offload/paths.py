@@ -49,6 +49,10 @@ def resolve_path(path: object) -> str:
     return os.path.realpath(expanded)
 
 
+def is_first_rank() -> bool:
+    return _rank() == "0"
+
+
 def _from_environment() -> tuple[str, ...]:
     listed = [part for part in re.split(":(?!//)", os.environ.get("OFFLOAD_DIR", "")) if part]
     if listed:

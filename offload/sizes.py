@@ -37,7 +37,9 @@ def parse_large_size(value: object) -> int:
     if nbytes == 0:
         raise ValueError("expected more than zero")
     if nbytes < _LEAST_WITHOUT_UNIT and not (isinstance(text, str) and text[-1].isalpha()):
-        raise ValueError(f"that would be {nbytes} bytes; add a unit, as in '{nbytes}MB' or '{nbytes}GB'")
+        raise ValueError(
+            f"that would be {nbytes} bytes; write it with a unit, as in '{nbytes}MB' or '{nbytes}GB'"
+        )
     return nbytes
 
 

@@ -1,18 +1,20 @@
 """`verify`: shows that offloading leaves the gradients of a user's own step as they are."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.autograd.graph import Node
 
 from offload._torch import sequence_number_of
+from offload.config import ModelConfig, parse_with_model
 from offload.errors import OffloadError
+from offload.model.patch import patching
 from offload.model.snapshot import Snapshot, bytes_of, local_part
-from offload.offloader import Offloader, to_ssd
+from offload.offloader import Offloader, offloader_for_model
 from offload.paths import Directories
 from offload.sizes import format_size
 from offload.stats import Stats
@@ -40,6 +42,9 @@ class Verification:
     stats: Stats
     """Of the offloaded run."""
 
+    distance_from_untiled: float | None = None
+    """With `tile`: the largest difference in the loss or a gradient, relative to its norm."""
+
     def __bool__(self) -> bool:
         return self.outcome == "equal"
 
@@ -47,7 +52,10 @@ class Verification:
         moved = f"{format_size(self.stats.bytes_read)} went to disk and back"
         match self.outcome:
             case "equal":
-                return f"Equal: the loss and all gradients ({self.gradients}) match bit for bit; {moved}."
+                text = f"Equal: the loss and all gradients ({self.gradients}) match bit for bit; {moved}."
+                if self.distance_from_untiled is not None:
+                    text += f" Tiles move them by at most {self.distance_from_untiled:.1e} of their norm."
+                return text
             case "different":
                 return (
                     f"Different: offloading changes the result, first at {self.first_difference}; {moved}. "
@@ -77,24 +85,44 @@ def verify(step: Step, path: Directories = None, **options: object) -> Verificat
     if results differ, and must fit in memory without offloading. Every run starts from the gradients, module
     buffers and random generators as they are now, and that is how they are left.
 
-    `path` and `options` are those of `to_ssd`. To test as much as possible, `min_bytes` defaults to 0, and
-    everything that may leave memory does so before backward.
+    To test as much as possible, `min_bytes` defaults to 0, and everything that may leave memory does so
+    before backward. With `tile`, both runs use the same tiles, and one more shows the distance from untiled
+    training.
+
+    Args:
+        step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
+        path: As for `to_ssd`.
+        **options: Those of `attach`. `recompute` and `tile` apply to the models that `step` refers to.
     """
-    ssd = to_ssd(path, **{"min_bytes": 0, **options})
-    no_offloading = to_ssd(path, enabled=False)
+    config, for_model = parse_with_model(path, {"min_bytes": 0, **options})
+    ssd, no_offloading = offloader_for_model(config, for_model), Offloader(replace(config, enabled=False))
     snapshot = Snapshot(step)
-    plain = _run(step, snapshot, no_offloading)
-    difference = _first_difference(plain, _run(step, snapshot, ssd))
+    only_tiles = replace(for_model, recompute="none")
+
+    def run(offloader: Offloader, settings: ModelConfig, keep_values: bool = False) -> list[_Result]:
+        with patching(snapshot.models, settings, offloader._current_hooks):
+            return _run(step, snapshot, offloader, keep_values)
+
+    plain = run(no_offloading, only_tiles, keep_values=bool(for_model.tile))
+    with patching(snapshot.models, for_model, ssd._current_hooks):
+        difference = _first_difference(plain, _run(step, snapshot, ssd))
+        if for_model.recompute == "auto":  # The first step only measures.
+            difference = difference or _first_difference(plain, _run(step, snapshot, ssd))
 
     outcome: Outcome = "equal" if ssd.stats.bytes_read else "nothing_offloaded"
     if difference:
         outcome = "different"
         for _ in range(_REPEATS):
-            if own_difference := _first_difference(plain, _run(step, snapshot, no_offloading)):
+            if own_difference := _first_difference(plain, run(no_offloading, only_tiles)):
                 outcome, difference = "nondeterministic", own_difference
                 break
+    distance = _distance(run(ssd, ModelConfig(), keep_values=True), plain) if for_model.tile else None
     return Verification(
-        outcome=outcome, first_difference=difference, gradients=len(plain) - 1, stats=ssd.stats
+        outcome=outcome,
+        first_difference=difference,
+        gradients=len(plain) - 1,
+        stats=ssd.stats,
+        distance_from_untiled=distance,
     )
 
 
@@ -103,9 +131,11 @@ class _Result(NamedTuple):
 
     name: str
     digest: bytes
+    values: torch.Tensor | None
+    """On the CPU, and only where asked for."""
 
 
-def _run(step: Step, snapshot: Snapshot, ssd: Offloader) -> list[_Result]:
+def _run(step: Step, snapshot: Snapshot, ssd: Offloader, keep_values: bool = False) -> list[_Result]:
     """The loss, then the gradients, nearest to the loss first."""
     nodes: list[Node] = []
     loss: Any
@@ -126,11 +156,13 @@ def _run(step: Step, snapshot: Snapshot, ssd: Offloader) -> list[_Result]:
         # Reentrant checkpoints and sharding give gradients to leaves that the graph doesn't show.
         leaves = {id(leaf): leaf for leaf in (*in_graph, *reversed(snapshot.leaves))}.values()
         gradients = [
-            _Result(snapshot.name_of(leaf), _digest(leaf.grad)) for leaf in leaves if leaf.grad is not None
+            _result(snapshot.name_of(leaf), leaf.grad, keep_values)
+            for leaf in leaves
+            if leaf.grad is not None
         ]
         if not gradients:
             raise OffloadError("Backward left no gradient to compare. Does a hook consume them?")
-        return [_Result("the loss", _digest(loss)), *gradients]
+        return [_result("the loss", loss, keep_values), *gradients]
     finally:
         snapshot.restore()
         # Nodes that Python has seen free each other recursively, so a long graph must go newest first.
@@ -160,15 +192,29 @@ def _nodes_behind(loss: torch.Tensor) -> list[Node]:
     return nodes
 
 
-def _digest(tensor: torch.Tensor) -> bytes:
+def _result(name: str, tensor: torch.Tensor, keep_values: bool) -> _Result:
     tensor = local_part(tensor)
     if tensor.layout is not torch.strided:
         tensor = tensor.values() if tensor.is_nested else tensor.to_dense()
-    return hashlib.sha256(bytes_of(tensor).numpy().data).digest()
+    digest = hashlib.sha256(bytes_of(tensor).numpy().data).digest()
+    return _Result(name, digest, tensor.to("cpu", copy=True) if keep_values else None)
+
+
+def _distance(untiled: list[_Result], tiled: list[_Result]) -> float:
+    expected = {result.name: result.values for result in untiled}
+    pairs = ((expected.get(result.name), result.values) for result in tiled)
+    return max(
+        float((got.double() - wanted.double()).norm() / wanted.double().norm().clamp(min=1e-30))
+        for wanted, got in pairs
+        if wanted is not None and got is not None
+    )
 
 
 def _first_difference(expected: list[_Result], actual: list[_Result]) -> str | None:
-    for wanted, got in zip_longest(expected, actual):
-        if wanted != got:
-            return (wanted or got).name
-    return None
+    # Tiles and checkpoints reorder the graph, so results are matched by what they are.
+    unmatched = Counter((result.name, result.digest) for result in actual)
+    for name, digest, _ in expected:
+        if not unmatched[name, digest]:
+            return name
+        unmatched[name, digest] -= 1
+    return next((name for name, _ in +unmatched), None)

@@ -70,7 +70,7 @@ run_stage() {
       "$python" examples/finetune_smollm2.py --random-weights --checkpointing \
         $(sized "--length 2048 --steps 5" "--length 128 --steps 2 --layers 4") ;;
     recompute)
-      # At 64k tokens the two variants that use the drive hold 14 GiB between them.
+      # At 64k tokens the two variants that use the drive hold 15 GiB between them.
       for length in $(sized "32768 $([ "$free_gib" -lt 20 ] || echo 65536)" 256); do
         "$python" benchmarks/long_context_gpu.py --length "$length" \
           $(sized "--rounds 2" "--rounds 1 --layers 2 --width 128") || return

@@ -11,6 +11,7 @@ from offload._torch import (
     never_compiled,
     next_sequence_number,
 )
+from offload.autograd.recorder import StepRecorder
 from offload.autograd.unseen import Holder, unseen_bytes
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
@@ -45,7 +46,8 @@ _CAUSES = {
 class Advisor:
     """Follows one offloader from the start of a forward to the end of the next backward."""
 
-    def __init__(self, engine: Engine, counters: Counters) -> None:
+    def __init__(self, engine: Engine, counters: Counters, recorder: StepRecorder) -> None:
+        self._recorder = recorder
         self._engine = engine
         self._warnings = engine.warnings
         self._counters = counters
@@ -61,6 +63,8 @@ class Advisor:
     def forward_begins(self) -> None:
         if self._began is None:
             self._began = time.monotonic()
+        self._engine.forward_begins()
+        self._recorder.forward_begins(self._counters)
         # Only forwards 1, 2, 4, 8 and so on are looked into, so that the cost fades.
         self._engine.forwards += 1
         if self._engine.forwards.bit_count() == 1:
@@ -96,7 +100,8 @@ class Advisor:
 
     @never_compiled
     def _backward_ended(self) -> None:
-        self._engine.release_finished()
+        self._recorder.backward_ends()
+        self._engine.backward_ends()
         writes_before, self._writes_before = self._writes_before, self._engine.writes_finished
         before, now = self._before, self._counters.snapshot("")
         began, self._began, self._before = self._began, None, now

@@ -18,7 +18,8 @@ from offload._torch import (
 )
 from offload.autograd.advice import Advisor
 from offload.autograd.origin import watch_data_swaps
-from offload.autograd.rules import is_weight, reason_to_keep
+from offload.autograd.recorder import StepRecorder, recorder_of
+from offload.autograd.rules import is_weight, reason_to_keep, tells_position
 from offload.autograd.saved import KeptTensor, SavedView
 from offload.autograd.subclasses import SavedWithAttributes, SavedWrapper, is_unfinished_collective
 from offload.engine.counters import Counters
@@ -32,12 +33,15 @@ _orders = itertools.count()
 
 
 class Hooks:
-    def __init__(self, engine: Engine, min_bytes: int, counters: Counters) -> None:
+    def __init__(
+        self, engine: Engine, min_bytes: int, counters: Counters, recorder: StepRecorder | None = None
+    ) -> None:
         watch_data_swaps()
         self.engine = engine
-        self.advisor = Advisor(engine, counters)
+        self.recorder = recorder or recorder_of(engine)
+        self.advisor = Advisor(engine, counters, self.recorder)
         self._min_bytes = min_bytes
-        self._counters = counters
+        self.counters = counters
 
     @never_compiled
     def pack(self, tensor: torch.Tensor) -> Saved:
@@ -75,7 +79,10 @@ class Hooks:
         if reason := reason_to_keep(tensor, storage.nbytes(), self._min_bytes):
             return self._keep(tensor, reason)
         order = next(_orders)
-        return SavedView(tensor, dense, self.engine.save(storage, order, self._counters), order)
+        block = self.engine.save(storage, order, self.counters)
+        if self.recorder.active:
+            self.recorder.saved(block.stats, order, sys._getframe(1).f_back)
+        return SavedView(tensor, dense, block, order)
 
     def _pack_wrapper(self, tensor: torch.Tensor) -> KeptTensor | SavedWrapper:
         if isinstance(tensor, torch.nn.Parameter) or is_weight(tensor):
@@ -88,19 +95,16 @@ class Hooks:
 
     def _keep(self, tensor: torch.Tensor, reason: Reason) -> KeptTensor:
         elements = tensor.numel()
-        is_empty = isinstance(elements, int) and elements == 0
         if isinstance(elements, int):
-            self._counters.bytes_kept[reason] += elements * tensor.element_size()
+            self.counters.bytes_kept[reason] += elements * tensor.element_size()
         self.engine.release_finished()
-        # A recomputed tensor is newer than anything around it, and says nothing about where backward is.
-        # Nor does the empty tensor that a checkpoint saves for its own purposes.
-        return KeptTensor(tensor, -1 if is_empty or is_recomputing() else next(_orders))
+        return KeptTensor(tensor, next(_orders) if tells_position(tensor) else -1)
 
     def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
         if isinstance(saved, KeptTensor):
             if saved.order >= 0:
                 self.advisor.unpacked(0, caller)
-                self.engine.follow(saved.order, self._counters)
+                self.engine.follow(saved.order, self.counters)
             return saved.get()
         if isinstance(saved, SavedView):
             return self._unpack_view(saved, caller)
@@ -116,10 +120,12 @@ class Hooks:
     def _unpack_view(self, saved: SavedView, caller: FrameType | None) -> torch.Tensor:
         saved.check_version()
         self.advisor.unpacked(saved.block.nbytes, caller)
+        if self.recorder.active:
+            self.recorder.look(saved.block.nbytes, False, saved.order)
         if saved.origin.swapped is not None:
-            self.engine.follow(saved.order, self._counters)
+            self.engine.follow(saved.order, self.counters)
             return saved.origin.swapped
-        storage = self.engine.restore(saved.block, saved.order, self._counters)
+        storage = self.engine.restore(saved.block, saved.order, self.counters)
         if not is_builtin_node(caller):
             saved.block.may_have_changed = True  # Python code can write to it without a version bump.
         return saved.rebuild(storage)

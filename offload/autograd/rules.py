@@ -27,3 +27,12 @@ def is_weight(tensor: torch.Tensor) -> bool:
     if base is not None and isinstance(base, torch.nn.Parameter):
         return True
     return tensor.is_leaf and tensor.requires_grad
+
+
+def tells_position(tensor: torch.Tensor) -> bool:
+    """Whether unpacking this tensor shows how far backward has come, and so what to prefetch.
+
+    A recomputed tensor is newer than anything around it, and an empty one is a checkpoint's own marker.
+    """
+    elements = tensor.numel()
+    return not (isinstance(elements, int) and elements == 0) and not is_recomputing()

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from offload.benchmark import probes
-from offload.benchmark.variants import VARIANTS, Moved, moved_by
+from offload.benchmark.variants import Moved, moved_by, variant_named
 from offload.benchmark.workloads import Task, Workload
 from offload.config import Config
 from offload.engine.machine import synchronize
@@ -26,11 +26,12 @@ class Setup:
     """For AdamW. With `None` there is no optimizer, and a step is forward and backward alone."""
     preallocate_gradients: bool = False
     """Makes gradients part of the memory that is in use before training, instead of its growth."""
+    untimed_steps: int = 1
 
     @property
     def warm_up_steps(self) -> int:
         # A GPU changes kernels after its first step: see `is_reproducible`.
-        return 2 if self.device.type == "cuda" else 1
+        return max(self.untimed_steps, 2 if self.device.type == "cuda" else 1)
 
     def is_reproducible(self, step: int) -> bool:
         """A GPU's reproducible kernels are slower, so it uses them only where results must be compared."""
@@ -75,10 +76,11 @@ class Trainer:
 
     def __init__(self, setup: Setup, variant: str) -> None:
         self._setup = setup
-        self._variant = VARIANTS[variant]
+        self._variant = variant_named(variant)
         self._steps_done = 0
         self._task = setup.build(self._variant.checkpointed)
         model = self._task.model
+        self._attachment = self._variant.attach_to(model, setup.config)
         self._optimizer = None
         if setup.learning_rate is not None:
             self._optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)
@@ -105,6 +107,7 @@ class Trainer:
         synchronize(device)
         began = time.perf_counter()
         saver = self._variant.saver(self._setup.config, model)
+        moved_before = moved_by(self._attachment) if self._attachment else Moved()
         with saver:
             loss = self._task.loss(*batch)
         torch.autograd.backward(loss)
@@ -120,6 +123,6 @@ class Trainer:
             seconds=seconds,
             peak_bytes=peak,
             growth_bytes=peak - self._memory_before,
-            moved=moved_by(saver),
+            moved=moved_by(self._attachment or saver).since(moved_before),
             disk=probes.DiskTraffic(disk.written - disk_before.written, disk.read - disk_before.read),
         )

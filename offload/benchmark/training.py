@@ -13,6 +13,8 @@ from offload.benchmark.worker import OutOfMemory, Worker
 # Reproducible matrix products on a GPU need a fixed workspace.
 _ENVIRONMENT = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
+_TARGET_MARGIN = 1.03
+
 
 @dataclass
 class Run:
@@ -115,3 +117,10 @@ def _step(run: Run, worker: Worker[Step]) -> str:
             run.failure = error
             worker.close()
     return "out of memory" if run.failure else f"step {len(run.steps)}, loss {run.steps[-1].loss:.4f}"
+
+
+def targets_between(lowest: int, highest: int, count: int = 5) -> list[str]:
+    """Evenly spaced values for `memory`. The margin is for a peak's noise from one process to the next."""
+    lowest, highest = sorted(int(_TARGET_MARGIN * nbytes) for nbytes in (lowest, highest))
+    sizes = (lowest + (highest - lowest) * index // (count - 1) for index in range(count))
+    return list(dict.fromkeys(f"{(size >> 20) + 1}MiB" for size in sizes))

@@ -4,14 +4,16 @@ import contextlib
 import os
 import resource
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
-from offload.config import Config
+from offload.attach import Attachment, attach
+from offload.config import OPTIONS, Config, ModelConfig, parse_with_model
+from offload.errors import ConfigError
 from offload.offloader import Offloader
 
 Saver = contextlib.AbstractContextManager[object]
@@ -75,6 +77,8 @@ def _to_ssd(config: Config, model: nn.Module) -> Saver:
 class Variant(NamedTuple):
     saver: Callable[[Config, nn.Module], Saver]
     checkpointed: bool = False
+    options: Mapping[str, str] | None = None
+    """For `attach`, which then does the offloading."""
 
     @property
     def needs_gpu(self) -> bool:
@@ -82,11 +86,35 @@ class Variant(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return self.saver is _to_ssd
+        return self.saver is _to_ssd or self.options is not None
 
     @property
     def uses_disk(self) -> bool:
-        return self.saver in (TorchSave, _to_ssd)
+        return self.is_ours or self.saver is TorchSave
+
+    @property
+    def has_target(self) -> bool:
+        """It writes only what it must, which may be nothing."""
+        return self.options is not None and ("memory" in self.options or "auto" in self.options.values())
+
+    def for_model(self, config: Config) -> ModelConfig:
+        """Raises ConfigError if an option is wrong."""
+        if self.options is None:
+            return ModelConfig()
+        return parse_with_model(config.directories, self._all_options(config))[1]
+
+    def attach_to(self, model: nn.Module, config: Config) -> Attachment | None:
+        return (
+            None if self.options is None else attach(model, config.directories, **self._all_options(config))
+        )
+
+    def _all_options(self, config: Config) -> dict[str, object]:
+        defaults = Config(config.directories)
+        shared = {
+            name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(defaults, name)
+        }
+        # The name says all that is done to the model, whatever the environment has.
+        return {"recompute": "none", "tile": False, **shared, **(self.options or {})}
 
 
 VARIANTS = {
@@ -100,6 +128,19 @@ VARIANTS = {
 }
 
 
+def variant_named(name: str) -> Variant:
+    """One of `VARIANTS`, or options of `attach`, such as "recompute=auto,memory=2GiB"."""
+    if name in VARIANTS:
+        return VARIANTS[name]
+    pairs = [part.partition("=") for part in name.split(",")]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise ConfigError(
+            f"--variant {name!r}: expected one of {', '.join(VARIANTS)}, or options of attach, such as "
+            "recompute=auto,memory=2GiB"
+        )
+    return Variant(_in_memory, options={key.strip(): value.strip() for key, _, value in pairs})
+
+
 class Moved(NamedTuple):
     """`None` where a variant keeps no such count."""
 
@@ -107,9 +148,13 @@ class Moved(NamedTuple):
     bytes_read: int = 0
     stall_seconds: float | None = None
 
+    def since(self, before: "Moved") -> "Moved":
+        stall = None if self.stall_seconds is None else self.stall_seconds - (before.stall_seconds or 0)
+        return Moved(self.bytes_written - before.bytes_written, self.bytes_read - before.bytes_read, stall)
 
-def moved_by(saver: Saver) -> Moved:
-    if isinstance(saver, Offloader):
+
+def moved_by(saver: Saver | Attachment) -> Moved:
+    if isinstance(saver, Offloader | Attachment):
         stats = saver.stats
         return Moved(stats.bytes_written, stats.bytes_read, stats.stall_seconds)
     if isinstance(saver, TorchSave):

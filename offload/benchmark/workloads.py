@@ -93,7 +93,7 @@ class ResNet50:
 
 @dataclass(frozen=True)
 class Llama:
-    """transformers' `LlamaModel`, with random weights and no head, on random tokens."""
+    """transformers' Llama, with random weights, on random tokens. Without a `vocabulary` it has no head."""
 
     batch: int = 4
     length: int = 512
@@ -101,6 +101,8 @@ class Llama:
     width: int = 384
     intermediate: int = 1024
     heads: int = 6
+    key_value_heads: int | None = None
+    vocabulary: int | None = None
 
     def build(self, checkpointed: bool) -> Task:
         transformers = _require("transformers")
@@ -109,18 +111,22 @@ class Llama:
             intermediate_size=self.intermediate,
             num_hidden_layers=self.layers,
             num_attention_heads=self.heads,
+            num_key_value_heads=self.key_value_heads,
+            vocab_size=self.vocabulary or 32000,
             max_position_embeddings=self.length,
             use_cache=False,
         )
-        model = transformers.LlamaModel(config)
+        model = transformers.LlamaForCausalLM(config) if self.vocabulary else transformers.LlamaModel(config)
         if checkpointed:
             _checkpoint_hugging_face(model)
-        return Task(
-            model,
-            lambda: (torch.randint(config.vocab_size, (self.batch, self.length)),),
+
+        def loss(tokens: Tensor) -> Any:
+            if self.vocabulary:
+                return model(tokens, labels=tokens).loss
             # The mean square would be constant after the last norm, and its gradients mere rounding noise.
-            lambda tokens: model(tokens).last_hidden_state.abs().mean(),
-        )
+            return model(tokens).last_hidden_state.abs().mean()
+
+        return Task(model, lambda: (torch.randint(config.vocab_size, (self.batch, self.length)),), loss)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from offload.cli import run
 from offload.errors import OffloadError
 
 _COMMANDS = {
+    "run": "run an unmodified training script with offloading",
     "demo": "train a small transformer with and without offloading",
     "doctor": "check whether this machine is ready for offloading",
     "bench": "measure the drives, or training against its alternatives",
@@ -30,7 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=module.run)
         module.configure(subparser)
 
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["run"]:
+        return _run_script(parser, words[1:])
+    arguments = parser.parse_args(words)
     try:
         status: int = arguments.run(arguments)
     except OffloadError as error:
@@ -39,3 +44,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     return status
+
+
+def _run_script(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
+    """Unlike the other commands, it leaves exceptions and Ctrl-C to end the process as they would anyway."""
+    ours, command = run.split_command(words)
+    arguments = parser.parse_args(["run", *ours])
+    arguments.command = command
+    try:
+        run.prepare(arguments)
+    except OffloadError as error:
+        print(f"offload: {error}", file=sys.stderr)
+        return 1
+    return run.run(arguments)

@@ -2,17 +2,25 @@
 
 import argparse
 import dataclasses
-from collections.abc import Sequence
+import itertools
+import os
 from typing import Any
 
 import torch
 
 from offload.benchmark.footprint import scratch_needed
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import compare, count_steps
-from offload.benchmark.variants import VARIANTS
+from offload.benchmark.training import compare, count_steps, targets_between
+from offload.benchmark.variants import VARIANTS, variant_named
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained
-from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
+from offload.cli.arguments import (
+    OPTION_HELP,
+    add_directories,
+    add_options,
+    add_rounds,
+    available_device,
+    positive_count,
+)
 from offload.cli.comparison import Comparison
 from offload.cli.output import print_json, progress, say
 from offload.cli.plots import plot_training
@@ -30,6 +38,9 @@ _SIZES = {
     "layers": "layers of a built-in model",
     "width": "hidden size or channels of a built-in model",
 }
+_SHARED_OPTIONS = ("keep", "host", "disk", "min_bytes", "checksum", "max_write_rate")
+_LEANEST = "recompute=all"
+_DEFAULT_VARIANT = "recompute=all_but_attention"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,10 +56,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--variant",
         action="append",
-        choices=VARIANTS,
         metavar="NAME",
-        help=f"{', '.join(VARIANTS)}; may be repeated; the first is the baseline (default: all)",
+        help=f"{', '.join(VARIANTS)}, or options of attach, such as {_DEFAULT_VARIANT}; may be repeated; "
+        "the first is the baseline (default: all of those)",
     )
+    for name in ("recompute", "memory"):
+        parser.add_argument(f"--{name}", action="append", help=f"{OPTION_HELP[name]}; each adds a variant")
+    add_options(parser, ("tile", *_SHARED_OPTIONS))
     parser.add_argument("--backend", choices=BACKENDS, help="what carries offload's bytes (default: auto)")
     parser.add_argument(
         "--device", type=available_device, help="cpu, cuda or cuda:N (default: a GPU, if any)"
@@ -61,12 +75,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     workload = _choose_workload(arguments)
-    config = Config.parse(arguments.directories, {"backend": arguments.backend})
+    options = {name: getattr(arguments, name) for name in ("backend", *_SHARED_OPTIONS)}
+    config = Config.parse(arguments.directories, options)
     device = arguments.device or best_device()
     setup = Setup(workload, config, device, _DTYPES[arguments.dtype], arguments.threads)
-    variants = _choose_variants(arguments.variant, device)
+    variants = _choose_variants(arguments, setup)
     check_backend(config)
     require_space(config.directories, 0)  # An unusable directory should fail before a model is loaded.
+    if arguments.plot and not (arguments.variant or _asked_for(arguments) or config.keep):
+        variants += _curve(setup)
+    if any(variant_named(name).has_target for name in variants):
+        setup = dataclasses.replace(setup, untimed_steps=2)  # They measure in their first step.
     with progress("Checking for disk space", 1) as advance:
         require_space(config.directories, scratch_needed(setup, variants) // len(config.directories))
         advance("there is room")
@@ -105,9 +124,41 @@ def _choose_workload(arguments: argparse.Namespace) -> Any:
     return Pretrained(arguments.model, **sizes)
 
 
-def _choose_variants(named: Sequence[str] | None, device: torch.device) -> list[str]:
-    possible = [name for name, variant in VARIANTS.items() if device.type == "cuda" or not variant.needs_gpu]
-    for name in named or ():
-        if name not in possible:
+def _choose_variants(arguments: argparse.Namespace, setup: Setup) -> list[str]:
+    has_gpu, asked = setup.device.type == "cuda", _asked_for(arguments)
+    everything = [
+        *(name for name, each in VARIANTS.items() if has_gpu or not each.needs_gpu),
+        _DEFAULT_VARIANT,
+    ]
+    names = [*(arguments.variant or (["plain", "checkpoint"] if asked else everything)), *asked]
+    for name in names:
+        variant_named(name).for_model(setup.config)
+        if variant_named(name).needs_gpu and not has_gpu:
             raise ConfigError(f"--variant {name} needs a GPU: on the CPU it frees nothing")
-    return list(dict.fromkeys(named or possible))
+    return list(dict.fromkeys(names))
+
+
+def _asked_for(arguments: argparse.Namespace) -> list[str]:
+    """A variant for each combination of --recompute, --memory and --tile, or of their variables."""
+    given = {
+        "recompute": arguments.recompute,
+        "memory": arguments.memory,
+        "tile": arguments.tile and [arguments.tile],
+    }
+    choices = [
+        [f"{name}={value}" for value in values]
+        for name, flags in given.items()
+        if any(values := flags or [os.environ.get(f"OFFLOAD_{name.upper()}")])
+    ]
+    return [",".join(combination) for combination in itertools.product(*choices) if combination]
+
+
+def _curve(setup: Setup) -> list[str]:
+    """`recompute="auto"` at targets from the lowest peak to that of plain training."""
+    ends = ["plain", _LEANEST]
+    with progress("Finding the range of memory", count_steps(setup, ends, 1)) as advance:
+        plain, leanest = compare(setup, ends, 1, advance)
+    if leanest.failure:
+        return []
+    highest = 2 * leanest.peak_bytes if plain.failure else plain.peak_bytes
+    return [f"recompute=auto,memory={target}" for target in targets_between(leanest.peak_bytes, highest)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from offload.benchmark.rounds import Estimate, caption, summarize
 from offload.benchmark.training import Run
-from offload.benchmark.variants import VARIANTS
+from offload.benchmark.variants import variant_named
 from offload.cli.output import format_seconds, print_table, say
 from offload.errors import OffloadError
 from offload.sizes import format_size
@@ -28,7 +28,7 @@ class Comparison:
         for run in self._runs:
             if run.failure is not None:
                 say(f"{run.variant} did not finish: {run.failure}", style="yellow")
-            elif VARIANTS[run.variant].uses_disk and not run.bytes_written_per_step:
+            elif _should_write(run) and not run.bytes_written_per_step:
                 say(
                     f"{run.variant} wrote nothing, so its figures say nothing about the drive.",
                     style="yellow",
@@ -40,19 +40,24 @@ class Comparison:
     def check(self) -> None:
         """Raises if offloading changed a gradient. What the alternatives do to them is only reported."""
         for run in self.finished:
-            if VARIANTS[run.variant].is_ours and self._has_equal_gradients(run) is False:
+            if variant_named(run.variant).is_ours and self._has_equal_gradients(run) is False:
                 reference = self._reference_for(run).variant
                 raise OffloadError(f"the gradients of {run.variant} differ from those of {reference}")
 
     def _reference_for(self, run: Run) -> Run:
         """Recomputing can round differently, so a variant that adds to checkpointing answers to that."""
-        variant = VARIANTS[run.variant]
+        variant = variant_named(run.variant)
         twin = "checkpoint" if variant.checkpointed and run.variant != "checkpoint" else "plain"
         return next((other for other in self.finished if other.variant == twin), self._baseline)
 
     def _has_equal_gradients(self, run: Run) -> bool | None:
+        """`None` if there is nothing to compare with. Tiles sum in another order, and round differently."""
         reference = self._reference_for(run)
-        return None if reference is run else run.has_gradients_of(reference)
+        return (
+            None
+            if reference is run or _tile_of(run) != _tile_of(reference)
+            else run.has_gradients_of(reference)
+        )
 
     def _memory_row(self, run: Run) -> list[str]:
         growth = self._baseline.growth_bytes
@@ -90,3 +95,12 @@ class Comparison:
             "bytes_read": run.bytes_read_per_step,
             "gradients_equal": self._has_equal_gradients(run),
         }
+
+
+def _should_write(run: Run) -> bool:
+    variant = variant_named(run.variant)
+    return variant.uses_disk and not variant.has_target
+
+
+def _tile_of(run: Run) -> bool | int:
+    return variant_named(run.variant).for_model(run.setup.config).tile

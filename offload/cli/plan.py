@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +10,15 @@ from typing import TypeVar
 
 import torch
 
-from offload.cli.arguments import add_directories, count_up_to
+from offload.cli.arguments import add_directories, add_options, count_up_to
 from offload.cli.output import print_json, say
 from offload.cli.plots import check_plot
-from offload.config import Config
+from offload.config import Config, parse_with_model
 from offload.errors import ConfigError
-from offload.planning.gpus import GPUS, find_gpu
+from offload.planning.bandwidth import Bandwidth
+from offload.planning.gpus import GPUS, find_gpu, gpu_in_this_machine
 from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable
-from offload.planning.link import Link
+from offload.planning.job import OPTIMIZERS, QUANTIZATIONS, Job, quantization_in
 from offload.planning.models import SHAPES, load_config
 from offload.planning.plot import plot_memory
 from offload.planning.report import as_document
@@ -33,13 +35,54 @@ def configure(parser: argparse.ArgumentParser) -> None:
     amount = _checked(parse_amount)
     add = parser.add_argument
     add("--model", required=True, help=f"a Hugging Face name, a folder, or one of {', '.join(SHAPES)}")
-    add("--seq", required=True, type=_tokens, metavar="N", help="tokens in a sequence, such as 65536 or 64k")
-    add("--batch", type=count_up_to(1 << 20), default=1, metavar="N", help="sequences in a step (default: 1)")
+    add(
+        "--seq",
+        required=True,
+        type=_or_max(_tokens),
+        metavar="N",
+        help="tokens in a sequence, such as 64k, or max",
+    )
+    add(
+        "--batch",
+        type=_or_max(count_up_to(1 << 20)),
+        default=1,
+        metavar="N",
+        help="sequences, or max (default: 1)",
+    )
     add("--lora", type=count_up_to(1 << 16), metavar="RANK", help="train adapters (default: all weights)")
     add("--full-logits", action="store_true", help="use transformers' own loss (default: a chunked one)")
 
-    add("--gpu", required=True, help=f"one of {', '.join(GPUS)}")
-    add("--memory", type=amount, metavar="SIZE", help="the GPU's memory (default: as published)")
+    add(
+        "--quantize",
+        type=str.lower,
+        choices=QUANTIZATIONS,
+        help="the frozen weights (default: as the model says)",
+    )
+    add(
+        "--adapter-dtype",
+        choices=("bfloat16", "float32"),
+        help="default: bfloat16. PEFT's own default is float32",
+    )
+    add("--optimizer", type=_optimizer, choices=OPTIMIZERS, default="adamw", help="default: adamw")
+    add("--master-weights", action="store_true", help="the optimizer works on float32 copies")
+    add(
+        "--accumulate",
+        type=count_up_to(1 << 20),
+        default=1,
+        metavar="N",
+        help="steps for each optimizer step",
+    )
+    add_options(parser, ["tile"])
+
+    add("--gpu", help=f"one of {', '.join(GPUS)} (default: the one in this machine)")
+    add(
+        "--gpus",
+        type=count_up_to(64),
+        default=1,
+        metavar="N",
+        help="ranks of FSDP2 on one machine (default: 1)",
+    )
+    add("--memory", type=amount, metavar="SIZE", help="the GPU's memory (default: as the card reports)")
     add("--ram", type=_checked(_ram), metavar="SIZE", help="RAM to pin (default: most of what is free here)")
     add_directories(parser)
     add(
@@ -58,32 +101,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from offload.planning.projection import (  # Slow to load, and the other commands don't need it.
-        Job,
-        project,
-    )
+    # Slow to load, and the other commands don't need it.
+    from offload.planning.projection import project, project_largest
 
-    gpu = find_gpu(arguments.gpu)
+    if arguments.seq == arguments.batch == "max":
+        raise ConfigError("only one of --seq and --batch can be max")
+    gpu = find_gpu(arguments.gpu) if arguments.gpu else gpu_in_this_machine()
     if picture := arguments.plot and arguments.plot.expanduser():
         check_plot(picture)
+    name = os.path.expanduser(arguments.model)
+    config = load_config(name)
+    stored_as = quantization_in(config)
+    if stored_as and arguments.quantize not in (None, stored_as):
+        raise ConfigError(
+            f"--quantize {arguments.quantize} contradicts the model, which is stored in {stored_as}"
+        )
     job = Job(
-        name=arguments.model,
-        config=load_config(os.path.expanduser(arguments.model)),
-        seq=arguments.seq,
-        batch=arguments.batch,
+        name=name,
+        config=config,
+        seq=1 if arguments.seq == "max" else arguments.seq,
+        batch=1 if arguments.batch == "max" else arguments.batch,
         gpu=gpu,
         lora_rank=arguments.lora,
         full_logits=arguments.full_logits,
+        tile=parse_with_model(arguments.directories, {"tile": arguments.tile})[1].tile,
+        quantize=arguments.quantize or stored_as,
+        float32_adapters=arguments.adapter_dtype == "float32",
+        master_weights=arguments.master_weights,
+        optimizer=arguments.optimizer,
+        accumulate=arguments.accumulate,
+        gpus=arguments.gpus,
     )
+    ram = usable(host_memory().free) if arguments.ram is None else arguments.ram
     hardware = Hardware(
         memory=arguments.memory or gpu.memory,
         drives=_drives(arguments),
         bus=gpu.bus,
-        ram=usable(host_memory().free) if arguments.ram is None else arguments.ram,
+        ram=ram // job.gpus,
+        ranks=job.gpus,
     )
-    plan = project(job, hardware)
+    if "max" in (arguments.seq, arguments.batch):
+        job, plan = project_largest(job, hardware, "seq" if arguments.seq == "max" else "batch")
+    else:
+        plan = project(job, hardware)
     if arguments.json:
-        print_json(_SCHEMA, as_document(plan))
+        print_json(_SCHEMA, {"seq": job.seq, "batch": job.batch, **as_document(plan)})
     else:
         say(str(plan))
     if picture:
@@ -99,7 +161,7 @@ def _drives(arguments: argparse.Namespace) -> Drives:
         raise ConfigError(f"--drives {count} contradicts the {named} directories: give one, or one for each")
     if arguments.drive_speed:
         speed = arguments.drive_speed * named
-        drives = Drives(directories=config.directories, link=Link(speed, speed))
+        drives = Drives(directories=config.directories, bandwidth=Bandwidth(speed, speed))
     else:
         drives = measure_drives(config, torch.device("cpu"))
     copies = count // named
@@ -107,7 +169,7 @@ def _drives(arguments: argparse.Namespace) -> Drives:
         drives = replace(
             drives,
             directories=[f"{config.directories[0]}{index}" for index in range(count)],
-            link=Link(drives.link.write_speed * copies, drives.link.read_speed * copies),
+            bandwidth=Bandwidth(drives.bandwidth.write_speed * copies, drives.bandwidth.read_speed * copies),
             room=drives.room * copies,
         )
     return replace(drives, tbw=arguments.tbw)
@@ -120,6 +182,14 @@ def _tokens(text: str) -> int:
     if len(digits) > 9 or parse_size(text) > _MAX_TOKENS:
         raise argparse.ArgumentTypeError(f"{text!r}: the limit is {_MAX_TOKENS:,} tokens")
     return parse_size(text)
+
+
+def _or_max(parse: Callable[[str], int]) -> Callable[[str], int | str]:
+    return lambda text: "max" if text.strip().lower() == "max" else parse(text)
+
+
+def _optimizer(text: str) -> str:
+    return re.sub(r"[-_]?8-?bit", "-8bit", text.lower())
 
 
 def _ram(text: str) -> int:

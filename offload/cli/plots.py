@@ -1,6 +1,8 @@
 """The pictures of `offload bench`. matplotlib is optional, so it is imported only when one is asked for."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MARKERS = "osD^vPX"
+_MARKERS = "osD^vPX*<>"
 
 
 def check_plot(path: Path) -> None:
@@ -30,16 +32,20 @@ def check_plot(path: Path) -> None:
 
 
 def plot_training(runs: Sequence[Run], title: str, path: Path) -> None:
-    figure = _figure(8, 4.5)
+    """Step time against memory. Runs that differ only in their `memory` target make one curve."""
+    figure = _figure(9, 4.5)
     axes = figure.subplots()
-    for index, run in enumerate(runs):
-        time, memory = Estimate.of(run.seconds), run.growth_bytes / 2**20
-        marker = _MARKERS[index % len(_MARKERS)]
-        axes.errorbar(time.median, memory, xerr=_bars([time]), fmt=marker, ms=8, capsize=3, label=run.variant)
-    axes.set(xlabel=f"Step time (s): {caption(len(runs[0].seconds))}", ylabel="Growth in peak memory (MiB)")
-    axes.update_datalim([(0, 0)])
-    axes.autoscale()
-    axes.set(xlim=(0, None), ylim=(0, None))
+    lines: defaultdict[str, list[Run]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.growth_bytes, reverse=True):
+        lines[re.sub(r"memory=[^,]+", "memory=…", run.variant)].append(run)
+    baseline = runs[0]
+    for index, (label, line) in enumerate(lines.items()):
+        ratios = [run.time_over(baseline) for run in line]
+        growth, medians = [run.growth_bytes / 2**20 for run in line], [ratio.median for ratio in ratios]
+        style = _MARKERS[index % len(_MARKERS)] + "-"
+        axes.errorbar(growth, medians, _bars(ratios), fmt=style, ms=8, capsize=3, label=label)
+    axes.set(xlabel="Growth in peak memory (MiB)", xlim=(0, None))
+    axes.set(ylabel=f"Step time over {baseline.variant}\n{caption(len(baseline.seconds))}")
     _finish(figure, axes, title, path)
 
 

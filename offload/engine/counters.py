@@ -48,29 +48,29 @@ class BlockStats:
     Until it is first written, the block counts as kept, under one reason at a time.
     """
 
-    __slots__ = ("_counters", "_kept_as", "_nbytes", "in_ram")
+    __slots__ = ("_counters", "in_ram", "kept_as", "nbytes")
 
     def __init__(self, counters: Counters, nbytes: int) -> None:
         self.in_ram = False  # Its transfers end in the RAM tier, not on disk.
         self._counters = counters
-        self._nbytes = nbytes
-        self._kept_as: Reason | None = Reason.IN_USE
+        self.nbytes = nbytes
+        self.kept_as: Reason | None = Reason.IN_USE
         counters.bytes_kept[Reason.IN_USE] += nbytes
 
     def kept(self, reason: Reason | None) -> None:
-        if self._kept_as is None:
+        if self.kept_as is None:
             return
-        self._counters.bytes_kept[self._kept_as] -= self._nbytes
-        self._kept_as = reason
+        self._counters.bytes_kept[self.kept_as] -= self.nbytes
+        self.kept_as = reason
         if reason is not None:
-            self._counters.bytes_kept[reason] += self._nbytes
+            self._counters.bytes_kept[reason] += self.nbytes
 
     def written(self, transfer: Transfer) -> None:
         if self.in_ram:
             self.kept(Reason.HOST)
             return
         self.kept(None)
-        nbytes = self._nbytes - transfer.skipped_bytes()
+        nbytes = self.nbytes - transfer.skipped_bytes()
         self._counters.bytes_written += nbytes
         if nbytes and (trace := self._counters.trace):
             trace.add("write", *transfer.span(), nbytes)
@@ -78,10 +78,10 @@ class BlockStats:
     def read(self, transfer: Transfer) -> None:
         if self.in_ram:
             return
-        self._counters.bytes_read += self._nbytes
+        self._counters.bytes_read += self.nbytes
         self._counters.reads += 1
         if trace := self._counters.trace:
-            trace.add("read", *transfer.span(), self._nbytes)
+            trace.add("read", *transfer.span(), self.nbytes)
 
     def missed(self) -> None:
         if not self.in_ram:

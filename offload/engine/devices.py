@@ -4,10 +4,10 @@ import time
 
 import torch
 
-from offload._native import trim_heap
+from offload._native import heap_hoards_freed_memory, trim_heap
 from offload._torch import current_stream_handle, profiler_range
 from offload.storage import Transfer
-from offload.storage.free_memory import Memory, cuda_memory, host_memory
+from offload.storage.free_memory import Memory, Usage, cuda_memory, cuda_usage, host_memory, host_usage
 from offload.storage.native import as_bytes
 
 # Waits return to Python this often, so that Ctrl-C is seen.
@@ -21,6 +21,20 @@ _WINDOW_PER_FURTHER_DRIVE = 32 << 20
 def wait_for(transfer: Transfer) -> None:
     while not transfer.wait(_WAIT_SLICE_SECONDS):
         pass
+
+
+class PeakWatch:
+    """Finds the highest usage between two looks, without resetting the peak counter that users rely on."""
+
+    def __init__(self, device: "Device") -> None:
+        self._device = device
+        self._known_peak = device.usage().peak
+
+    def look(self) -> Usage:
+        """Its `peak` is since the last look. That is exact if it was a record, and otherwise just `now`."""
+        now, peak = self._device.usage()
+        is_record, self._known_peak = peak > self._known_peak, peak
+        return Usage(now, peak if is_record else now)
 
 
 class Device:
@@ -37,6 +51,16 @@ class Device:
 
     def memory(self) -> Memory:
         return host_memory()
+
+    def usage(self) -> Usage:
+        return host_usage()
+
+    def hoards_freed_memory(self) -> bool:
+        """Whether `usage` counts freed memory until `reclaim_freed_memory` is called."""
+        return heap_hoards_freed_memory()
+
+    def clock(self) -> float:
+        return time.monotonic()
 
     def reclaim_freed_memory(self) -> None:
         """Makes what has been freed available to whatever needs memory next."""
@@ -65,6 +89,12 @@ class CudaDevice(Device):
 
     def memory(self) -> Memory:
         return cuda_memory(self._device)
+
+    def usage(self) -> Usage:
+        return cuda_usage(self._device)
+
+    def hoards_freed_memory(self) -> bool:
+        return False
 
     def reclaim_freed_memory(self) -> None:
         """The caching allocator reuses it as it is."""

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -13,10 +13,12 @@ from offload._torch import self_check
 from offload.config import Config, misspelt_variables
 from offload.engine.block import Block, State
 from offload.engine.counters import Counters
-from offload.engine.devices import open_device
+from offload.engine.devices import Device, open_device
+from offload.engine.keep import AutoKeep, Budget
 from offload.engine.route import FailureReporter, Route
 from offload.engine.scheduler import DeviceScheduler
 from offload.engine.streams import watch_record_stream
+from offload.engine.target import MemoryTarget
 from offload.engine.timeline import Timeline
 from offload.errors import OffloadError, PendingWarnings
 from offload.storage import check_backend, open_backend, pinned_ram
@@ -36,7 +38,7 @@ class Engine:
         self.forwards = 0
         self.inherited = False
         """In a forked child, where its threads and files don't exist."""
-        self._config = config
+        self.config = config
         self._scratch = Scratch(config.directories, config.disk)
         # Replaced, never changed, so that it can be read with no lock.
         self._schedulers: dict[torch.device, DeviceScheduler] = {}
@@ -59,10 +61,34 @@ class Engine:
         schedulers = sorted(self._schedulers.items(), key=lambda item: item[0].type == "cpu")
         return schedulers[0][1].route.backend.name if schedulers else self._planned_backend
 
+    @property
+    def schedulers(self) -> Mapping[torch.device, DeviceScheduler]:
+        return self._schedulers
+
+    def write_speed(self) -> float:
+        """Of all drives together, as measured so far and as capped, or 0 before the first write."""
+        measured = sum(drive.write_speed() for drive in self._scratch.drives)
+        return min(measured, self.config.max_write_rate or measured)
+
+    def disk_room(self) -> float:
+        room = sum(drive.room() for drive in self._scratch.drives)
+        return room if self.config.disk is None else min(room, self.config.disk)
+
+    def forward_begins(self) -> None:
+        if self.config.memory is not None:
+            self.release_finished()
+            for target in self._targets():
+                target.forward_begins()
+
+    def backward_ends(self) -> None:
+        self.release_finished()
+        for target in self._targets():
+            target.backward_ends()
+
     def save(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> Block:
         block = Block.of(storage)
         if block is None or block.owner not in _live_schedulers:
-            block = self._scheduler_for(storage.device).add(storage, order, counters)
+            block = self.scheduler_for(storage.device).add(storage, order, counters)
         else:
             block.owner.add_again(block, order)
         self.warnings.emit()
@@ -103,25 +129,45 @@ class Engine:
         for scheduler in self._schedulers.values():
             scheduler.release_finished()
 
-    def _scheduler_for(self, device: torch.device) -> DeviceScheduler:
+    def scheduler_for(self, device: torch.device) -> DeviceScheduler:
         if device not in self._schedulers:
             with _lock:
                 if device not in self._schedulers:
-                    paced = open_device(device, drives=len(self._scratch.drives))
-                    scheduler = DeviceScheduler(paced, self._open_route(device), self._config.keep)
+                    scheduler = self._open_scheduler(device)
                     _live_schedulers.add(scheduler)
                     self._schedulers = {**self._schedulers, device: scheduler}
         return self._schedulers[device]
 
+    def _open_scheduler(self, device: torch.device) -> DeviceScheduler:
+        config, route = self.config, self._open_route(device)
+        paced = open_device(device, drives=len(self._scratch.drives))
+        # In training on a GPU, the target is for the GPU.
+        is_sideline = device.type == "cpu" and bool(self._schedulers)
+        if config.memory is not None and not is_sideline:
+            return schedule_to_target(paced, route, MemoryTarget(paced, config.memory, self.warnings))
+        fixed = config.memory is None and config.keep != "auto"
+        return DeviceScheduler(paced, route, Budget(int(config.keep)) if fixed else AutoKeep(paced))
+
+    def _targets(self) -> list[MemoryTarget]:
+        budgets = (scheduler.budget for scheduler in self._schedulers.values())
+        return [budget for budget in budgets if isinstance(budget, MemoryTarget)]
+
     def _open_route(self, device: torch.device) -> Route:
-        backend = open_backend(self._config, device, self._scratch, self.warnings)
+        backend = open_backend(self.config, device, self._scratch, self.warnings)
         failures = FailureReporter(self._scratch, self.warnings)
-        max_rate = self._config.max_write_rate or 0
+        max_rate = self.config.max_write_rate or 0
         tier = None
         if self._ram and isinstance(backend, CudaBackend):
             pinned_ram.pin(self._ram, self.warnings, device)
-            tier = RamTier(backend, self._ram, self._config.host, max_rate, failures.write_failed)
+            tier = RamTier(backend, self._ram, self.config.host, max_rate, failures.write_failed)
         return Route(backend, failures, max_rate, tier)
+
+
+def schedule_to_target(device: Device, route: Route, target: MemoryTarget) -> DeviceScheduler:
+    scheduler = DeviceScheduler(device, route, target)
+    target.policy, target.release_buffers = scheduler.policy, route.backend.release_buffers
+    target.forward_begins()
+    return scheduler
 
 
 def _doubts_about(config: Config) -> Iterator[str]:

@@ -1,9 +1,7 @@
-"""`keep="auto"`: a budget that follows the device's free memory."""
+"""How much a scheduler may hold in memory: a fixed `keep`, or `keep="auto"`. See also target.py."""
 
-import time
-from collections.abc import Callable
-
-from offload.storage.free_memory import Memory
+from offload.engine.devices import Device
+from offload.engine.policy import Policy
 
 # Left free for what can't be foreseen or offloaded: the loss head, gradients, temporaries.
 _MARGIN_SHARE = 0.2
@@ -13,20 +11,30 @@ _MEASUREMENTS_PER_MARGIN = 16
 _MAX_AGE_SECONDS = 0.1
 
 
-class AutoKeep:
-    def __init__(self, measure: Callable[[], Memory]) -> None:
-        self._measure = measure
-        self._keep = 0
+class Budget:
+    """A fixed `keep`. Subclasses change the policy's limits as the step goes on."""
+
+    def __init__(self, keep: int = 0) -> None:
+        self.keep = keep
+
+    def adjust(self, policy: Policy, nbytes: int, saving: bool) -> None:
+        """A block of `nbytes` is about to be saved, or to be used by backward."""
+
+
+class AutoKeep(Budget):
+    """Follows the device's free memory."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self._device = device
         self._bytes_until_stale = 0
         self._stale_at = 0.0
 
-    def after(self, nbytes: int, resident_bytes: int) -> int:
-        """The budget, after a block of `nbytes` was saved or used, with `resident_bytes` in the engine."""
+    def adjust(self, policy: Policy, nbytes: int, saving: bool) -> None:
         self._bytes_until_stale -= nbytes
-        if self._bytes_until_stale <= 0 or time.monotonic() >= self._stale_at:
-            memory = self._measure()
+        if self._bytes_until_stale <= 0 or self._device.clock() >= self._stale_at:
+            memory = self._device.memory()
             margin = int(memory.total * _MARGIN_SHARE)
-            self._keep = max(0, resident_bytes + memory.free - margin)
+            policy.keep = max(0, policy.resident_bytes + memory.free - margin)
             self._bytes_until_stale = margin // _MEASUREMENTS_PER_MARGIN
-            self._stale_at = time.monotonic() + _MAX_AGE_SECONDS
-        return self._keep
+            self._stale_at = self._device.clock() + _MAX_AGE_SECONDS

@@ -84,6 +84,11 @@ class Policy:
     def __init__(self, keep: int, window: int) -> None:
         self.keep = keep
         self.window = window
+        self.strict = False
+        """Never exceed `keep + window`, even if that leaves no transfer to overlap with computation."""
+        self.forget_everything()
+
+    def forget_everything(self) -> None:
         self._fresh = _ByArrival()  # Someone else may still hold the storage.
         self._lingering = _ByArrival()  # The same, and it has been so for several packs.
         self._idle = _ByOrder()  # Nothing else holds it, and backward hasn't used it yet.
@@ -103,6 +108,19 @@ class Policy:
     def resident_bytes(self) -> int:
         """Bytes in memory that nothing else holds."""
         return self._waiting_bytes() + self._writing.nbytes + self._stuck.nbytes
+
+    @property
+    def movable_bytes(self) -> int:
+        """Bytes that nothing else holds, in memory or not."""
+        return self._waiting_bytes() + self._away.nbytes
+
+    @property
+    def held_bytes(self) -> int:
+        return self._fresh.nbytes + self._lingering.nbytes
+
+    @property
+    def live_bytes(self) -> int:
+        return self.movable_bytes + self.held_bytes + self._stuck.nbytes
 
     @property
     def has_away(self) -> bool:
@@ -125,6 +143,8 @@ class Policy:
 
     def must_wait(self, just_started: int) -> bool:
         """Whether a hook must wait for the oldest write to hold the bound. It never waits for its own."""
+        if self.strict:
+            return self.is_writing and self._waiting_bytes() + self._writing.nbytes > self.keep + self.window
         return (
             len(self._writing.entries) > max(_BLOCKS_IN_FLIGHT, just_started)
             and self._writing.nbytes + min(self._idle.nbytes, self.keep) > self.keep + self.window
@@ -145,7 +165,7 @@ class Policy:
 
     def unpacked(self, entry: Entry, cursor: int) -> None:
         if not self._backward_began:
-            self._expected_bytes = min(self._saved_bytes, self._waiting_bytes() + self._away.nbytes)
+            self._expected_bytes = min(self._saved_bytes, self.movable_bytes)
             self._expected_away = self._away.nbytes + self._ahead.nbytes
         self.forget(entry)
         # Its next pack further down, or else its last, where another backward would meet it first.
@@ -191,7 +211,7 @@ class Policy:
         self._backward_began = False
         while self._visited.entries:
             self._move(self._visited.entries[-1], self._idle)
-        self._saved_bytes = self._waiting_bytes() + self._away.nbytes
+        self._saved_bytes = self.movable_bytes
 
         while self._idle.entries and (
             self._idle.nbytes > self.keep or self._away.nbytes < self._expected_bytes - self.keep
@@ -227,7 +247,7 @@ class Policy:
         """Newest first. The next block always comes; more fill the window and whatever `keep` has free."""
         ahead = self._ahead.entries
         while entry := self._away.last_before(cursor):
-            is_next = not ahead or ahead[-1].order < entry.order
+            is_next = not self.strict and (not ahead or ahead[-1].order < entry.order)
             if not (is_next or self._has_room_for(entry)):
                 break
             self._move(entry, self._ahead)
@@ -235,6 +255,8 @@ class Policy:
         self.prepared = range(ahead[-1].order if ahead else 0, cursor + 1)
 
     def _has_room_for(self, entry: Entry) -> bool:
+        if self.strict:
+            return self._waiting_bytes() + entry.nbytes <= self.keep + self.window
         return (
             self._ahead.nbytes + entry.nbytes <= self.window
             # A large block would otherwise start only when backward is about to ask for it.

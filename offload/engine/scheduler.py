@@ -10,7 +10,7 @@ from torch import OutOfMemoryError, UntypedStorage
 from offload.engine.block import Block, State
 from offload.engine.counters import Counters
 from offload.engine.devices import Device, wait_for
-from offload.engine.keep import AutoKeep
+from offload.engine.keep import Budget
 from offload.engine.policy import Entry, Policy
 from offload.engine.registry import BlockRegistry
 from offload.engine.route import Route
@@ -47,12 +47,12 @@ def _step(
 class DeviceScheduler:
     """Its public methods alternate short steps under a lock with waits outside it."""
 
-    def __init__(self, device: Device, route: Route, keep: int | str) -> None:
+    def __init__(self, device: Device, route: Route, budget: Budget) -> None:
         self.route = route
         self.writes_finished = 0
-        self._device = device
-        self._policy = Policy(keep if isinstance(keep, int) else 0, device.window)
-        self._auto_keep = None if isinstance(keep, int) else AutoKeep(device.memory)
+        self.budget = budget
+        self.device = device
+        self.policy = Policy(budget.keep, device.window)
         self._registry = BlockRegistry()
         self._lock = threading.Lock()
         self._interrupted = False
@@ -68,21 +68,21 @@ class DeviceScheduler:
         if block.state is State.WRITING:
             block.recall_write()
         block.may_have_changed = True
-        block.used_on(self._device.current_stream())
-        self._policy.packed_again(self._registry.entry_of(block), order)
+        block.used_on(self.device.current_stream())
+        self.policy.packed_again(self._registry.entry_of(block), order)
 
     def fetch(self, block: Block, order: int, counters: Counters) -> UntypedStorage:
         """The block's storage, ready for the current stream."""
         found, started = self._demand(block, order, counters)
         while not isinstance(found, UntypedStorage):
-            counters.stalled(self._device.stall_on(found))
+            counters.stalled(self.device.stall_on(found))
             found = self._claim(block)
         self._hold_bound(started, counters)
         return found
 
     def follow(self, cursor: int, counters: Counters) -> None:
         """Backward has reached `cursor`, at a tensor that is not one of this scheduler's blocks."""
-        if self._policy.has_away and cursor not in self._policy.prepared:
+        if self.policy.has_away and cursor not in self.policy.prepared:
             self._hold_bound(self._follow(cursor, counters), counters)
         else:
             self.release_finished()
@@ -92,11 +92,11 @@ class DeviceScheduler:
         while transfer := self._oldest_write() or (self.route.tier and self.route.tier.next_spill()):
             wait_for(transfer)
             del transfer  # It holds the memory that the next step releases.
-        self._device.reclaim_freed_memory()
+        self.device.reclaim_freed_memory()
 
     def release_finished(self) -> None:
         # A lock that is taken means that someone is at it, perhaps the very code that a signal interrupted.
-        if (self._registry.dead or self._policy.is_writing or self.route.tier) and not self._lock.locked():
+        if (self._registry.dead or self.policy.is_writing or self.route.tier) and not self._lock.locked():
             self._oldest_write()
 
     def stop_transfers(self) -> None:
@@ -104,61 +104,61 @@ class DeviceScheduler:
             self._rebuild()
 
     def _hold_bound(self, just_started: int, counters: Counters) -> None:
-        while self._policy.must_wait(just_started):
+        while self.policy.must_wait(just_started):
             transfer = self._oldest_write()
-            if transfer is not None and self._policy.must_wait(just_started):
-                counters.stalled(self._device.stall_on(transfer))
+            if transfer is not None and self.policy.must_wait(just_started):
+                counters.stalled(self.device.stall_on(transfer))
             del transfer
 
     @_step
     def _add(self, storage: UntypedStorage, order: int, counters: Counters) -> tuple[Block, int]:
-        block = Block(storage, self._device.current_stream(), counters, self)
-        self._look_around(block.nbytes, counters)
-        started = self._push_out(self._policy.push_out_for_new_block())
+        block = Block(storage, self.device.current_stream(), counters, self)
+        self._poll(block.nbytes, counters, saving=True)
+        started = self._push_out(self.policy.push_out_for_new_block())
         if self.route.tier:
-            self.route.tier.make_room(self._policy.bytes_still_to_leave)
+            self.route.tier.make_room(self.policy.bytes_still_to_leave)
         entry = Entry(block.nbytes, order)
         self._registry.add(block, entry)
-        self._policy.held(entry)
+        self.policy.held(entry)
         block.link()
         return block, started
 
     @_step
     def _demand(self, block: Block, order: int, counters: Counters) -> tuple[UntypedStorage | Transfer, int]:
         entry = self._registry.entry_of(block)
-        if not entry.visited and self._policy.is_held(entry):
+        if not entry.visited and self.policy.is_held(entry):
             self._is_free(entry)  # If it was let go since the last poll, it no longer counts as in use.
-        self._policy.unpacked(entry, order)
+        self.policy.unpacked(entry, order)
         found = self._storage_or_read(block)
-        self._look_around(block.nbytes, counters)
+        self._poll(block.nbytes, counters)
         return found, self._advance(order, counters)
 
     @_step
     def _claim(self, block: Block) -> UntypedStorage | Transfer:
-        self._policy.held(self._registry.entry_of(block))
+        self.policy.held(self._registry.entry_of(block))
         return self._storage_or_read(block)
 
     @_step
     def _follow(self, cursor: int, counters: Counters) -> int:
-        self._look_around(0, counters)
+        self._poll(0, counters)
         return self._advance(cursor, counters)
 
     @_step
     def _push_out_everything(self) -> None:
-        self._policy.poll(self._is_free, everything=True)
-        self._push_out(self._policy.push_out_everything())
+        self.policy.poll(self._is_free, everything=True)
+        self._push_out(self.policy.push_out_everything())
         self.route.backend.release_buffers()
 
     @_step
     def _oldest_write(self) -> Transfer | None:
-        entry = self._policy.oldest_write()
+        entry = self.policy.oldest_write()
         block = entry and self._registry.block_of(entry)
         return block.transfer if block else None
 
     # The rest runs inside a step.
 
     def _storage_or_read(self, block: Block) -> UntypedStorage | Transfer:
-        stream = self._device.current_stream()
+        stream = self.device.current_stream()
         try:
             if block.bring_back(self.route, stream):
                 block.stats.missed()
@@ -172,20 +172,20 @@ class DeviceScheduler:
             raise self.route.failures.read_failed(error, block.nbytes) from error
         assert block.storage is not None
         if block.used_on(stream):
-            self._device.share_with_current_stream(block.storage)
+            self.device.share_with_current_stream(block.storage)
         return block.storage
 
     def _advance(self, cursor: int, counters: Counters) -> int:
-        started = self._push_out(self._policy.push_out_behind(cursor))
-        for entry in self._policy.prefetch(cursor):
+        started = self._push_out(self.policy.push_out_behind(cursor))
+        for entry in self.policy.prefetch(cursor):
             if block := self._registry.block_of(entry):
                 try:
-                    block.bring_back(self.route, self._device.current_stream())
+                    block.bring_back(self.route, self.device.current_stream())
                 except (OutOfMemoryError, OSError):
                     # There may be room by the time it is needed. If not, that is when to fail.
-                    self._policy.written(entry)
+                    self.policy.written(entry)
                     break
-        if not self._policy.has_away:
+        if not self.policy.has_away:
             self.route.backend.release_buffers()
         self._note_peak(counters)
         return started
@@ -196,70 +196,69 @@ class DeviceScheduler:
         for entry in entries:
             block = self._registry.block_of(entry)
             if block is None:
-                self._policy.forget(entry)
+                self.policy.forget(entry)
             elif block.state is State.READING:
                 block.abandon_read()
-                self._policy.written(entry)
+                self.policy.written(entry)
             elif not block.is_free():
-                self._policy.held(entry)
+                self.policy.held(entry)
             elif block.drop_if_on_disk():
-                self._policy.written(entry)
+                self.policy.written(entry)
             else:
                 try:
-                    block.start_write(self.route, self._device.current_stream())
+                    block.start_write(self.route, self.device.current_stream())
                     started += 1
                 except OSError as error:
                     self._keep_after_failure(block, entry, error)
         return started
 
-    def _look_around(self, nbytes: int, counters: Counters) -> None:
-        self._policy.poll(self._is_free)
+    def _poll(self, nbytes: int, counters: Counters, saving: bool = False) -> None:
+        self.budget.adjust(self.policy, nbytes, saving)
+        self.policy.poll(self._is_free)
         self._note_peak(counters)
-        if self._auto_keep:
-            self._policy.keep = self._auto_keep.after(nbytes, self._policy.resident_bytes)
 
     def _is_free(self, entry: Entry) -> bool:
         block = self._registry.block_of(entry)
         if block is None or not block.is_free():
             return False
         if not entry.visited:
-            block.stats.kept(Reason.KEEP if self._policy.keep else Reason.NEEDED_SOON)
+            block.stats.kept(Reason.KEEP if self.policy.keep else Reason.NEEDED_SOON)
         return True
 
     def _note_peak(self, counters: Counters) -> None:
-        if (resident := self._policy.resident_bytes) > counters.peak_resident_bytes:
+        if (resident := self.policy.resident_bytes) > counters.peak_resident_bytes:
             counters.peak_resident_bytes = resident
 
     def _collect(self) -> None:
         if self._registry.dead:
             for dead in self._registry.remove_dead():
-                self._policy.forget(dead)
+                self.policy.forget(dead)
             if not self._registry:
                 self.route.backend.release_buffers()
         if self.route.tier:
             self.route.tier.next_spill()
-        while entry := self._policy.oldest_write():
+        while entry := self.policy.oldest_write():
             block = self._registry.block_of(entry)
             if block is None:
-                self._policy.forget(entry)
+                self.policy.forget(entry)
                 continue
             if block.transfer is not None and not block.transfer.done():
                 return
             try:
                 block.finish_write()
                 self.writes_finished += 1
-                self._policy.written(entry)
+                self.policy.written(entry)
             except OSError as error:
                 self._keep_after_failure(block, entry, error)
 
     def _keep_after_failure(self, block: Block, entry: Entry, error: OSError) -> None:
-        self._policy.stuck(entry)
+        self.policy.stuck(entry)
         block.stats.kept(self.route.failures.write_failed(error))
 
     def _rebuild(self) -> None:
-        self._policy = Policy(self._policy.keep, self._policy.window)
+        self.policy.forget_everything()
         for block, entry in self._registry.recount():
             block.stop_transfer()
             entry.place = None
-            (self._policy.written if block.state is State.STORED else self._policy.held)(entry)
+            (self.policy.written if block.state is State.STORED else self.policy.held)(entry)
         self._interrupted = False

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from offload.config import Config
+from offload.autograd.report import Report
+from offload.config import parse_with_model
 from offload.integrations._metrics import TOTAL_WRITTEN, Meter
+from offload.integrations._session import Session, wants_report
 from offload.offloader import to_ssd
 from offload.stats import Stats
 
@@ -18,7 +20,7 @@ __all__ = ["OffloadCallback"]
 class OffloadCallback(Callback):
     """Runs each training batch inside `to_ssd`, and logs `offload/` metrics.
 
-    The options are those of `to_ssd`, spelt out because LightningCLI reads them from the signature.
+    The options are those of `attach`, spelt out because LightningCLI reads them from the signature.
 
     Args:
         path: Where saved activations go: one directory for each drive.
@@ -31,7 +33,16 @@ class OffloadCallback(Callback):
         max_write_rate: Cap on each process's writes, such as 500MB/s.
         trace: File for a timeline that Perfetto opens.
         enabled: False makes the callback do nothing.
+        memory: Target for the step's peak: a size, a share, or auto.
+        recompute: none, cheap, all_but_attention, all, or auto for the fastest mix.
+        tile: Tile MLPs, norms and the loss head: true, or the tokens in a tile.
+        layers: The repeated layers, as the names of their classes, or as classes or modules.
+        report: Print a report after the first steps, on rank 0. By default it does.
     """
+
+    # Pickles from before these existed lack them.
+    _prints_report = True
+    _session: Session | None = None
 
     def __init__(
         self,
@@ -46,6 +57,11 @@ class OffloadCallback(Callback):
         max_write_rate: int | float | str | None = None,
         trace: str | Path | None = None,
         enabled: bool | str | None = None,
+        memory: int | float | str | None = None,
+        recompute: str | None = None,
+        tile: bool | int | str | None = None,
+        layers: str | list[Any] | None = None,
+        report: bool | None = None,
     ) -> None:
         options = {
             "min_bytes": min_bytes,
@@ -57,10 +73,15 @@ class OffloadCallback(Callback):
             "max_write_rate": max_write_rate,
             "trace": trace,
             "enabled": enabled,
+            "memory": memory,
+            "recompute": recompute,
+            "tile": tile,
+            "layers": layers,
         }
         self._path = path
         self._options = {name: value for name, value in options.items() if value is not None}
-        self._enabled = Config.parse(path, self._options).enabled
+        self._enabled = parse_with_model(path, self._options)[0].enabled
+        self._prints_report = wants_report(report)
         self._offloader = to_ssd(enabled=False)
         self._meter = Meter(self._offloader)
         self._batch = contextlib.ExitStack()
@@ -72,9 +93,16 @@ class OffloadCallback(Callback):
         """This process's counters for the latest `fit`."""
         return self._offloader.stats
 
+    @property
+    def report(self) -> Report | None:
+        """What the peak of the latest `fit`'s first steps was made of."""
+        return self._offloader.report
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Not in the constructor, which may run before this process exists or knows its rank.
-        self._offloader = to_ssd(self._path, **self._options)
+        self._session = Session(self._path, self._options, self._prints_report)
+        self._session.attach(pl_module, wrap_forward=False)
+        self._offloader = self._session.offloader
         self._meter = Meter(self._offloader)
         self._logged_step = trainer.global_step
 
@@ -89,6 +117,8 @@ class OffloadCallback(Callback):
         if self._enabled and trainer.global_step != self._logged_step:
             self._logged_step = trainer.global_step
             self._log(pl_module)
+        if self._session:
+            self._session.print_report(trainer.is_global_zero)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A module that returns -1 from its own `on_train_batch_start` skips the end of the batch.
@@ -96,12 +126,26 @@ class OffloadCallback(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._batch.__exit__(type(exception), exception, exception.__traceback__)
+        self._end_session()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._session:
+            self._session.print_report(trainer.is_global_zero, training_ended=True)
+        self._end_session()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_session": None}
 
     def state_dict(self) -> dict[str, Any]:
         return {"total_bytes_written": self._total_written} if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._total_written = state_dict["total_bytes_written"]
+
+    def _end_session(self) -> None:
+        if self._session:
+            self._session.detach()
+        self._session = None
 
     def _log(self, module: LightningModule) -> None:
         metrics = self._meter.read(1, self._total_written)

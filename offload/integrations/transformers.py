@@ -1,4 +1,4 @@
-"""`--offload_dir` for Hugging Face's `Trainer` and for trainers built on it, such as TRL's."""
+"""A callback and a flag for Hugging Face's `Trainer`, and for trainers built on it, such as TRL's."""
 
 import contextlib
 import os
@@ -10,14 +10,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import Trainer, TrainingArguments
 
-from offload.config import OPTIONS
+from offload.autograd.report import Report
+from offload.config import ALL_OPTIONS, parse_with_model
 from offload.errors import ConfigError, OffloadWarning
-from offload.integrations._metrics import TOTAL_WRITTEN, Meter
-from offload.offloader import Offloader, to_ssd
+from offload.integrations._trainer_callback import OffloadCallback, refuse_conflicts
 from offload.paths import resolve_directories
 from offload.stats import Stats
 
-__all__ = ["OffloadArgumentsMixin", "OffloadTrainer", "OffloadTrainerMixin", "OffloadTrainingArguments"]
+__all__ = [
+    "OffloadArgumentsMixin",
+    "OffloadCallback",
+    "OffloadTrainer",
+    "OffloadTrainerMixin",
+    "OffloadTrainingArguments",
+]
 
 # A real base would bring its own field defaults along, which would override those of TRL's configs.
 if TYPE_CHECKING:
@@ -33,7 +39,7 @@ def _flag(description: str, **for_argparse: object) -> Any:
 
 @dataclass
 class OffloadArgumentsMixin(_Arguments):
-    """Adds `offload_dir`, and an `offload_` field for each option of `to_ssd`. `None` means not given.
+    """Adds `offload_dir`, and an `offload_` field for each option of `attach`. `None` means not given.
 
     List it before `TrainingArguments` or its subclass, and make the new class a dataclass.
     """
@@ -55,6 +61,15 @@ class OffloadArgumentsMixin(_Arguments):
     offload_enabled: bool | None = _flag(
         "False overrides offload_dir. True without it uses the default directory.", nargs="?", const=True
     )
+    offload_memory: int | str | None = _flag(
+        "Target for the step's peak: a size, a share such as 90%%, or auto."
+    )
+    offload_recompute: str | None = _flag("none, cheap, all_but_attention, all, or auto for the fastest mix.")
+    offload_tile: int | str | None = _flag(
+        "Tile MLPs, norms and the loss: true, or tokens in a tile.", nargs="?", const="true"
+    )
+    offload_layers: list[str] | str | None = _flag("The classes of the repeated layers, with commas.")  # noqa: RUF009
+    offload_report: bool | None = _flag("Print a report after the first steps.", nargs="?", const=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
@@ -63,7 +78,8 @@ class OffloadArgumentsMixin(_Arguments):
         # The trainer checks again. This is for failing before the model and the data are loaded.
         options = _parse_options(self)
         if _is_requested(self):
-            _refuse_conflicts(self)
+            parse_with_model(self.offload_dir, _given_options(self))
+            refuse_conflicts(self)
         elif options and "enabled" not in options:
             names = ", ".join(f"offload_{name}" for name in options)
             warnings.warn(f"Without offload_dir, {names} has no effect.", OffloadWarning, stacklevel=3)
@@ -85,6 +101,16 @@ class OffloadArgumentsMixin(_Arguments):
         return super().get_process_log_level()  # type: ignore[no-untyped-call, no-any-return]
 
 
+class _MixinCallback(OffloadCallback):
+    """The mixin does these two better: it covers the trainer's own loss, and its metrics reach reporters."""
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def on_log(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
 class OffloadTrainerMixin(_Trainer):
     """Offloads as the `offload_` arguments say, and logs `offload/` metrics. List it before the trainer."""
 
@@ -95,54 +121,57 @@ class OffloadTrainerMixin(_Trainer):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._offloader = _open_offloader(self.args)
-        self._offload_meter = Meter(self._offloader) if self._offloader else None
+        self._offload: OffloadCallback | None = None
         self._offload_unlogged_steps: set[int] = set()
+        if isinstance(self.args, OffloadArgumentsMixin) and _is_requested(self.args):
+            options = _given_options(self.args)
+            callback = _MixinCallback(self.args.offload_dir, report=self.args.offload_report, **options)
+            self._offload_session = callback._open(self.args)
+            if self._offload_session.enabled:
+                self._offload = callback
+                self._offload_session.attach(self._offload_model, wrap_forward=False)
+                self.add_callback(callback)
 
     @property
     def offload_stats(self) -> Stats | None:
         """This process's counters since the trainer was made, or `None` if it doesn't offload."""
-        return self._offloader.stats if self._offloader else None
+        return self._offload.stats if self._offload else None
+
+    @property
+    def offload_report(self) -> Report | None:
+        """What the peak of the first steps was made of, or `None` if there were none."""
+        return self._offload.report if self._offload else None
+
+    @property
+    def _offload_model(self) -> torch.nn.Module:
+        assert isinstance(self.model, torch.nn.Module)
+        return self.model
 
     def compute_loss_context_manager(self) -> contextlib.ExitStack:
         contexts = super().compute_loss_context_manager()
-        if self._offloader and torch.is_grad_enabled():
+        if self._offload and torch.is_grad_enabled():
             self._offload_unlogged_steps.add(self.state.global_step)
-            contexts.enter_context(self._offloader)
+            self._offload_session.attach(
+                self._offload_model, wrap_forward=False
+            )  # A search makes new models.
+            contexts.enter_context(self._offload_session.offloader)
         return contexts
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        # What a callback adds in `on_log` comes too late for `log_history` and the reporters.
-        if self._offload_meter and ("loss" in logs or "train_loss" in logs):
-            # A checkpoint holds the history, so the total carries on after resuming.
-            totals = (
-                entry[TOTAL_WRITTEN] for entry in self.state.log_history[::-1] if TOTAL_WRITTEN in entry
-            )
-            logs.update(self._offload_meter.read(len(self._offload_unlogged_steps), next(totals, 0)))
+        steps = len(self._offload_unlogged_steps)
+        if self._offload and (metrics := self._offload._metrics(logs, self.state, steps)):
+            logs.update(metrics)
             self._offload_unlogged_steps.clear()
         super().log(logs, *args, **kwargs)
 
 
 @dataclass
 class OffloadTrainingArguments(OffloadArgumentsMixin, TrainingArguments):
-    """`TrainingArguments` with `offload_dir`, and an `offload_` field for each option of `to_ssd`."""
+    """`TrainingArguments` with `offload_dir`, and an `offload_` field for each option of `attach`."""
 
 
 class OffloadTrainer(OffloadTrainerMixin, Trainer):
     """A `Trainer` that offloads if its arguments have an `offload_dir`, and else is the stock one."""
-
-
-def _open_offloader(args: TrainingArguments) -> Offloader | None:
-    if not isinstance(args, OffloadArgumentsMixin) or not _is_requested(args):
-        return None
-    _refuse_conflicts(args)
-    if args.n_gpu > 1:
-        raise ConfigError(
-            f"offload_dir can't work with DataParallel, which one process with {args.n_gpu} GPUs uses. "
-            "Launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
-        )
-    offloader = to_ssd(args.offload_dir, **_given_options(args))
-    return None if offloader.stats.backend == "disabled" else offloader
 
 
 def _is_requested(args: OffloadArgumentsMixin) -> bool:
@@ -150,7 +179,7 @@ def _is_requested(args: OffloadArgumentsMixin) -> bool:
 
 
 def _given_options(args: OffloadArgumentsMixin) -> dict[str, object]:
-    return {name: value for name in OPTIONS if (value := getattr(args, f"offload_{name}")) is not None}
+    return {name: value for name in ALL_OPTIONS if (value := getattr(args, f"offload_{name}")) is not None}
 
 
 def _parse_options(args: OffloadArgumentsMixin) -> dict[str, object]:
@@ -163,23 +192,10 @@ def _parse_options(args: OffloadArgumentsMixin) -> dict[str, object]:
     options = {}
     for name, value in _given_options(args).items():
         try:
-            options[name] = OPTIONS[name](value)
+            options[name] = ALL_OPTIONS[name](value)
         except ValueError as error:
             raise ConfigError(f"offload_{name}={value!r}: {error}") from None
     return options
-
-
-def _refuse_conflicts(args: TrainingArguments) -> None:
-    """These options install hooks of their own, and only the innermost hooks see a tensor."""
-    conflicts = ["activation_offloading"] if getattr(args, "activation_offloading", False) else []
-    for name in ("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"):
-        if (getattr(args, name, None) or {}).get("offload"):
-            conflicts.append(f"{name}['offload']")
-    if conflicts:
-        raise ConfigError(
-            f"offload_dir competes with {' and '.join(conflicts)} for the same activations. Turn one off; "
-            "offload_host keeps the newest activations in RAM."
-        )
 
 
 def _as_text(path: Any) -> Any:

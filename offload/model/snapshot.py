@@ -44,7 +44,8 @@ class Snapshot:
         self.leaves: list[torch.Tensor] = []
         """The tensors that backward can give a gradient to."""
 
-        for root in _roots(modules):
+        self.models = _roots(modules)
+        for root in self.models:
             for name, parameter in root.named_parameters():
                 self.add_leaf(parameter, name)
             for name, buffer in root.named_buffers(remove_duplicate=False):

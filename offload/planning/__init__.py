@@ -23,12 +23,17 @@ def plan(
 
         print(offload.plan(lambda: model(batch).loss, "/mnt/nvme"))
 
-    `step()` runs a forward on a fixed batch and returns the loss. It is called up to 11 times, and without
-    offloading only if that fits. Gradients, module buffers and random generators are left as they were.
+    Gradients, module buffers and random generators are left as they were.
 
-    `memory` is what the device has in all, by default what is free now plus the weights. `drive_speed` is in
-    bytes a second for each drive, and by default measured. `tbw` is the terabytes that each is rated for.
-    `path` and `options` are those of `to_ssd`. Without a `keep`, the plan finds the largest that fits.
+    Args:
+        step: Runs a forward on a fixed batch and returns the loss. It is called up to about 35 times, and
+            without offloading only if that fits.
+        path: As for `to_ssd`.
+        memory: What the device has in all. By default, what is free now plus the weights.
+        drive_speed: Of each drive, such as "3GB/s". By default it is measured.
+        tbw: The terabytes that each drive is rated to write.
+        **options: Those of `attach`. Without a `keep`, the plan finds the largest that fits. A level for
+            `recompute` leaves out the other levels, and `tile` applies to the rows for `recompute`.
     """
     from offload.planning.step import plan_step  # It loads much of torch that training never needs.
 

@@ -11,7 +11,7 @@ from offload.sizes import format_size
 
 # A simpler way, or one that spares the drive, is worth this much of the step time.
 _WORTH_OF_SIMPLICITY = 1.05
-_PREFERENCE = ("checkpoint", "checkpoint+ram", "offload", "checkpoint+offload")
+_PREFERENCE = ("plain", "checkpoint", "checkpoint+ram", "offload", "checkpoint+offload", "recompute=auto")
 _SHORT_LIFE_DAYS = 365
 _FORWARD = "loss = model(batch)"
 
@@ -22,13 +22,15 @@ class Recommendation:
     """That of an estimate, or `None` if nothing fits."""
     reason: str
     code: str | None
+    yaml: str | None = None
+    """The same settings, for a trainer's configuration."""
 
 
 def recommend(
-    estimates: Sequence[Estimate], hardware: Hardware, checkpoint_code: str | None
+    estimates: Sequence[Estimate], hardware: Hardware, checkpoint_code: str | None, tile: bool | int = False
 ) -> Recommendation:
     """`checkpoint_code` turns checkpointing on. It is `None` for a step that has it already."""
-    if estimates[0].fits:
+    if estimates[0].fits and not (estimates[0].seq or estimates[0].batch):
         reason = f"Don't use the disk: the step fits as it is, in {format_size(estimates[0].peak_bytes)}."
         return Recommendation(estimates[0].name, reason, _FORWARD)
     fitting = [estimate for estimate in estimates if estimate.fits]
@@ -37,11 +39,15 @@ def recommend(
     good_enough = min(estimate.slowdown for estimate in fitting) * _WORTH_OF_SIMPLICITY
     best = min(
         (estimate for estimate in fitting if estimate.slowdown <= good_enough),
-        key=lambda estimate: _PREFERENCE.index(estimate.name),
+        key=lambda estimate: (
+            _PREFERENCE.index(estimate.name) if estimate.name in _PREFERENCE else len(_PREFERENCE)
+        ),
     )
     lines = [checkpoint_code] if checkpoint_code and best.name.startswith("checkpoint") else []
-    if best.keep_bytes is not None:
-        lines.append(f"with offload.to_ssd({_arguments(best, hardware)}): {_FORWARD}")
+    if best.recompute:
+        lines.append(f"offload.attach(model, {call_arguments(best, hardware, tile)})")
+    elif best.name != "checkpoint":
+        lines.append(f"with offload.to_ssd({call_arguments(best, hardware)}): {_FORWARD}")
     return Recommendation(best.name, _why(best, estimates, hardware), "\n".join(lines))
 
 
@@ -53,16 +59,21 @@ def format_days(days: float) -> str:
 
 def _why(best: Estimate, estimates: Sequence[Estimate], hardware: Hardware) -> str:
     cost = f"{format_size(best.peak_bytes)}, at {best.slowdown:.2f}x the time"
-    if best.name == "checkpoint":
-        return f"Don't use the disk: checkpointing alone fits in {cost}."
+    if best.name in ("plain", "checkpoint"):
+        what = "checkpointing alone" if best.name == "checkpoint" else "the step"
+        return f"Don't use the disk: {what} fits in {cost}."
     if best.name == "checkpoint+ram":
         ram = format_size(best.host_bytes)
         return f"Don't use the disk: checkpointing with {ram} of pinned RAM fits in {cost}."
 
-    way = "Offload" if best.name == "offload" else "Checkpoint and offload"
+    way = {"offload": "Offload", "checkpoint+offload": "Checkpoint and offload"}.get(
+        best.name, f"Use {best.name}"
+    )
     sentences = [f"{way}: it fits in {cost}, and writes {format_size(best.bytes_written)} a step."]
-    unhindered = next(e for e in estimates if e.name == ("plain" if best.name == "offload" else "checkpoint"))
-    moving = best.bytes_written * (1 / hardware.drives.link.write_speed + 1 / hardware.drives.link.read_speed)
+    twin = {"offload": "plain", "checkpoint+offload": "checkpoint"}.get(best.name)
+    unhindered = next((estimate for estimate in estimates if estimate.name == twin), best)
+    drives = hardware.drives.bandwidth
+    moving = best.bytes_written * (1 / drives.write_speed + 1 / drives.read_speed)
     if best.slowdown > unhindered.slowdown * _WORTH_OF_SIMPLICITY and moving > best.step_seconds / 2:
         sentences.append(f"More or faster drives would bring that towards {unhindered.slowdown:.2f}x.")
     if best.drive_life_days is not None and best.drive_life_days < _SHORT_LIFE_DAYS:
@@ -79,19 +90,36 @@ def _why_nothing_fits(estimates: Sequence[Estimate], hardware: Hardware) -> str:
     lowest = min(estimate.peak_bytes for estimate in estimates)
     return (
         f"Don't use the disk: even with it the step needs {format_size(lowest)}, and there is "
-        f"{format_size(hardware.usable_memory)}. Use a smaller batch or shorter sequences, train fewer "
-        "weights, or shard the model."
+        f"{format_size(hardware.usable_memory)}. Use a smaller batch or shorter sequences, try tiles, "
+        "train fewer weights, or shard the model."
     )
 
 
-def _arguments(best: Estimate, hardware: Hardware) -> str:
-    directories = hardware.drives.directories
-    arguments = [json.dumps(directories[0] if len(directories) == 1 else directories, ensure_ascii=False)]
-    if best.keep_bytes:
-        arguments.append(f'keep="{_exact_size(best.keep_bytes)}"')
+def settings_of(best: Estimate, hardware: Hardware, tile: bool | int = False) -> dict[str, object]:
+    """The directories, as `dir`, and the options that give this estimate."""
+    directories = list(hardware.drives.directories)
+    settings: dict[str, object] = {"dir": directories[0] if len(directories) == 1 else directories}
+    if best.recompute:
+        settings |= {
+            "memory": _exact_size(-(-hardware.usable_memory >> 20) << 20),
+            "recompute": best.recompute,
+        }
+        settings |= {"tile": tile} if tile else {}
+    elif best.keep_bytes != 0:
+        settings["keep"] = "auto" if best.keep_bytes is None else _exact_size(best.keep_bytes)
     if best.host_bytes:
-        arguments.append(f'host="{_exact_size(-(-best.host_bytes >> 20) << 20)}"')
-    return ", ".join(arguments)
+        settings["host"] = _exact_size(-(-best.host_bytes >> 20) << 20)
+    return settings
+
+
+def call_arguments(best: Estimate, hardware: Hardware, tile: bool | int = False) -> str:
+    settings = {name: as_python(value) for name, value in settings_of(best, hardware, tile).items()}
+    return ", ".join([settings.pop("dir"), *(f"{name}={value}" for name, value in settings.items())])
+
+
+def as_python(value: object) -> str:
+    """A literal. Whatever a path or a name holds, it stays text."""
+    return repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
 
 
 def _exact_size(nbytes: int) -> str:

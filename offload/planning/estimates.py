@@ -1,11 +1,19 @@
 """What each way of training would cost on given hardware."""
 
-from dataclasses import dataclass, field
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from offload.config import Level
+from offload.engine.headroom import UNLIMITED
+from offload.engine.target import MemoryTarget
+from offload.model.mix import Cost, LayerCosts, Transport, choose_mix, extra_bytes
+from offload.model.tuner import TOLLS
 from offload.planning.hardware import Hardware
-from offload.planning.link import Link
-from offload.planning.replay import Curve, Outcome, replay, replay_plain
+from offload.planning.replay import Keep, Outcome, Replay, Storage, replay, replay_plain
+from offload.planning.simulated_storage import Curve
 from offload.planning.trace import Trace
 
 _KEEP_STEPS = 64
@@ -29,50 +37,108 @@ class Estimate:
     bytes_written: int
     terabytes_per_day: float
     drive_life_days: float | None
+    recompute: str | None = None
+    mix: Mapping[str, int] | None = None
+    seq: int | None = None
+    batch: int | None = None
+    _least_peak_bytes: int = field(default=0, repr=False, compare=False)
     _memory: Curve = field(repr=False, compare=False)
 
 
-def estimate_all(
-    plain: Trace | None, checkpointed: Trace | None, hardware: Hardware, keep: int | None = None
-) -> list[Estimate]:
-    """From the simplest way to the most involved. Slowdowns are against the first."""
-    traces = {name: trace for name, trace in (("plain", plain), ("checkpoint", checkpointed)) if trace}
-    estimator = _Estimator(hardware, next(iter(traces.values())).seconds, keep)
-    estimates = [estimator.in_memory(name, trace) for name, trace in traces.items()]
-    if plain:
-        estimates.append(estimator.on_disk("offload", plain))
-    if checkpointed and hardware.bus:
-        estimates.append(estimator.in_ram("checkpoint+ram", checkpointed, hardware.bus))
-    if checkpointed:
-        estimates.append(estimator.on_disk("checkpoint+offload", checkpointed))
-    return estimates
-
-
 @dataclass(frozen=True)
-class _Estimator:
-    hardware: Hardware
-    baseline_seconds: float
-    keep: int | None
+class Traces:
+    """One step, recorded in each way that could be tried."""
 
-    def in_memory(self, name: str, trace: Trace) -> Estimate:
+    plain: Trace | None
+    checkpointed: Trace | None = None
+    levels: Mapping[Level, Trace] = field(default_factory=dict)
+    """Under `attach`, with tiles if they were asked for."""
+    with_mix: Callable[[Sequence[Level]], Trace] | None = None
+
+
+class Estimator:
+    """`keep` and `host` are the user's own, if any. Without a `keep`, it finds the largest that fits."""
+
+    def __init__(self, traces: Traces, hardware: Hardware, keep: Keep | None = None, host: int = 0) -> None:
+        self._traces = traces
+        self._hardware = hardware
+        self._keep = keep
+        self._storage = Storage(hardware.path_to_disk, hardware.bus, host, len(hardware.drives.directories))
+        self.rows: dict[str, Callable[[], Estimate]] = {}
+        """From the simplest way to the most involved."""
+        plain, checkpointed = traces.plain, traces.checkpointed
+        if plain:
+            self._add("plain", self._in_memory, plain)
+        if checkpointed:
+            self._add("checkpoint", self._in_memory, checkpointed)
+        if plain:
+            self._add("offload", self._on_disk, plain)
+        if checkpointed and hardware.bus:
+            self._add("checkpoint+ram", self._in_ram, checkpointed)
+        if checkpointed:
+            self._add("checkpoint+offload", self._on_disk, checkpointed)
+        for level in Level:
+            # Untiled, "none" is the row "offload".
+            if level in traces.levels and traces.levels[level] is not plain:
+                self._add(f"recompute={level}", self._at_level, traces.levels[level])
+        if traces.with_mix:
+            self._add("recompute=auto", self._mixed, traces.levels[Level.ALL])
+
+    def estimate_all(self) -> list[Estimate]:
+        return [estimate() for estimate in self.rows.values()]
+
+    def _add(self, name: str, estimate: Callable[[str, Trace], Estimate], trace: Trace) -> None:
+        self.rows[name] = functools.partial(estimate, name, trace)
+
+    def _in_memory(self, name: str, trace: Trace) -> Estimate:
         return self._estimate(name, replay_plain(trace))
 
-    def in_ram(self, name: str, trace: Trace, bus: Link) -> Estimate:
-        keep, outcome = self._replay(trace, bus)
-        return self._estimate(name, outcome, keep, host=outcome.peak_away_bytes)
+    def _in_ram(self, name: str, trace: Trace) -> Estimate:
+        keep, outcome = self._replay(trace, replace(self._storage, host=UNLIMITED))
+        return self._estimate(name, outcome, keep)
 
-    def on_disk(self, name: str, trace: Trace) -> Estimate:
-        keep, outcome = self._replay(trace, self.hardware.path_to_disk)
-        return self._estimate(
-            name, outcome, keep, scratch=outcome.peak_away_bytes, written=outcome.bytes_written
+    def _on_disk(self, name: str, trace: Trace) -> Estimate:
+        keep, outcome = self._replay(trace, self._storage)
+        return self._estimate(name, outcome, keep)
+
+    def _at_level(self, name: str, trace: Trace) -> Estimate:
+        run = self._measured_run(trace)
+        run.step(trace, _saves_the_same)
+        return replace(
+            self._estimate(name, run.step(trace, _saves_the_same)), recompute=name.partition("=")[2]
         )
 
-    def _replay(self, trace: Trace, link: Link) -> tuple[int, Outcome]:
+    def _mixed(self, name: str, frugal: Trace) -> Estimate:
+        assert self._traces.with_mix is not None
+        run, costs, hardware = self._measured_run(frugal), _layer_costs(self._traces.levels), self._hardware
+        assert run.target is not None
+        run.target.forward_begins()
+        disk, bus = hardware.path_to_disk, hardware.bus
+        toll = 2 * disk.toll or TOLLS[frugal.device.type]
+        transport = Transport(
+            disk.write_speed, toll, hardware.ram if bus else 0, bus.write_speed if bus else 1
+        )
+        mix = choose_mix(costs, run.target.moments, run.target.room, transport)
+        trace = self._traces.levels[mix[0]] if len(set(mix)) == 1 else self._traces.with_mix(mix)
+        for _ in range(2):
+            outcome = run.step(trace, lambda target: target.expect(extra_bytes(costs, mix)))
+        counts = Counter(level.value for level in mix)
+        return replace(self._estimate(name, outcome), recompute="auto", mix=dict(counts))
+
+    def _measured_run(self, trace: Trace) -> Replay:
+        """After the frugal first step of a run with `memory`, which has all the RAM that may be pinned."""
+        storage = replace(self._storage, host=self._hardware.ram if self._hardware.bus else 0)
+        run = Replay(trace, storage, None, self._hardware.usable_memory)
+        run.step(trace, _saves_the_same)
+        return run
+
+    def _replay(self, trace: Trace, storage: Storage) -> tuple[int | None, Outcome]:
         """With the largest `keep` that fits. If none fits, or none is needed, with 0: the lowest peak."""
-        if self.keep is not None:
-            return self.keep, replay(trace, link, self.keep)
-        memory = self.hardware.usable_memory
-        outcome = replay(trace, link, 0)
+        if self._keep is not None:
+            outcome = replay(trace, storage, self._keep, self._hardware.memory)
+            return None if self._keep == "auto" else self._keep, outcome
+        memory = self._hardware.usable_memory
+        outcome = replay(trace, storage, 0)
         if outcome.peak_bytes > memory or replay_plain(trace).peak_bytes <= memory:
             return 0, outcome
         spare = memory - trace.weight_bytes - trace.optimizer_bytes
@@ -80,44 +146,58 @@ class _Estimator:
         fitting, too_many = 0, spare // unit + 1
         while too_many - fitting > 1:
             units = (fitting + too_many) // 2
-            trial = replay(trace, link, units * unit)
+            trial = replay(trace, storage, units * unit)
             if trial.peak_bytes <= memory:
-                fitting, outcome = units, trial
+                fitting, outcome = units, replace(trial, least_peak_bytes=outcome.least_peak_bytes)
             else:
                 too_many = units
         return fitting * unit, outcome
 
-    def _estimate(
-        self,
-        name: str,
-        outcome: Outcome,
-        keep: int | None = None,
-        *,
-        host: int = 0,
-        scratch: int = 0,
-        written: int = 0,
-    ) -> Estimate:
-        hardware, drives = self.hardware, self.hardware.drives
+    def _estimate(self, name: str, outcome: Outcome, keep: int | None = None) -> Estimate:
+        hardware, drives = self._hardware, self._hardware.drives
         short_of: Literal["memory", "ram", "disk"] | None = None
         if outcome.peak_bytes > hardware.usable_memory:
             short_of = "memory"
-        elif host > hardware.ram:
+        elif outcome.peak_host_bytes > hardware.ram:
             short_of = "ram"
-        elif scratch > drives.room:
+        elif outcome.peak_scratch_bytes > drives.room / hardware.ranks:
             short_of = "disk"
-        daily = written / outcome.seconds * _SECONDS_A_DAY / _TERABYTE
+        daily = hardware.ranks * outcome.bytes_written / outcome.seconds * _SECONDS_A_DAY / _TERABYTE
+        baseline = self._traces.plain or self._traces.checkpointed
+        assert baseline is not None
         return Estimate(
             name=name,
             peak_bytes=outcome.peak_bytes,
             fits=short_of is None,
             short_of=short_of,
             step_seconds=outcome.seconds,
-            slowdown=outcome.seconds / self.baseline_seconds,
+            slowdown=outcome.seconds / baseline.seconds,
             keep_bytes=keep,
-            host_bytes=host,
-            scratch_bytes=scratch,
-            bytes_written=written,
+            host_bytes=outcome.peak_host_bytes,
+            scratch_bytes=outcome.peak_scratch_bytes,
+            bytes_written=outcome.bytes_written,
             terabytes_per_day=daily,
             drive_life_days=drives.tbw * len(drives.directories) / daily if drives.tbw and daily else None,
+            _least_peak_bytes=outcome.least_peak_bytes,
             _memory=outcome.memory,
         )
+
+
+def _saves_the_same(target: MemoryTarget) -> None:
+    target.expect([0])
+
+
+def _layer_costs(levels: Mapping[Level, Trace]) -> list[LayerCosts]:
+    """What a run would measure. A level's recomputation is shared out by the layers' time in forward."""
+    by_level = {level: levels[level].by_layer() for level in reversed(Level)}
+    whole = sum(seconds for _, seconds in by_level[Level.NONE])
+    costs = []
+    for index, (_, seconds) in enumerate(by_level[Level.NONE]):
+        each = {}
+        for level, layers in by_level.items():
+            recomputing = max(0.0, levels[level].seconds - levels[Level.NONE].seconds)
+            each[level] = Cost(
+                layers[index][0] - by_level[Level.ALL][index][0], recomputing * seconds / whole
+            )
+        costs.append(LayerCosts(seconds, each))
+    return costs

@@ -12,7 +12,7 @@ import torch
 from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
-from offload.planning.link import Link
+from offload.planning.bandwidth import Bandwidth
 from offload.sizes import format_size, parse_large_size
 from offload.storage.scratch import location_warning
 
@@ -31,7 +31,7 @@ _LEAST_AMOUNT = 1 << 10
 class Drives:
     directories: Sequence[str]
     """One for each drive."""
-    link: Link
+    bandwidth: Bandwidth
     measured: bool = False
     room: float = math.inf
     """For scratch files."""
@@ -44,8 +44,8 @@ class Drives:
         source = "in a short test; many slow down once their cache is full" if self.measured else "as given"
         rating = f", and a drive lasts for {self.tbw:g} TB of writes" if self.tbw else ""
         return (
-            f"{subject} {_format_speed(self.link.write_speed)} and read{'s' * (count == 1)} "
-            f"{_format_speed(self.link.read_speed)}, {source}. Training runs all day{rating}."
+            f"{subject} {_format_speed(self.bandwidth.write_speed)} and read{'s' * (count == 1)} "
+            f"{_format_speed(self.bandwidth.read_speed)}, {source}. Training runs all day{rating}."
         )
 
 
@@ -54,23 +54,31 @@ class Hardware:
     memory: int
     """Of the device."""
     drives: Drives
-    bus: Link | None = None
+    bus: Bandwidth | None = None
     """From a GPU to pinned RAM."""
     ram: int = 0
-    """That may be pinned."""
+    """That each rank may pin."""
+    ranks: int = 1
+    """They share the drives."""
 
     @property
     def usable_memory(self) -> int:
         return usable(self.memory)
 
     @property
-    def path_to_disk(self) -> Link:
+    def path_to_disk(self) -> Bandwidth:
         """From a GPU, no number of drives is faster than its bus."""
-        link, bus = self.drives.link, self.bus or self.drives.link
-        return Link(min(link.write_speed, bus.write_speed), min(link.read_speed, bus.read_speed), link.toll)
+        drives = self.drives.bandwidth
+        bus = self.bus or drives
+        write, read = drives.write_speed / self.ranks, drives.read_speed / self.ranks
+        return Bandwidth(min(write, bus.write_speed), min(read, bus.read_speed), drives.toll)
 
     def describe(self) -> list[str]:
-        ram = f" Up to {format_size(self.ram)} of RAM may be pinned." if self.bus else ""
+        ram = (
+            f" Up to {format_size(self.ram)} of RAM may be pinned{' by each rank' * (self.ranks > 1)}."
+            if self.bus
+            else ""
+        )
         fit = f"{format_size(self.usable_memory)}, which is {_USABLE_SHARE:.0%} of {format_size(self.memory)}"
         in_ram = filter(None, map(location_warning, self.drives.directories))
         return [f"A peak fits up to {fit}.{ram}", self.drives.describe(), *in_ram]
@@ -91,8 +99,8 @@ def measure_drives(config: Config, device: torch.device) -> Drives:
     writing, reading = map(statistics.median, zip(*rounds, strict=True))
     nbytes = _PROBE_STORAGES * _PROBE_STORAGE_BYTES
     room = sum(shutil.disk_usage(directory).free for directory in config.directories)
-    link = Link(nbytes / writing, nbytes / reading)
-    return Drives(directories=config.directories, link=link, measured=True, room=room or math.inf)
+    bandwidth = Bandwidth(nbytes / writing, nbytes / reading)
+    return Drives(directories=config.directories, bandwidth=bandwidth, measured=True, room=room or math.inf)
 
 
 def parse_amount(value: object) -> int:

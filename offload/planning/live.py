@@ -21,7 +21,9 @@ from offload.storage.native import as_bytes
 _TIMED_RUNS = 3
 
 # The engine's advice on trial runs that the user never asked for. The plan says it better.
-_ADVICE = "A step spent most|Nothing was offloaded|Of .* of saved|About .* of activations"
+_ADVICE = (
+    "A step spent most|Nothing was offloaded|Of .* of saved|About .* of activations|.* is not recomputed"
+)
 
 
 class Timing(NamedTuple):
@@ -44,15 +46,26 @@ class LiveStep:
         self._ssd = ssd
         self._min_bytes = min_bytes
         self._snapshot = Snapshot(step)
+        self.layer_kinds: dict[str, None] = {}
+        """The classes of the layers that the step really calls."""
+        self.models = self._snapshot.models
 
-    def trace(self) -> Trace:
-        with self._undone():
-            return record(self._step, _ThisMachine(self._ssd), self._min_bytes)
+    def trace(self, layers: Sequence[torch.nn.Module] = ()) -> Trace:
+        with self._undone(), contextlib.ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(self._note_kind))
+            return record(self._step, _ThisMachine(self._ssd), self._min_bytes, layers)
+
+    def run_once(self) -> None:
+        self._time_once(torch.device("cpu"), offloaded=True)
 
     def time(self, device: torch.device, offloaded: bool) -> Timing:
         """The fastest run, since a cold allocator and other processes only ever add time."""
         runs = [self._time_once(device, offloaded) for _ in range(_TIMED_RUNS)]
         return min(runs, key=lambda run: run.seconds)
+
+    def _note_kind(self, layer: torch.nn.Module, _: object) -> None:
+        self.layer_kinds[type(layer).__name__] = None
 
     def _time_once(self, device: torch.device, offloaded: bool) -> Timing:
         def clock() -> float:

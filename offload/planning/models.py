@@ -33,6 +33,17 @@ SHAPES: Mapping[str, Mapping[str, object]] = {
 }
 """Those of Llama 3.1 and 3.2."""
 
+HUB_NAMES = {
+    "llama-1b": "meta-llama/Llama-3.2-1B",
+    "llama-3b": "meta-llama/Llama-3.2-3B",
+    "llama-8b": "meta-llama/Llama-3.1-8B",
+    "llama-70b": "meta-llama/Llama-3.1-70B",
+}
+
+
+# NF4 has a one-byte scale for every 64 weights, with double quantization.
+_BYTES_PER_WEIGHT = {"nf4": 0.5 + 1 / 64, "int8": 1.0}
+
 
 def import_transformers() -> Any:
     try:
@@ -69,22 +80,43 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def add_lora(model: Any, rank: int) -> None:
-    """Freezes the model, and adds adapters to every linear layer but the output."""
+def add_lora(model: Any, rank: int, dtype: torch.dtype, quantize: str | None) -> None:
+    """Freezes the model, and adds adapters to every linear layer but the output. Those are also quantized."""
     transposed = importlib.import_module("transformers.pytorch_utils").Conv1D  # GPT-2's linear layer.
     model.requires_grad_(False)
-    for module in list(model.modules()):
-        if isinstance(module, nn.Linear) and module is not model.get_output_embeddings():
-            _adapt(module, module.in_features, rank, module.out_features)
-        elif isinstance(module, transposed):
-            _adapt(module, module.nx, rank, module.nf)
+    for layer in list(model.modules()):
+        if isinstance(layer, nn.Linear) and layer is not model.get_output_embeddings():
+            _adapt(layer, layer.in_features, layer.out_features, rank, dtype, quantize)
+        elif isinstance(layer, transposed):
+            _adapt(layer, layer.nx, layer.nf, rank, dtype, quantize)
 
 
-def _adapt(layer: Any, inputs: int, rank: int, outputs: int) -> None:
-    layer.lora_down = nn.Parameter(torch.empty(rank, inputs, dtype=layer.weight.dtype))
-    layer.lora_up = nn.Parameter(torch.empty(outputs, rank, dtype=layer.weight.dtype))
+def _adapt(
+    layer: Any, inputs: int, outputs: int, rank: int, dtype: torch.dtype, quantize: str | None
+) -> None:
+    layer.lora_down = nn.Parameter(torch.empty(rank, inputs, dtype=dtype))
+    layer.lora_up = nn.Parameter(torch.empty(outputs, rank, dtype=dtype))
     layer.register_forward_hook(_add_update)
+    if quantize:
+        packed = torch.empty(int(inputs * outputs * _BYTES_PER_WEIGHT[quantize]), dtype=torch.uint8)
+        layer.weight = nn.Parameter(packed, requires_grad=False)
+        layer.forward = lambda hidden: _QuantizedProduct.apply(hidden, outputs)
 
 
 def _add_update(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output + nn.functional.linear(nn.functional.linear(inputs[0], layer.lora_down), layer.lora_up)
+    """As PEFT does it: in the adapter's type, which for float32 takes a copy of the input."""
+    low_rank = nn.functional.linear(inputs[0].to(layer.lora_down.dtype), layer.lora_down)
+    return (output + nn.functional.linear(low_rank, layer.lora_up)).to(output.dtype)
+
+
+class _QuantizedProduct(torch.autograd.Function):
+    """As in bitsandbytes, each pass unpacks the weight for a moment, and the input isn't saved."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, outputs: int) -> Tensor:
+        ctx.inputs = hidden.shape[-1]
+        return hidden @ hidden.new_zeros(ctx.inputs, outputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ gradient.new_zeros(gradient.shape[-1], ctx.inputs), None

@@ -11,15 +11,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _GIB = 1 << 30
-_HEADROOM = 1.1
+_HEADROOM = 1.3
 
 
 def plot_memory(plan: Plan, path: Path) -> None:
-    """One panel for each way of training, since their steps can differ tenfold in memory and in time."""
+    """One panel for each way of training, all on the same axes."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 0.8 + 1.6 * len(plan.estimates)), dpi=120, layout="constrained")
-    panels = figure.subplots(len(plan.estimates), squeeze=False)[:, 0]
+    figure = Figure(figsize=(9, 0.8 + 1.2 * len(plan.estimates)), dpi=120, layout="constrained")
+    panels = figure.subplots(len(plan.estimates), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, estimate in zip(panels, plan.estimates.values(), strict=True):
         _draw(axes, estimate, plan)
     figure.suptitle(f"Estimated memory for {plan.subject}", fontsize="medium", parse_math=False, wrap=True)
@@ -38,8 +38,10 @@ def _draw(axes: "Axes", estimate: Estimate, plan: Plan) -> None:
     axes.fill_between(seconds, gibibytes, step="post", color=colour, alpha=0.3, linewidth=0)
     axes.step(seconds, gibibytes, where="post", color=colour, linewidth=0.7)
     axes.axhline(plan.memory_bytes / _GIB, color="C3", linestyle="--", linewidth=1)
-    top = max(estimate.peak_bytes, plan.memory_bytes) / _GIB * _HEADROOM
-    axes.set(xlim=(0, estimate.step_seconds), ylim=(0, top))
+    # What doesn't fit can be ten times larger or slower, and would squeeze the rest flat.
+    rows = [row for row in plan.estimates.values() if row.fits] or list(plan.estimates.values())
+    top = max(plan.memory_bytes, *(row.peak_bytes for row in rows)) / _GIB * _HEADROOM
+    axes.set(xlim=(0, max(row.step_seconds for row in rows)), ylim=(0, top))
     verdict = "fits" if estimate.fits else f"too little {estimate.short_of}".replace("ram", "RAM")
     chosen = ", recommended" if estimate.name == plan.recommendation.name else ""
     axes.set_title(

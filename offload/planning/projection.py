@@ -1,142 +1,103 @@
 """A plan for a language model on a GPU, with neither at hand."""
 
-import contextlib
-import logging
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
 
-import torch
-from torch import Tensor
-
-from offload.config import Config
-from offload.errors import OffloadError
-from offload.planning.advice import recommend
-from offload.planning.estimates import estimate_all
-from offload.planning.gpus import BANDWIDTH_EFFICIENCY, MATH_EFFICIENCY, Gpu
+from offload.planning.advice import Recommendation, recommend
+from offload.planning.estimates import Estimate, Estimator, Traces
+from offload.planning.fake_run import FakeRun
+from offload.planning.gpus import BANDWIDTH_EFFICIENCY, MATH_EFFICIENCY
 from offload.planning.hardware import Hardware
-from offload.planning.models import add_lora, first_line, import_transformers
-from offload.planning.recorder import record
+from offload.planning.job import Job
+from offload.planning.largest import SizeSearch
 from offload.planning.report import Plan
-from offload.planning.simulated import ChunkedLoss, FlashAttention, SimulatedGpu
-from offload.planning.trace import Trace
+from offload.planning.snippet import python_for, yaml_for
 from offload.sizes import format_size
 
-_ATTENTION = "offload_plan"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    name: str
-    config: Any
-    seq: int
-    batch: int
-    gpu: Gpu
-    lora_rank: int | None = None
-    full_logits: bool = False
+# Large enough that kernels aren't bound by their launch, and that tiles have their full size.
+_TOKENS_TO_SCALE_FROM = 16384
+_TOKENS_UNIT = 256
+# Rows within this share of the largest size are told apart by their speed.
+_NEARLY = 0.97
 
 
 def project(job: Job, hardware: Hardware) -> Plan:
-    plain, checkpointed, flash = trace_model(job)
-    estimates = estimate_all(plain, checkpointed, hardware)
-    training = f"LoRA of rank {job.lora_rank}" if job.lora_rank else "full training"
+    run = FakeRun(job)
+    traces = run.traces(job.batch, job.seq)
+    estimates = Estimator(traces, hardware).estimate_all()
+    return _plan(job, hardware, run, traces, estimates, recommend(estimates, hardware, None, job.tile))
+
+
+def project_largest(job: Job, hardware: Hardware, what: Literal["seq", "batch"]) -> tuple[Job, Plan]:
+    """Each row is at its own largest `what`. The job that is returned has the recommended one."""
+    run = FakeRun(job)
+
+    def shape(size: int) -> tuple[int, int]:
+        return (job.batch, size) if what == "seq" else (size, job.seq)
+
+    # A batch of one makes views where larger ones make copies.
+    base = _TOKENS_TO_SCALE_FROM if what == "seq" else max(2, _TOKENS_TO_SCALE_FROM // job.seq)
+    search = SizeSearch(
+        lambda size: run.traces(*shape(size)),
+        lambda mix, size: run.trace_mix(mix, *shape(size)),
+        hardware,
+        base,
+        _TOKENS_UNIT if what == "seq" else 1,
+    )
+    found = search.largest_steps()
+    estimates = [
+        replace(row, seq=size * row.fits) if what == "seq" else replace(row, batch=size * row.fits)
+        for size, row in found
+    ]
+    largest = max(size * row.fits for size, row in found)
+    contenders = [row for row in estimates if (row.seq or row.batch or 0) >= _NEARLY * largest]
+    recommendation = recommend(contenders, hardware, None, job.tile)
+    batch, seq = shape(next((size for size, row in found if row.name == recommendation.name), found[0][0]))
+    job = replace(job, batch=batch, seq=seq)
+    return job, _plan(job, hardware, run, search.small, estimates, recommendation)
+
+
+def _plan(
+    job: Job,
+    hardware: Hardware,
+    run: FakeRun,
+    traces: Traces,
+    estimates: Sequence[Estimate],
+    advice: Recommendation,
+) -> Plan:
+    by_name = {estimate.name: estimate for estimate in estimates}
+    if advice.name:
+        best = by_name[advice.name]
+        advice = replace(advice, code=python_for(job, best, hardware), yaml=yaml_for(job, best, hardware))
     return Plan(
-        subject=f"{job.name}, {job.batch} x {job.seq:,} tokens, {training}, on one {job.gpu.name}",
+        subject=f"{job.name}, {job.batch} x {job.seq:,} tokens, {job.describe()}",
         memory_bytes=hardware.usable_memory,
-        estimates={estimate.name: estimate for estimate in estimates},
-        assumptions=(*_assumptions(job, plain, checkpointed, flash), *hardware.describe()),
-        recommendation=recommend(estimates, hardware, f"model.{_checkpoint_method()}()"),
+        estimates=by_name,
+        assumptions=(*_assumptions(job, traces, run.used_flash), *hardware.describe()),
+        recommendation=advice,
     )
 
 
-def trace_model(job: Job) -> tuple[Trace, Trace | None, bool]:
-    """Without checkpointing, with it if the model has it, and whether the flash kernel was used."""
-    try:
-        with _quiet():
-            run = _FakeRun(job)
-            plain = run.trace()
-            if not run.model.supports_gradient_checkpointing:
-                return plain, None, run.used_flash
-            getattr(run.model, _checkpoint_method())()
-            return plain, run.trace(), run.used_flash
-    except Exception as error:  # A model's code can raise anything.
-        raise OffloadError(
-            f"can't trace {job.name} without weights: {first_line(error)}. "
-            "offload.plan(step) runs the real model."
-        ) from error
-
-
-class _FakeRun:
-    def __init__(self, job: Job) -> None:
-        transformers = import_transformers()
-        transformers.AttentionInterface.register(_ATTENTION, self._attend)
-        self.used_flash = False
-        self._job = job
-        self._gpu = SimulatedGpu(job.gpu)
-        with torch.device("meta"):
-            self.model = transformers.AutoModelForCausalLM.from_config(job.config, dtype=torch.bfloat16)
-            if job.lora_rank:
-                add_lora(self.model, job.lora_rank)
-        self.model.train().set_attn_implementation(_ATTENTION)
-
-    def trace(self) -> Trace:
-        trace = record(self._loss, self._gpu, Config.min_bytes)
-        self.model.zero_grad()
-        # Parts that text doesn't pass through, such as a vision tower, take memory too.
-        weights = sum(tensor.nbytes for tensor in (*self.model.parameters(), *self.model.buffers()))
-        trained = sum(weight.nbytes for weight in self.model.parameters() if weight.requires_grad)
-        return replace(trace, device=torch.device("cuda", 0), weight_bytes=weights, trained_bytes=trained)
-
-    def _loss(self) -> Tensor:
-        tokens = torch.zeros(self._job.batch, self._job.seq, dtype=torch.int64, device="meta")
-        if self._job.full_logits:
-            loss: Tensor = self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
-        else:
-            hidden = self.model.base_model(input_ids=tokens, use_cache=False)[0]
-            loss = ChunkedLoss.apply(hidden, self.model.get_output_embeddings().weight, self._gpu)
-        return loss
-
-    def _attend(
-        self, _layer: object, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
-    ) -> tuple[Tensor, None]:
-        self.used_flash = True
-        span = options.get("sliding_window") or self._job.seq
-        return FlashAttention.apply(query, key, value, span, self._gpu), None
-
-
-def _checkpoint_method() -> str:
-    """transformers has renamed it, and deprecated the old name."""
-    renamed = "activation_checkpointing_enable"
-    return (
-        renamed
-        if hasattr(import_transformers().PreTrainedModel, renamed)
-        else "gradient_checkpointing_enable"
-    )
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers gives advice on a run that won't happen."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
-
-
-def _assumptions(job: Job, plain: Trace, checkpointed: Trace | None, flash: bool) -> Iterator[str]:
+def _assumptions(job: Job, traces: Traces, flash: bool) -> Iterator[str]:
+    plain = traces.plain
+    assert plain is not None
     yield (
         f"A projection from shapes: nothing ran on a GPU. Kernels reach {MATH_EFFICIENCY:.0%} of its "
         f"published {job.gpu.teraflops:g} TFLOP/s and {BANDWIDTH_EFFICIENCY:.0%} of its memory and PCIe "
         "bandwidth. A step is one forward and one backward pass, not compiled."
     )
+    gradients = (
+        f"kept over {job.accumulate} steps, and counted with the optimizer"
+        if job.accumulate > 1
+        else "freed after each step"
+    )
     yield (
-        f"Peaks include weights ({format_size(plain.weight_bytes)}), gradients "
-        f"({format_size(plain.trained_bytes)}, freed after each step) and AdamW's state "
-        f"({format_size(plain.optimizer_bytes)}), all in bfloat16."
+        f"Peaks include weights ({format_size(plain.weight_bytes)}, in {job.quantize or 'bfloat16'}), "
+        f"gradients ({format_size(plain.trained_bytes)}, in "
+        f"{'float32' if job.float32_adapters else 'bfloat16'}, {gradients}) "
+        f"and the state of {job.optimizer} ({format_size(plain.optimizer_bytes)}"
+        f"{', with float32 master weights' * job.master_weights})."
     )
     attention = (
         "Flash attention." if flash else "The model's own attention, as it can't swap in a flash kernel."
@@ -150,7 +111,14 @@ def _assumptions(job: Job, plain: Trace, checkpointed: Trace | None, flash: bool
             f"{attention} The loss is computed in chunks, as by Liger Kernel. transformers' own makes "
             f"several tensors of {logits}: see --full-logits."
         )
-    if checkpointed is None:
+    if job.tile:
+        yield "The rows for recompute use tiles, for the loss too. The other rows don't."
+    if job.gpus > 1:
+        yield (
+            f"FSDP2 shards each layer over {job.gpus} ranks, which share the RAM and the drives. Figures "
+            "are for one rank, apart from wear. Communication is taken to hide behind computation."
+        )
+    if traces.checkpointed is None:
         yield "This model doesn't support checkpointing."
     if job.seq > (longest := getattr(text, "max_position_embeddings", job.seq)):
         yield f"The model is extended beyond the {longest:,} positions in its configuration."

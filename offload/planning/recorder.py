@@ -4,6 +4,7 @@ The recorder never holds a storage that the engine could take. It puts a copy as
 the very moment when the program lets go of it, and memory stays as low as with offloading.
 """
 
+import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch import Operator, base_of, intercepted_by, is_plain, is_recomputing
+from offload._torch import Operator, intercepted_by, is_plain, is_recomputing
+from offload.autograd.rules import reason_to_keep, tells_position
 from offload.errors import ConfigError
-from offload.planning.trace import Allocate, Compute, Drop, Event, Pack, Release, Trace, Unpack
+from offload.planning.trace import Allocate, Compute, Drop, Event, LayerBoundary, Pack, Release, Trace, Unpack
 
 Step = Callable[[], Tensor]
 """Runs a forward pass and returns the loss."""
@@ -52,11 +54,15 @@ class _Stored:
 class _Saved:
     order: int
     rebuild: Callable[[], Tensor]
+    tells_position: bool = True
 
 
-def record(step: Step, machine: Machine, min_bytes: int) -> Trace:
+def record(step: Step, machine: Machine, min_bytes: int, layers: Sequence[nn.Module] = ()) -> Trace:
     recorder = _Recorder(machine, min_bytes)
-    with intercepted_by(recorder.run):
+    with intercepted_by(recorder.run), contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: recorder.mark_layer(ended=False)))
+            hooks.enter_context(layer.register_forward_hook(lambda *_: recorder.mark_layer(ended=True)))
         with saved_tensors_hooks(recorder.pack, recorder.unpack):
             loss = checked_loss(step())
         forward_events = len(recorder.events)
@@ -86,8 +92,8 @@ class _Recorder:
     def __init__(self, machine: Machine, min_bytes: int) -> None:
         self.events: list[Event] = []
         self._machine = machine
-        self._min_bytes = max(min_bytes, 1)
-        self._orders = 0
+        self._min_bytes = min_bytes
+        self._orders = self._layers = 0
         self._in_hook = False
         self._recomputes = False
         self._made: list[_Origin] = []
@@ -109,6 +115,11 @@ class _Recorder:
             self.events.append(Compute(seconds))
         return result
 
+    def mark_layer(self, ended: bool) -> None:
+        if not is_recomputing():
+            self._layers += ended
+            self.events.append(LayerBoundary(self._layers))
+
     def pack(self, tensor: Tensor) -> _Saved:
         order, self._orders = self._orders, self._orders + 1
         self._in_hook = True
@@ -120,14 +131,15 @@ class _Recorder:
             else:
                 self.events.append(Pack(order, None))
                 kept = tensor if tensor.is_leaf else tensor.detach()  # An output would form a cycle.
-                saved = _Saved(order, lambda: kept)
+                saved = _Saved(order, lambda: kept, tells_position(tensor))
         finally:
             self._in_hook = False
         weakref.finalize(saved, self.events.append, Drop(order))
         return saved
 
     def unpack(self, saved: _Saved) -> Tensor:
-        self.events.append(Unpack(saved.order))
+        if saved.tells_position:
+            self.events.append(Unpack(saved.order))
         self._in_hook = True
         try:
             return saved.rebuild()
@@ -142,6 +154,7 @@ class _Recorder:
         device = max(allocated, key=allocated.__getitem__)
         sizes = [origin.nbytes if origin.device == device else 0 for origin in self._made]
         found = {storage: origin.nbytes for storage, origin in self._found.items() if origin.device == device}
+        trained = sum(found.get(storage, 0) for storage in self._trained)
         return Trace(
             forward=self.events[:forward_events],
             backward=self.events[forward_events:],
@@ -149,7 +162,8 @@ class _Recorder:
             device=device,
             recomputes=self._recomputes,
             weight_bytes=sum(found.values()),
-            trained_bytes=sum(found.get(storage, 0) for storage in self._trained),
+            trained_bytes=trained,
+            optimizer_bytes=2 * trained,  # AdamW keeps two moments, in the type of the weights.
         )
 
     def _note_input(self, tensor: Tensor) -> None:
@@ -177,14 +191,9 @@ class _Recorder:
 
     def _may_leave(self, tensor: Tensor) -> bool:
         """What the step didn't make is held by someone else throughout."""
-        return (
-            is_plain(tensor)
-            and id(tensor.untyped_storage()) in self._numbers
-            and tensor.untyped_storage().nbytes() >= self._min_bytes
-            and not (tensor.requires_grad and tensor.is_leaf)
-            and not isinstance(base_of(tensor), torch.nn.Parameter)
-            and not (tensor.is_neg() or is_recomputing())
-        )
+        if not is_plain(tensor) or tensor.is_neg() or id(tensor.untyped_storage()) not in self._numbers:
+            return False
+        return reason_to_keep(tensor, tensor.untyped_storage().nbytes(), self._min_bytes) is None
 
     def _store(self, storage: UntypedStorage) -> _Stored:
         number = self._numbers[id(storage)]

@@ -1,203 +1,163 @@
-"""Plays a trace to the engine's own policy, with modelled transfers in place of real ones.
+"""Plays a trace to the engine's own scheduler, on a simulated device and drive."""
 
-`_Replay` makes the same calls as the scheduler, in the same order.
-"""
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Literal
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from torch import UntypedStorage
 
-from offload.engine.block import State
+from offload.engine.block import Block
+from offload.engine.counters import Counters
 from offload.engine.devices import open_device
-from offload.engine.policy import Entry, Policy
-from offload.planning.link import Link, Queue, Transfer
-from offload.planning.trace import Allocate, Compute, Drop, Event, Pack, Release, Trace, Unpack
+from offload.engine.engine import schedule_to_target
+from offload.engine.headroom import UNLIMITED
+from offload.engine.keep import AutoKeep, Budget
+from offload.engine.route import FailureReporter, Route
+from offload.engine.scheduler import DeviceScheduler
+from offload.engine.target import MemoryTarget
+from offload.errors import PendingWarnings
+from offload.planning.bandwidth import Bandwidth
+from offload.planning.simulated_storage import Curve, SimulatedBackend, SimulatedDevice
+from offload.planning.trace import Allocate, Compute, Drop, Event, LayerBoundary, Pack, Release, Trace, Unpack
+from offload.storage.ram_pool import RamPool, Slab
+from offload.storage.ram_tier import RamTier, SharedRam
+from offload.storage.scratch import Scratch
+
+Keep = int | Literal["auto"]
 
 
-class Curve(NamedTuple):
-    """Memory over time: each size holds from its moment until the next."""
+@dataclass(frozen=True)
+class Storage:
+    """Where the bytes can go."""
 
-    seconds: list[float]
-    nbytes: list[int]
+    disk: Bandwidth
+    bus: Bandwidth | None = None
+    host: int = 0
+    drives: int = 1
 
 
 @dataclass
 class Outcome:
-    """Of one step, once training has settled."""
+    """Of one step."""
 
-    seconds: float = 0.0
-    bytes_written: int = 0
-    peak_away_bytes: int = 0
-    peak_bytes: int = 0
-    """On the device, with weights, gradients and optimizer state."""
-    memory: Curve = field(default_factory=lambda: Curve([], []))
+    seconds: float
+    bytes_written: int
+    peak_scratch_bytes: int
+    peak_host_bytes: int
+    peak_bytes: int
+    """On the device, with weights, gradients and optimizer state. The steps before had to fit too."""
+    least_peak_bytes: int
+    """Of the first step, which under a target keeps nothing."""
+    memory: Curve
 
 
-def replay(trace: Trace, link: Link, keep: int) -> Outcome:
-    """Reports the second step, since the policy learns from the first. Both must fit, though."""
-    policy = Policy(keep, open_device(trace.device).window)
-    first = _Replay(trace, link, policy).run()
-    second = _Replay(trace, link, policy).run()
-    second.peak_bytes = max(first.peak_bytes, second.peak_bytes)
-    return second
+def replay(trace: Trace, storage: Storage, keep: Keep, memory: int = 0) -> Outcome:
+    """Reports the second step, since the policy learns from the first. `memory` is for `keep="auto"`."""
+    run = Replay(trace, storage, keep, memory)
+    run.step(trace)
+    return run.step(trace)
 
 
 def replay_plain(trace: Trace) -> Outcome:
     """With a budget that nothing can exceed, no byte moves."""
-    return _Replay(trace, Link(0, 0), Policy(sum(trace.sizes), window=0)).run()
+    return Replay(trace, Storage(Bandwidth(1, 1)), UNLIMITED).step(trace)
 
 
-@dataclass(eq=False)
-class _Block:
-    storage: int
-    entry: Entry
-    views: int = 1
-    state: State = State.HELD
-    transfer: Transfer = field(default_factory=lambda: Transfer(0.0))
+class Replay:
+    """With `keep=None`, `memory` is a target."""
 
+    def __init__(self, trace: Trace, storage: Storage, keep: Keep | None, memory: int = 0) -> None:
+        window = open_device(trace.device, storage.drives).window
+        self._device = SimulatedDevice(window, memory, trace.weight_bytes + trace.optimizer_bytes)
+        self._backend = SimulatedBackend(self._device, storage.disk, storage.bus)
+        failures = FailureReporter(Scratch([]), PendingWarnings())
+        tier = None
+        if storage.host:
+            ram = SharedRam(RamPool([Slab(SimpleNamespace(address=0), storage.host)]))
+            tier = RamTier(self._backend, ram, storage.host, 0, failures.write_failed)
+        route = Route(self._backend, failures, tier=tier)
+        self.target: MemoryTarget | None = None
+        if keep is None:
+            self.target = MemoryTarget(self._device, memory, PendingWarnings())
+            self._scheduler = schedule_to_target(self._device, route, self.target)
+        else:
+            budget = AutoKeep(self._device) if keep == "auto" else Budget(keep)
+            self._scheduler = DeviceScheduler(self._device, route, budget)
+        self._peaks: list[int] = []
 
-class _Replay:
-    def __init__(self, trace: Trace, link: Link, policy: Policy) -> None:
-        self._trace = trace
-        self._queue = Queue(link)
-        self._policy = policy
-        self._outcome = Outcome()
-        self._by_order: dict[int, _Block] = {}
-        self._by_storage: dict[int, _Block] = {}
-        self._by_entry: dict[Entry, _Block] = {}
-        self._in_use: set[int] = set()
-        self._resident: set[int] = set()
-        self._resident_bytes = trace.weight_bytes + trace.optimizer_bytes
-        self._away_bytes = 0
-
-    def run(self) -> Outcome:
-        self._sample()
-        for event in (*self._trace.forward, *self._trace.backward):
+    def step(self, trace: Trace, on_begin: Callable[[MemoryTarget], None] = lambda target: None) -> Outcome:
+        device, backend = self._device, self._backend
+        device.time.now = 0.0
+        device.allocated.curve = Curve([0.0], [device.allocated.nbytes])
+        for gauge in (backend.scratch, backend.ram):
+            gauge.peak = 0
+        self._counters = Counters()
+        self._sizes = trace.sizes
+        self._in_use: dict[int, UntypedStorage] = {}
+        self._saved: dict[int, tuple[Block, int, int]] = {}
+        self._layers = 0
+        if self.target:
+            self.target.forward_begins()
+            on_begin(self.target)
+        for event in (*trace.forward, *trace.backward):
             self._play(event)
-        self._sample()
-        for entry in self._by_entry:
-            self._policy.forget(entry)
-        self._outcome.seconds = self._queue.now
-        self._outcome.peak_bytes = max(self._outcome.memory.nbytes)
-        return self._outcome
+        seconds = device.time.now
+        self._in_use.clear()
+        self._saved.clear()
+        self._scheduler.release_finished()
+        self._peaks.append(max(device.allocated.curve.nbytes))
+        return Outcome(
+            seconds,
+            self._counters.bytes_written,
+            backend.scratch.peak,
+            backend.ram.peak,
+            max(self._peaks),
+            self._peaks[0],
+            device.allocated.curve,
+        )
 
     def _play(self, event: Event) -> None:
         match event:
             case Compute(seconds):
-                self._queue.elapse(seconds)
-            case Allocate(storage):
-                self._in_use.add(storage)
-                self._account_for(storage)
-            case Release(storage):
-                self._in_use.discard(storage)
-                self._account_for(storage)
-            case Pack(order, storage):
-                self._collect()
-                if storage is not None and self._trace.sizes[storage]:
-                    self._pack(order, storage)
+                self._device.time.elapse(seconds)
+            case Allocate(number):
+                self._in_use[number] = self._device.allocate(self._sizes[number])
+            case Release(number):
+                self._in_use.pop(number, None)
+            case LayerBoundary(finished):
+                self._layers = finished
+                self._set_layers(finished)
+            case Pack(order, number):
+                self._pack(order, number)
             case Unpack(order):
-                self._collect()
-                if order in self._by_order:
-                    self._fetch(self._by_order[order], order)
-                elif self._policy.has_away and order not in self._policy.prepared:
-                    self._hold_bound(self._advance(order))
+                self._unpack(order)
             case Drop(order):
-                if order in self._by_order:
-                    self._drop(self._by_order.pop(order))
+                self._saved.pop(order, None)
 
-    def _pack(self, order: int, storage: int) -> None:
-        if block := self._by_storage.get(storage):
-            block.views += 1
-            self._policy.packed_again(block.entry, order)
+    def _pack(self, order: int, number: int | None) -> None:
+        if number is None or not self._sizes[number]:
+            self._scheduler.release_finished()
+            return
+        storage = self._in_use[number]
+        if block := Block.of(storage):
+            self._scheduler.add_again(block, order)
         else:
-            self._policy.poll(self._is_free)
-            started = self._push_out(self._policy.push_out_for_new_block())
-            block = _Block(storage, Entry(self._trace.sizes[storage], order))
-            self._by_storage[storage] = self._by_entry[block.entry] = block
-            self._policy.held(block.entry)
-            self._hold_bound(started)
-        self._by_order[order] = block
+            block = self._scheduler.add(storage, order, self._counters)
+        self._saved[order] = block, number, self._layers
 
-    def _fetch(self, block: _Block, order: int) -> None:
-        self._policy.unpacked(block.entry, order)
-        self._bring_back(block)
-        self._in_use.add(block.storage)
-        if block.state is State.READING:
-            self._queue.hurry(block.transfer)
-        started = self._advance(order)
-        if block.state is State.READING:
-            self._queue.wait(block.transfer)
-            self._collect()
-            self._enter(block, State.HELD)
-        self._hold_bound(started)
+    def _unpack(self, order: int) -> None:
+        if order not in self._saved:
+            self._scheduler.follow(order, self._counters)
+            return
+        block, number, layers = self._saved[order]
+        self._set_layers(layers)
+        self._in_use[number] = self._scheduler.fetch(block, order, self._counters)
 
-    def _drop(self, block: _Block) -> None:
-        block.views -= 1
-        if not block.views:
-            del self._by_storage[block.storage], self._by_entry[block.entry]
-            self._policy.forget(block.entry)
-            self._enter(block, State.HELD)
-
-    def _advance(self, cursor: int) -> int:
-        self._policy.poll(self._is_free)
-        started = self._push_out(self._policy.push_out_behind(cursor))
-        for entry in self._policy.prefetch(cursor):
-            self._bring_back(self._by_entry[entry])
-        return started
-
-    def _bring_back(self, block: _Block) -> None:
-        if block.state is State.WRITING:
-            self._enter(block, State.HELD)
-        elif block.state is State.STORED:
-            self._enter(block, State.READING)
-            block.transfer = self._queue.read(block.entry.nbytes)
-
-    def _push_out(self, entries: Iterator[Entry]) -> int:
-        started = 0
-        for entry in entries:
-            block = self._by_entry[entry]
-            if block.state is State.READING:
-                self._enter(block, State.STORED)
-                self._policy.written(entry)
-            elif not self._is_free(entry):
-                self._policy.held(entry)
-            else:
-                self._enter(block, State.WRITING)
-                block.transfer = self._queue.write(entry.nbytes)
-                started += 1
-        return started
-
-    def _hold_bound(self, just_started: int) -> None:
-        while self._policy.must_wait(just_started) and (entry := self._policy.oldest_write()):
-            self._queue.wait(self._by_entry[entry].transfer)
-            self._collect()
-
-    def _collect(self) -> None:
-        while (entry := self._policy.oldest_write()) and not self._by_entry[entry].transfer.seconds_left:
-            self._enter(self._by_entry[entry], State.STORED)
-            self._policy.written(entry)
-            self._outcome.bytes_written += entry.nbytes
-
-    def _is_free(self, entry: Entry) -> bool:
-        block = self._by_entry[entry]
-        return block.state is State.HELD and block.storage not in self._in_use
-
-    def _enter(self, block: _Block, state: State) -> None:
-        """Any change of state ends the block's transfer. Only a held block takes no scratch space."""
-        self._queue.cancel(block.transfer)
-        self._away_bytes += block.entry.nbytes * ((block.state is State.HELD) - (state is State.HELD))
-        self._outcome.peak_away_bytes = max(self._outcome.peak_away_bytes, self._away_bytes)
-        block.state = state
-        self._account_for(block.storage)
-
-    def _account_for(self, storage: int) -> None:
-        block = self._by_storage.get(storage)
-        resident = storage in self._in_use or (block is not None and block.state is not State.STORED)
-        if resident != (storage in self._resident):
-            self._resident ^= {storage}
-            self._resident_bytes += self._trace.sizes[storage] * (1 if resident else -1)
-            self._sample()
-
-    def _sample(self) -> None:
-        self._outcome.memory.seconds.append(self._queue.now)
-        self._outcome.memory.nbytes.append(self._resident_bytes)
+    def _set_layers(self, count: int) -> None:
+        if self.target:
+            # A real run also looks inside the layers. Here the peak between two looks is known instead.
+            self.target.look(0, saving=True, force=True)
+            self._device.allocated.peak = self._device.allocated.nbytes
+            self.target.look(0, saving=True, force=True)
+            self.target.layers = count

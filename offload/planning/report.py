@@ -13,6 +13,8 @@ _NOTHING = "-"
 _FITS = {None: "yes", "memory": "no", "ram": "no: RAM", "disk": "no: disk"}
 
 _COLUMNS: Mapping[str, Callable[[Estimate], str]] = {
+    "Tokens": lambda row: _NOTHING if row.seq is None else f"{row.seq:,}",
+    "Batch": lambda row: _NOTHING if row.batch is None else f"{row.batch:,}",
     "Peak": lambda row: format_size(row.peak_bytes),
     "Fits": lambda row: _FITS[row.short_of],
     "Step": lambda row: f"{row.step_seconds:.{1 if row.step_seconds >= 10 else 3}f} s",
@@ -37,12 +39,21 @@ class Plan:
     recommendation: Recommendation
 
     def __str__(self) -> str:
-        lines = [f"Estimates for {self.subject}", "", *self._table(), "", "Assumptions"]
+        lines = [f"Estimates for {self.subject}", "", *self._table(), ""]
+        for row in self.estimates.values():
+            if row.mix:
+                lines += [
+                    f"Layers under {row.name}: " + ", ".join(f"{n} {level}" for level, n in row.mix.items()),
+                    "",
+                ]
+        lines.append("Assumptions")
         for assumption in self.assumptions:
             lines += textwrap.wrap(assumption, _WIDTH, initial_indent="- ", subsequent_indent="  ")
         lines += ["", *textwrap.wrap(self.recommendation.reason, _WIDTH)]
         if self.recommendation.code:
             lines += ["", textwrap.indent(self.recommendation.code, "    ")]
+        if self.recommendation.yaml:
+            lines += ["", "Or, in a trainer's YAML:", "", textwrap.indent(self.recommendation.yaml, "    ")]
         return "\n".join(lines)
 
     def _table(self) -> list[str]:

@@ -42,7 +42,14 @@ class Drop(NamedTuple):
     order: int
 
 
-Event = Compute | Allocate | Release | Pack | Unpack | Drop
+class LayerBoundary(NamedTuple):
+    """In forward, a call of one of the repeated layers begins or has ended."""
+
+    finished: int
+    """How many calls have ended."""
+
+
+Event = Compute | Allocate | Release | Pack | Unpack | Drop | LayerBoundary
 
 
 @dataclass(frozen=True)
@@ -57,15 +64,36 @@ class Trace:
     """What was there before the step: weights, buffers and inputs."""
     trained_bytes: int
     """The part of that which gets gradients."""
+    optimizer_bytes: int = 0
 
     @property
     def seconds(self) -> float:
         return _seconds_in(self.forward) + _seconds_in(self.backward)
 
     @property
-    def optimizer_bytes(self) -> int:
-        """AdamW keeps two moments, in the type of the weights."""
-        return 2 * self.trained_bytes
+    def forward_seconds(self) -> float:
+        return _seconds_in(self.forward)
+
+    @property
+    def backward_seconds(self) -> float:
+        return _seconds_in(self.backward)
+
+    def by_layer(self) -> list[tuple[int, float]]:
+        """For each call of a layer, the bytes that it is the first to save, and the seconds that it takes."""
+        layers: list[tuple[int, float]] = []
+        seen: set[int] = set()
+        nbytes, seconds = 0, 0.0
+        for event in self.forward:
+            if isinstance(event, Compute):
+                seconds += event.seconds
+            elif isinstance(event, Pack) and event.storage is not None and event.storage not in seen:
+                seen.add(event.storage)
+                nbytes += self.sizes[event.storage]
+            elif isinstance(event, LayerBoundary):
+                if event.finished > len(layers):
+                    layers.append((nbytes, seconds))
+                nbytes, seconds = 0, 0.0
+        return layers
 
     def paced(self, forward_seconds: float, backward_seconds: float) -> Self:
         """With each pass stretched evenly to last that long."""

@@ -1,5 +1,6 @@
 """How much memory a device has, and how much of it this process can still take."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,25 @@ _CGROUPS = Path("/sys/fs/cgroup")
 class Memory(NamedTuple):
     free: int
     total: int
+
+
+class Usage(NamedTuple):
+    """What counts against a memory target: now, and the most since someone last reset that figure."""
+
+    now: int
+    peak: int
+
+
+def host_usage() -> Usage:
+    """The process's resident size."""
+    status = Path("/proc/self/status").read_bytes()
+    now, peak = (re.search(name + rb":\s*(\d+)", status) for name in (b"VmRSS", b"VmHWM"))
+    return Usage(int(now[1]) << 10 if now else 0, int(peak[1]) << 10 if peak else 0)
+
+
+def cuda_usage(device: torch.device) -> Usage:
+    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]
+    return Usage(allocated["current"], allocated["peak"])
 
 
 def allocated_bytes() -> int:

@@ -100,11 +100,32 @@ def ddp(path, **options):
 
 def fsdp2(path, reshard=True, checkpointed=False, **options):
     ssd = offload.to_ssd(path, **options)
-    model = tower(ssd, checkpointed=checkpointed)
+    model = sharded(tower(ssd, checkpointed=checkpointed), reshard)
+    return train_in_block(model, ssd, distributed.get_rank())
+
+
+def attached(wrap, path, enabled=True, tile=False, recompute="none", **options):
+    """With tiles the reference has them too, and the ranks have different numbers of them."""
+    model = tower(offload.to_ssd(path, enabled=enabled, **options))
+    if not enabled:
+        options = {"keep": "1GiB"}
+    handle = offload.attach(model, path, tile=tile, recompute=recompute if enabled else "none", **options)
+    wrapped, rank = wrap(model), distributed.get_rank()
+
+    def forward_and_backward(step):
+        wrapped(batch(step * RANKS + rank, ROWS * (1 + rank * bool(tile)))).square().mean().backward()
+
+    tensors = train(model, forward_and_backward)
+    assert not enabled or bool(handle.report.tiled) == bool(tile)
+    assert not enabled or recompute == "none" or handle.report.recomputed
+    return tensors, [handle.stats]
+
+
+def sharded(model, reshard=True):
     mesh = init_device_mesh("cpu", (RANKS,))
     for module in [*model[:LAYERS], model]:
         fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-    return train_in_block(model, ssd, distributed.get_rank())
+    return model
 
 
 def tensor_parallel(path, sequence=False, **options):
@@ -168,6 +189,33 @@ CASES = {
     "1f1b": functools.partial(pipeline, pipelining.Schedule1F1B),
     "zero_bubble": functools.partial(pipeline, pipelining.ScheduleInterleavedZeroBubble, stages_per_rank=2),
 }
+for _name, _wrap in (("ddp", nn.parallel.DistributedDataParallel), ("fsdp2", sharded)):
+    for _level in ("cheap", "all_but_attention", "all"):
+        CASES[f"{_name}_{_level}"] = functools.partial(attached, _wrap, recompute=_level)
+    CASES[f"{_name}_tiles"] = functools.partial(attached, _wrap, recompute="all", tile=100)
+
+
+def tiled_language_model(parallelism, path):
+    """Gradients with tiles and without, and the report, for a model with tied embeddings."""
+    import transformers
+
+    def gradients(**options):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
+        config = transformers.LlamaConfig(vocab_size=211, tie_word_embeddings=True, **sizes)
+        model = wrapped = transformers.LlamaForCausalLM(config)
+        if parallelism == "ddp":
+            wrapped = nn.parallel.DistributedDataParallel(model)
+        else:
+            for module in [*model.model.layers, model]:
+                fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)))
+        handle = offload.attach(model, path, keep="1GiB", **options)
+        tokens = torch.randint(211, (2, 45 + 30 * distributed.get_rank()))
+        for _ in range(2):
+            wrapped(tokens, labels=tokens).loss.backward()
+        return [local(weight.grad) for weight in model.parameters()], handle.report
+
+    return *gradients(tile=16, recompute="all_but_attention"), gradients()[0]
 
 
 def record_writes():
@@ -195,12 +243,17 @@ def main(folder):
     # Or the whole of these small graphs would be prefetched at once, in whatever order.
     Device.window = 4 * ROWS * WIDTH * 4
     sizes = record_writes()
+    os.environ["OFFLOAD_DIR"] = str(folder / "shared")
     results = {}
     for name, case in CASES.items():
         sizes.clear()
         tensors, stats = case(folder / "shared", min_bytes=0)
         expected, _ = case(None, enabled=False)
         results[name] = {"tensors": tensors, "expected": expected, "stats": stats, "sizes": set(sizes)}
+
+    results["language_model"] = {
+        name: tiled_language_model(name, folder / "shared") for name in ("ddp", "fsdp2")
+    }
 
     os.environ["LOCAL_RANK"] = str(10 + distributed.get_rank())  # On one machine it equals the rank.
     _, stats = ddp(f"{folder}/own/drive{{local_rank}}/rank{{rank}}", min_bytes=0)

@@ -60,3 +60,12 @@ def test_placeholders_give_each_rank_its_own_directory(folder, ranks):
         (file,) = results["placeholders"]["files"]
         assert file.startswith(f"{folder}/own/drive{10 + rank}/rank{rank}/")
         assert results["placeholders"]["stats"][0].bytes_written > 0
+
+
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp2"])
+def test_a_tiled_language_model_is_within_rounding(ranks, parallelism):
+    for results in ranks:
+        tiled, report, untiled = results["language_model"][parallelism]
+        assert {"LlamaMLP", "Linear"} <= report.tiled.keys()
+        for actual, expected in zip(tiled, untiled, strict=True):
+            assert (actual - expected).norm() <= 1e-5 * expected.norm()

@@ -163,3 +163,18 @@ def test_each_option_is_checked_at_once(name):
     assert name in inspect.signature(OffloadCallback).parameters
     with pytest.raises(offload.OffloadError, match=rf"{name}=\[\]"):
         OffloadCallback("scratch", **{name: []})
+
+
+def test_recompute_and_the_report(capsys):
+    def fit(*callbacks):
+        module = Tower()
+        settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = Trainer(accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **settings)
+        trainer.fit(module, DataLoader(BATCHES, batch_size=None))
+        return list(module.parameters())
+
+    callback = OffloadCallback("scratch", min_bytes=0, recompute="all")
+    assert_same_bits(fit(callback), fit())
+    assert callback.stats.bytes_read > 0
+    assert list(callback.report.recomputed) == ["Sequential (all)"]
+    assert capsys.readouterr().err.count("report of the first steps") == 1

@@ -17,6 +17,7 @@ import trl
 from offload import OffloadError, OffloadWarning
 from offload.integrations.transformers import (
     OffloadArgumentsMixin,
+    OffloadCallback,
     OffloadTrainer,
     OffloadTrainerMixin,
     OffloadTrainingArguments,
@@ -202,3 +203,33 @@ def test_the_flag_with_a_stock_trainer_says_that_it_does_nothing(classes):
     make_trainer(classes)
     with pytest.warns(OffloadWarning, match=f"offload_dir has no effect with {classes[0].__name__}"):
         make_trainer(classes, **FLAG)
+
+
+@pytest.mark.parametrize("classes", [STOCK, STOCK_SFT], ids=["trainer", "sft"])
+@pytest.mark.parametrize("options", [{}, {"recompute": "all_but_attention"}], ids=["plain", "recompute"])
+def test_the_callback_with_a_stock_trainer(classes, options, capsys):
+    settings = {"lora": True, "gradient_accumulation_steps": 2}
+    trainer, callback = make_trainer(classes, **settings), OffloadCallback("scratch", min_bytes=0, **options)
+    trainer.add_callback(callback)
+    trainer.train()
+
+    assert capsys.readouterr().err.count("report of the first steps") == 1
+    assert_same_bits(weights(trainer), weights(train(classes, **settings)))
+    assert callback.stats.bytes_read >= STEPS * (LAYERS - 1) * LAYER_INPUT_BYTES
+    assert logged(trainer, TOTAL)[-1] == callback.stats.bytes_written
+    assert bool(callback.report.recomputed) == bool(options)
+    assert not any("forward" in vars(module) for module in trainer.model.base_model.modules())
+
+
+@pytest.mark.parametrize("classes", [(STOCK, OFFLOAD), (STOCK_SFT, OFFLOAD_SFT)], ids=["trainer", "sft"])
+def test_the_flags_for_recompute_and_tiles(classes, capsys):
+    flags = {"offload_recompute": "all", "offload_tile": 8, "offload_report": False}
+    trainer, stock = train(classes[1], **FLAG, **flags), train(classes[0])
+
+    assert "report" not in capsys.readouterr().err
+    assert trainer.offload_report.recomputed
+    assert "LlamaMLP" in trainer.offload_report.tiled
+    assert trainer.offload_stats.bytes_read >= STEPS * (LAYERS - 1) * LAYER_INPUT_BYTES
+    # SFT's metrics come from the logits.
+    for name in ("loss", "entropy", "mean_token_accuracy"):
+        assert logged(trainer, name) == pytest.approx(logged(stock, name), rel=1e-4)

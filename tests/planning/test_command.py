@@ -9,12 +9,15 @@ import torch
 from offload.cli import main
 from offload.config import Config
 from offload.offloader import to_ssd
+from offload.planning.fake_run import FakeRun
 from offload.planning.gpus import GPUS, MATH_EFFICIENCY
+from offload.planning.job import Job
 from offload.planning.live import LiveStep
-from offload.planning.projection import Job, trace_model
+from offload.planning.replay import replay_plain
 from offload.planning.trace import Pack
 
 transformers = pytest.importorskip("transformers")
+yaml = pytest.importorskip("yaml")
 
 GIB = 1 << 30
 SMALL = {
@@ -58,7 +61,8 @@ def planned(capsys):
 
 
 def traced(config, seq, **options):
-    return trace_model(Job(name="model", config=config, seq=seq, batch=1, gpu=GPUS["h100"], **options))[0]
+    job = Job(name="model", config=config, seq=seq, batch=1, gpu=GPUS["h100"], **options)
+    return FakeRun(job).trace_plain(1, seq)
 
 
 def saved_bytes(trace):
@@ -72,9 +76,12 @@ def test_llama_8b_at_128k_tokens(planned):
     )
     rows = document["estimates"]
     assert document["schema"] == 1
-    assert list(rows) == ["plain", "checkpoint", "offload", "checkpoint+ram", "checkpoint+offload"]
-    assert [row["short_of"] for row in rows.values()] == ["memory", "memory", None, "ram", None]
-    assert document["recommendation"]["name"] == "checkpoint+offload"
+    assert list(rows)[:5] == ["plain", "checkpoint", "offload", "checkpoint+ram", "checkpoint+offload"]
+    assert list(rows)[5:] == [f"recompute={level}" for level in ("cheap", "all_but_attention", "all", "auto")]
+    assert [row["short_of"] for row in rows.values()] == ["memory", "memory", None, "ram", *[None] * 5]
+    assert document["recommendation"]["name"] == "recompute=auto"
+    assert rows["recompute=auto"]["slowdown"] < rows["checkpoint+offload"]["slowdown"] - 0.05
+    assert sum(rows["recompute=auto"]["mix"].values()) == 32
 
     # A layer's input is 1 GiB. Of the 32, the last stays, and so do those that `keep` has room for.
     best = rows["checkpoint+offload"]
@@ -176,3 +183,99 @@ def test_a_config_with_a_byte_order_mark(planned, folder):
     clean = planned(folder)
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
     assert planned(folder)["estimates"]["plain"] == clean["estimates"]["plain"]
+
+
+def test_quantized_weights_are_smaller_and_read_from_the_configuration(planned, folder, capsys):
+    linear_weights = SMALL["num_hidden_layers"] * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 512)
+    config = transformers.LlamaConfig(**SMALL)
+    whole, int8, nf4 = (
+        traced(config, 64, lora_rank=8, quantize=how).weight_bytes for how in (None, "int8", "nf4")
+    )
+    assert whole - int8 == linear_weights
+    assert whole - nf4 == pytest.approx(1.48 * linear_weights, rel=0.01)
+
+    by_flag = planned(folder, "--lora", 8, "--quantize", "nf4")["estimates"]["plain"]
+    config.quantization_config = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    config.save_pretrained(folder)
+    assert planned(folder, "--lora", 8)["estimates"]["plain"] == by_flag
+    config.quantization_config = {"quant_method": "gptq", "bits": 4}
+    config.save_pretrained(folder)
+    assert main(command(folder, "--lora", 8)) == 1
+    assert "quantized with gptq" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "bytes_per_weight"),
+    [
+        ({}, 4),
+        ({"optimizer": "adamw-8bit"}, 2),
+        ({"optimizer": "sgd"}, 0),
+        ({"master_weights": True}, 12),
+        ({"lora_rank": 8, "float32_adapters": True}, 8),
+    ],
+)
+def test_optimizer_state(options, bytes_per_weight):
+    trace = traced(transformers.LlamaConfig(**SMALL), 64, **options)
+    weights = trace.trained_bytes // (4 if options.get("float32_adapters") else 2)
+    assert trace.optimizer_bytes == bytes_per_weight * weights
+
+
+def test_float32_adapters_save_more_and_accumulation_keeps_gradients():
+    config = transformers.LlamaConfig(**SMALL)
+    narrow, wide = (traced(config, 4096, lora_rank=8, float32_adapters=choice) for choice in (False, True))
+    assert saved_bytes(wide) > 1.3 * saved_bytes(narrow)
+    once, often = (traced(config, 4096, accumulate=steps) for steps in (1, 4))
+    assert replay_plain(often).peak_bytes >= replay_plain(once).peak_bytes + 0.9 * once.trained_bytes
+
+
+def test_ranks_shard_the_weights_and_share_the_drive(planned, tmp_path):
+    transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 12}).save_pretrained(tmp_path)
+    one, eight = (planned(tmp_path, "--seq", 512, "--gpus", count, "--ram", 0) for count in (1, 8))
+    assert eight["estimates"]["checkpoint"]["peak_bytes"] < 0.6 * one["estimates"]["checkpoint"]["peak_bytes"]
+    assert eight["estimates"]["offload"]["step_seconds"] >= one["estimates"]["offload"]["step_seconds"]
+    assert any("Communication" in sentence for sentence in eight["assumptions"])
+
+
+@pytest.mark.parametrize("what", ["seq", "batch"])
+def test_the_largest_that_fits(planned, folder, what):
+    flags = ["--memory", "1GiB", "--ram", 0]
+    document = planned(folder, f"--{what}", "max", *flags)
+    rows = document["estimates"]
+    assert document[what] == rows[document["recommendation"]["name"]][what]
+    largest = rows["checkpoint"][what]
+    assert rows["plain"][what] < largest <= document[what]
+    for size, fits in ((largest, True), (int(1.05 * largest) + 1, False)):
+        assert planned(folder, f"--{what}", size, *flags)["estimates"]["checkpoint"]["fits"] is fits
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:memory=.* can't be reached")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--memory", "1GiB"],
+        ["--memory", "14MiB", "--master-weights", "--accumulate", 2, "--lora", 4],
+        ["--memory", "10MiB", "--lora", 4, "--tile", 64, "--full-logits", "--optimizer", "sgd"],
+    ],
+    ids=["plain", "checkpoint", "tiles"],
+)
+def test_the_printed_code_runs(planned, tmp_path, flags, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    folder, drive = tmp_path / 'a "model"', tmp_path / "it's a \\drive"
+    sizes = SMALL | {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4, "vocab_size": 256}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    model.save_pretrained(folder)
+    advice = planned(folder, "--seq", 2048, "--ram", 0, "--dir", drive, *flags)["recommendation"]
+
+    variables = {}
+    exec(advice["code"], variables)
+    assert variables["loss"].isfinite()
+    before = {name: weight.bfloat16() for name, weight in model.named_parameters()}
+    trained = [
+        (name, weight) for name, weight in variables["model"].named_parameters() if weight.requires_grad
+    ]
+    assert any(
+        weight.any() if "lora_B" in name else name in before and not torch.equal(weight, before[name])
+        for name, weight in trained
+    )
+    assert drive.exists() == ("offload_dir" in yaml.safe_load(advice["yaml"])) == ("--tile" in flags)

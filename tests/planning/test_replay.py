@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from offload.planning.advice import recommend
-from offload.planning.estimates import estimate_all
+from offload.planning.bandwidth import Bandwidth, Channel, Clock, SimulatedTransfer
+from offload.planning.estimates import Estimator, Traces
 from offload.planning.hardware import Drives, Hardware
-from offload.planning.link import Link, Queue
-from offload.planning.replay import replay, replay_plain
+from offload.planning.replay import Storage, replay, replay_plain
 from offload.planning.trace import Allocate, Compute, Drop, Pack, Release, Trace, Unpack
 
 GIB = 1 << 30
@@ -26,25 +26,27 @@ def chain(nbytes=GIB, backward_seconds=2.0):
 
 
 def link(speed):
-    return Link(speed, speed)
+    return Bandwidth(speed, speed)
 
 
 def advise(memory, ram=0, speed=4 * GIB, **drives):
     """Checkpointing saves an eighth as much, and repeats forward."""
-    disk = Drives(directories=["/ssd"], link=link(speed), **drives)
+    disk = Drives(directories=["/ssd"], bandwidth=link(speed), **drives)
     hardware = Hardware(memory=memory, drives=disk, bus=link(64 * GIB), ram=ram)
-    estimates = estimate_all(chain(8 * GIB), chain(backward_seconds=3.0), hardware)
+    estimates = Estimator(Traces(chain(8 * GIB), chain(backward_seconds=3.0)), hardware).estimate_all()
     return {row.name: row for row in estimates}, recommend(estimates, hardware, "checkpoint()")
 
 
 def test_reads_overtake_writes_and_a_demand_overtakes_reads():
-    queue = Queue(Link(write_speed=1, read_speed=2))
-    write, prefetch, demand = queue.write(10), queue.read(8), queue.read(4)
-    queue.hurry(demand)
+    channel = Channel(Bandwidth(write_speed=1, read_speed=2), Clock())
+    write, prefetch, demand = (SimulatedTransfer(channel, n, write=n == 10) for n in (10, 8, 4))
+    for transfer in (write, prefetch, demand):
+        transfer.start(0)
+    demand.hurry()
     ends = []
     for transfer in (demand, prefetch, write):
-        queue.wait(transfer)
-        ends.append(queue.now)
+        transfer.wait(0)
+        ends.append(channel.clock.now)
     assert ends == [2, 6, 16]
 
 
@@ -54,25 +56,26 @@ def test_plain_training_holds_everything():
 
 
 def test_a_fast_drive_is_hidden():
-    outcome = replay(chain(), link(2 * GIB), keep=0)
+    outcome = replay(chain(), Storage(link(2 * GIB)), keep=0)
     assert outcome.seconds == 96
-    assert outcome.bytes_written == outcome.peak_away_bytes == (LAYERS - 1) * GIB
+    assert outcome.bytes_written == outcome.peak_scratch_bytes == (LAYERS - 1) * GIB
     assert outcome.peak_bytes <= WEIGHTS + 3 * GIB
 
 
 def test_a_slow_drive_sets_the_pace_and_the_bound_holds():
-    outcome = replay(chain(), link(GIB / 10), keep=0)
+    outcome = replay(chain(), Storage(link(GIB / 10)), keep=0)
+    assert outcome.bytes_written >= (LAYERS - 3) * GIB
     assert outcome.seconds == pytest.approx(2 * outcome.bytes_written / GIB * 10, rel=0.02)
     assert outcome.peak_bytes <= WEIGHTS + 4 * GIB
 
 
 def test_the_toll_is_paid_both_ways():
-    outcome = replay(chain(), Link(8 * GIB, 8 * GIB, toll=0.25 / GIB), keep=0)
+    outcome = replay(chain(), Storage(Bandwidth(8 * GIB, 8 * GIB, toll=0.25 / GIB)), keep=0)
     assert outcome.seconds == pytest.approx(96 + 2 * 0.25 * (LAYERS - 1))
 
 
 def test_the_second_step_writes_early_so_a_slower_drive_will_do():
-    outcome = replay(chain(), link(GIB / 3), keep=24 * GIB)
+    outcome = replay(chain(), Storage(link(GIB / 3)), keep=24 * GIB)
     assert outcome.bytes_written == 7 * GIB
     assert outcome.seconds == 96
 
@@ -98,7 +101,7 @@ def test_a_small_overflow_is_cheaper_to_offload_than_to_recompute():
     estimates, advice = advise(270 * GIB)
     assert advice.name == "offload"
     assert estimates["offload"].slowdown < estimates["checkpoint"].slowdown
-    assert estimates["offload"].bytes_written < LAYERS * 8 * GIB / 4
+    assert 0 < estimates["offload"].bytes_written < LAYERS * 8 * GIB / 4
 
 
 @pytest.mark.parametrize(("memory", "room", "cause"), [(5, 1000, "even with it"), (20, 1, "scratch space")])
@@ -112,7 +115,21 @@ def test_nothing_fits(memory, room, cause):
 def test_wear_and_a_slow_drive_are_mentioned():
     estimates, advice = advise(20 * GIB, speed=GIB / 8, tbw=600)
     row = estimates["checkpoint+offload"]
+    assert row.bytes_written > 0
     assert row.terabytes_per_day == pytest.approx(row.bytes_written * (86400 / row.step_seconds) / 1e12)
     assert row.drive_life_days == pytest.approx(600 / row.terabytes_per_day)
     assert "faster drives" in advice.reason
     assert f"{row.drive_life_days:.0f} days" in advice.reason
+
+
+def test_the_ram_tier_spares_the_disk_what_fits_in_it():
+    outcome = replay(chain(), Storage(link(GIB), bus=link(64 * GIB), host=20 * GIB), keep=0)
+    assert (outcome.peak_host_bytes, outcome.bytes_written) == (20 * GIB, 11 * GIB)
+    assert outcome.seconds < replay(chain(), Storage(link(GIB / 2)), keep=0).seconds
+
+
+def test_auto_keep_follows_the_simulated_memory():
+    tight, ample = (replay(chain(), Storage(link(4 * GIB)), "auto", memory * GIB) for memory in (25, 50))
+    assert ample.bytes_written == 0
+    assert 12 * GIB < tight.bytes_written < 20 * GIB
+    assert 18 * GIB < tight.peak_bytes <= 25 * GIB

@@ -102,10 +102,10 @@ def test_a_step_that_checkpoints_already(tmp_path):
 
 def test_layers_that_cannot_be_checkpointed_get_a_note(tmp_path):
     class Growing(nn.Sequential):
-        calls = 0
+        calls = 0  # On the class, where a second run can't be given the earlier value.
 
         def forward(self, x):
-            self.calls += 1
+            Growing.calls += 1
             return super().forward(x.repeat(self.calls, 1)).sin()[: len(x)]
 
     model = nn.Sequential(Growing(nn.Linear(8, 8)), Growing(nn.Linear(8, 8)))
@@ -130,7 +130,7 @@ def test_on_cuda_there_is_a_row_for_pinned_ram(plain_cuda, tmp_path):
     model = nn.Sequential(*(Block(nn.Identity()) for _ in range(4)))
     x = leaf(MIB, plain_cuda)
     estimates = plan(lambda: model(x + 1).sum(), tmp_path, **INSTANT).estimates
-    assert list(estimates) == ["plain", "checkpoint", "offload", "checkpoint+ram", "checkpoint+offload"]
+    assert list(estimates)[:5] == ["plain", "checkpoint", "offload", "checkpoint+ram", "checkpoint+offload"]
     # The first input is held throughout, and the last block's tensors are needed at once.
     assert estimates["offload"].bytes_written == 5 * MIB
     assert estimates["checkpoint+ram"].host_bytes == 2 * MIB

@@ -1,16 +1,19 @@
 """Traces a real step, with checkpointing and without, and paces the traces by the clock."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
-from offload.config import Config
+from offload.config import Config, Level, ModelConfig
 from offload.engine.devices import open_device
 from offload.engine.engine import Engine
+from offload.errors import ConfigError
+from offload.model.patch import patching, set_mix
 from offload.offloader import Offloader
+from offload.planning.estimates import Traces
 from offload.planning.hardware import usable
-from offload.planning.layers import checkpointing, find_layers, noting_calls
 from offload.planning.live import LiveStep
 from offload.planning.models import first_line
 from offload.planning.recorder import Step
@@ -26,12 +29,14 @@ class _TrialOffloader(Offloader):
         return Engine(self._config)
 
 
-class Study:
-    def __init__(self, step: Step, config: Config, memory: int | None = None) -> None:
-        ssd = _TrialOffloader(replace(config, keep=0, host=0, trace=None, enabled=True))
+class StepProfile:
+    def __init__(
+        self, step: Step, config: Config, memory: int | None = None, for_model: ModelConfig | None = None
+    ) -> None:
+        ssd = _TrialOffloader(replace(config, keep=0, memory=None, host=0, trace=None, enabled=True))
         self._live = LiveStep(step, ssd, config.min_bytes)
-        with noting_calls() as called:
-            trace = self._live.trace()
+        self.for_model = for_model or ModelConfig()
+        trace = self._live.trace(self._layers())
         self.device = trace.device
         self._free = open_device(self.device).memory().free
         self.memory = memory or self._free + trace.weight_bytes
@@ -39,15 +44,22 @@ class Study:
         self.toll = 0.0
         self.checkpoint_code: str | None = None
 
-        self.plain: Trace | None = self._calibrated(trace)
-        self.checkpointed: Trace | None = None
+        self.traces = Traces(self._calibrated(trace))
         if trace.recomputes:
-            self.plain, self.checkpointed = None, self.plain
+            self.traces = Traces(None, self.traces.plain)
             self.notes.append("The step checkpoints already. Slowdowns are against it as it is.")
-        elif layers := find_layers(called):
-            self._try_checkpointing(layers)
-        else:
+            return
+        try:
+            self._try_recomputing()
+        except ConfigError:
+            if self.for_model.changes_model:
+                raise
             self.notes.append("The step has no list of repeated layers to try checkpointing on.")
+
+    def _layers(self) -> list[torch.nn.Module]:
+        with contextlib.suppress(ConfigError), self._patched([], tile=False) as layers:
+            return layers
+        return []
 
     def _calibrated(self, trace: Trace) -> Trace:
         """Also finds what moving a byte costs the computation."""
@@ -65,20 +77,41 @@ class Study:
         timing = plain or offloaded
         return trace.paced(timing.forward, timing.backward)
 
-    def _try_checkpointing(self, layers: Sequence[torch.nn.Module]) -> None:
-        kinds = " and ".join(dict.fromkeys(type(layer).__name__ for layer in layers))
+    def _try_recomputing(self) -> None:
+        tile, wanted = self.for_model.tile, self.for_model.recompute
+        assert self.traces.plain is not None
+        if not self.traces.plain.by_layer():
+            raise ConfigError("step() calls no repeated layers. Name them with layers=[...]")
+        kinds = " and ".join(self._live.layer_kinds)
         try:
-            with checkpointing(layers):
-                trace = self._live.trace()
-                timing = self._live.time(self.device, offloaded=not self._can_run_plainly(trace))
-        except Exception as error:  # A layer with side effects, such as a cache, can fail in any way.
+            checkpointed = self._timed(Level.ALL, tile=False)
+            known = {} if tile else {Level.NONE: self.traces.plain, Level.ALL: checkpointed}
+            tried = list(Level) if wanted in ("none", "auto") else [Level(wanted)]
+            levels = {level: known.get(level) or self._timed(level, tile) for level in tried}
+        except Exception as error:  # A layer with side effects outside the model can fail in any way.
             self.notes.append(f"Checkpointing each {kinds} was tried, and failed: {first_line(error)}")
             return
-        self.checkpointed = trace.paced(timing.forward, timing.backward)
+        with_mix = (lambda mix: self._timed(mix, tile)) if len(levels) > 1 else None
+        self.traces = Traces(self.traces.plain, checkpointed, levels, with_mix)
         self.checkpoint_code = (
             f"x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # {kinds}"
         )
-        self.notes.append(f"Checkpointing is of each {kinds}, {len(layers)} in all.")
+        self.notes.append(
+            f"Checkpointing and recompute are of each {kinds}, {len(checkpointed.by_layer())} in all."
+        )
+
+    def _timed(self, mix: Level | Sequence[Level], tile: bool | int) -> Trace:
+        with self._patched(mix, tile) as layers:
+            self._live.run_once()  # A layer's first call is inspected, and not typical.
+            trace = self._live.trace(layers)
+            timing = self._live.time(self.device, offloaded=not self._can_run_plainly(trace))
+        return trace.paced(timing.forward, timing.backward)
+
+    @contextlib.contextmanager
+    def _patched(self, mix: Level | Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:
+        with patching(self._live.models, replace(self.for_model, recompute="all", tile=tile)) as patches:
+            set_mix(patches, mix)
+            yield [layer for patch in patches for layer in patch.layers]
 
     def _can_run_plainly(self, trace: Trace) -> bool:
         peak = replay_plain(trace).peak_bytes

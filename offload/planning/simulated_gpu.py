@@ -4,13 +4,13 @@ Tensors are fake: on the meta device they have shapes and storages, but no memor
 unfused kernels, so stand-ins allocate and save what the GPU's do, and charge for their work.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from offload._torch import Operator, count_flops, is_view, makes_only_new_tensors
+from offload._torch import Operator, count_flops, is_view, makes_only_new_tensors, name_of
 from offload.planning.gpus import Gpu
 from offload.planning.recorder import Fetch, tensors_in
 
@@ -31,19 +31,30 @@ class SimulatedGpu:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._flops_owed = 0
+        self._repeats = 1.0
         self._results: dict[Hashable, _Layout] = {}
 
     def charge(self, flops: int) -> None:
         """Adds to the cost of the next operator."""
         self._flops_owed += flops
 
+    def visit_tiles(self, tiles: list[slice]) -> Iterator[slice]:
+        """The first tile, and then one that stands for all the others."""
+        yield tiles[0]
+        self._repeats = len(tiles) - 1
+        try:
+            yield tiles[0]
+        finally:
+            self._repeats = 1
+
     def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, float]:
         result = self._result_of(operator, args, kwargs)
         if is_view(operator):
             return result, 0.0
         flops, self._flops_owed = self._flops_owed + count_flops(operator, args, kwargs, result), 0
+        flops += _attention_flops(operator, args)
         touched = sum(map(_distinct_bytes, tensors_in(*args, *kwargs.values(), result)))
-        return result, self._gpu.seconds_for(flops, touched)
+        return result, self._repeats * self._gpu.seconds_for(flops, touched)
 
     def put_aside(self, storage: UntypedStorage) -> Fetch:
         nbytes = storage.nbytes()
@@ -62,28 +73,58 @@ class SimulatedGpu:
         return result
 
 
-class FlashAttention(torch.autograd.Function):
-    """Saves its inputs, its output and one float for each row of scores, and never the scores themselves."""
+# An operator, and named as flash-attn names its own, so that `recompute` knows it for attention.
+@torch.library.custom_op("offload_plan::_flash_attn_forward", mutates_args=())
+def flash_attention(query: Tensor, key: Tensor, value: Tensor, span: int) -> tuple[Tensor, Tensor]:
+    """Inputs are (batch, heads, tokens, width). A token attends to at most `span` tokens up to itself.
 
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, span: int, gpu: SimulatedGpu) -> Tensor:
-        """Inputs are (batch, heads, tokens, width). A token attends to at most `span` tokens up to itself."""
-        batch, heads, tokens, width = query.shape
-        span = min(span, tokens)
-        scores = batch * heads * (span * tokens - span * (span - 1) // 2)
-        ctx.gpu, ctx.flops = gpu, 2 * scores * (width + value.shape[-1])
-        log_sum = query.new_empty(batch, heads, tokens, dtype=torch.float32)
-        gpu.charge(ctx.flops)
-        output = query.new_empty(batch, tokens, heads, value.shape[-1])
-        ctx.save_for_backward(query, key, value, output, log_sum)
-        return output
+    Returns the output and one float for each row of scores, and never the scores themselves.
+    """
+    raise NotImplementedError("only for fake tensors")
 
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, _output, _log_sum = ctx.saved_tensors
-        ctx.gpu.charge(ctx.flops * 5 // 2)  # Five products to forward's two: the scores are made again.
-        query_gradient = torch.empty_like(query, dtype=torch.float32).to(query.dtype)
-        return query_gradient, torch.empty_like(key), torch.empty_like(value), None, None
+
+@flash_attention.register_fake
+def _attend(query: Tensor, key: Tensor, value: Tensor, span: int) -> tuple[Tensor, Tensor]:
+    batch, heads, tokens, _ = query.shape
+    output = query.new_empty(batch, tokens, heads, value.shape[-1])
+    return output, query.new_empty(batch, heads, tokens, dtype=torch.float32)
+
+
+@torch.library.custom_op("offload_plan::attention_backward", mutates_args=())
+def _attention_backward(query: Tensor, key: Tensor, value: Tensor, span: int) -> list[Tensor]:
+    raise NotImplementedError("only for fake tensors")
+
+
+@_attention_backward.register_fake
+def _attention_gradients(query: Tensor, key: Tensor, value: Tensor, span: int) -> list[Tensor]:
+    """The last is the float32 buffer in which the kernel sums the queries' gradient."""
+    return [*map(torch.empty_like, (query, key, value)), torch.empty_like(query, dtype=torch.float32)]
+
+
+def _save_for_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.span = inputs[3]
+    ctx.save_for_backward(*inputs[:3], *output)
+
+
+def _differentiate_attention(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    return (*_attention_backward(*saved[:3], ctx.span)[:3], None)
+
+
+flash_attention.register_autograd(_differentiate_attention, setup_context=_save_for_attention)
+
+# Backward has five products to forward's two: the scores are made again.
+_ATTENTION_PRODUCTS = {"offload_plan::_flash_attn_forward": 2, "offload_plan::attention_backward": 5}
+
+
+def _attention_flops(operator: Operator, args: Sequence[Any]) -> int:
+    if not (products := _ATTENTION_PRODUCTS.get(name_of(operator))):
+        return 0
+    query, _, value, span = args
+    batch, heads, tokens, width = query.shape
+    span = min(span, tokens)
+    scores = batch * heads * (span * tokens - span * (span - 1) // 2)
+    return int(products * scores * (width + value.shape[-1]))
 
 
 class ChunkedLoss(torch.autograd.Function):

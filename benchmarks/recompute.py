@@ -1,0 +1,92 @@
+"""Measures `recompute` and `memory` on the CPU: a level against checkpointing, and "auto" against the levels.
+
+python benchmarks/recompute.py level
+python benchmarks/recompute.py auto [--max-write-rate 30MB/s]
+"""
+
+import argparse
+import statistics
+import sys
+
+import torch
+
+from offload.benchmark.rounds import caption
+from offload.benchmark.trainer import Setup
+from offload.benchmark.training import Run, compare_all, count_steps, targets_between
+from offload.benchmark.workloads import Llama
+from offload.cli.arguments import add_directories, add_options, add_rounds
+from offload.cli.comparison import Comparison
+from offload.cli.output import print_table, progress, say
+from offload.config import Config, Level
+from offload.engine.machine import describe_device
+from offload.errors import OffloadError
+from offload.sizes import format_size, parse_size
+
+CPU = torch.device("cpu")
+LONG_ROW = Llama(batch=1, length=4096, layers=12, width=256, intermediate=688, heads=4)
+# Ten processes take turns, so this one is smaller.
+SHORT_ROWS = Llama(batch=2, length=1024, layers=12, width=128, intermediate=448, heads=2, vocabulary=256)
+
+
+def train(setup: Setup, variants: list[str], rounds: int) -> list[Run]:
+    with progress("Training", count_steps(setup, variants, rounds)) as advance:
+        runs = compare_all(setup, variants, rounds, advance)
+    Comparison(runs).check()
+    return runs
+
+
+def against_checkpointing(config: Config, rounds: int) -> None:
+    variants = ["checkpoint", "checkpoint+offload", "recompute=all_but_attention"]
+    Comparison(train(Setup(LONG_ROW, config, CPU), variants, rounds)).print()
+
+
+def against_fixed_levels(config: Config, rounds: int) -> None:
+    setup = Setup(SHORT_ROWS, config, CPU, threads=1, untimed_steps=2)
+    plain, leanest = train(setup, ["plain", "recompute=all"], 1)
+    targets = targets_between(leanest.peak_bytes, plain.peak_bytes)
+    fixed = ["plain", "checkpoint", *(f"recompute={level}" for level in Level)]
+    if config.max_write_rate:
+        fixed.remove("recompute=none")  # It would wait for the drive ten times as long as it computes.
+    runs = train(setup, [*fixed, *(f"recompute=auto,memory={target}" for target in targets)], rounds)
+    Comparison(runs).print()
+
+    rows = []
+    for target, run in zip(targets, runs[len(fixed) :], strict=True):
+        fitting = [each for each in runs[: len(fixed)] if each.peak_bytes <= parse_size(target)]
+        rival = min(
+            fitting or runs[len(fixed) - 1 : len(fixed)], key=lambda each: statistics.median(each.seconds)
+        )
+        stall = max((step.moved.stall_seconds or 0) / step.seconds for step in run.timed_steps)
+        rows.append(
+            [
+                target,
+                rival.variant,
+                format_size(run.peak_bytes),
+                run.time_over(rival).format(),
+                f"{(run.stall_seconds_per_step or 0) / statistics.median(run.seconds):.1%}",
+                f"{stall:.1%}",
+            ]
+        )
+    headers = ["memory", "Fastest fixed setting that fits", "Peak", "Time over it", "Stall", "Worst stall"]
+    print_table(headers, rows, labels=2)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=("level", "auto"))
+    add_directories(parser)
+    add_rounds(parser, default=15)
+    add_options(parser, ["max_write_rate"])
+    arguments = parser.parse_args()
+    config = Config.parse(arguments.directories, {"max_write_rate": arguments.max_write_rate})
+    say(f"{describe_device(CPU)}: {caption(arguments.rounds)}")
+    (against_checkpointing if arguments.what == "level" else against_fixed_levels)(config, arguments.rounds)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except OffloadError as error:
+        sys.exit(str(error))

@@ -1,0 +1,85 @@
+"""Runs an unmodified script with offloading: offload run [options] (SCRIPT | -m MODULE) [ARGUMENTS]."""
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Sequence
+
+from offload.cli.arguments import OPTION_HELP, add_directories, add_options
+from offload.config import ALL_OPTIONS, parse_with_model
+from offload.errors import ConfigError
+from offload.integrations._any_script import ModelFinder
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
+    add_directories(parser)
+    add_options(parser, OPTION_HELP)
+    parser.add_argument(
+        "--no-report", dest="report", action="store_const", const=False, help="print no report"
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
+
+
+def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the script with its arguments, which argparse would otherwise pick at."""
+    ours, index = [], 0
+    while index < len(words) and words[index].startswith("-"):
+        word, index = words[index], index + 1
+        if word == "--":
+            break
+        following = words[index] if index < len(words) else ""
+        if word == "--tile":
+            takes_value = following.lower().removesuffix("k").isdecimal() or following.lower() in (
+                "true",
+                "false",
+            )
+        else:
+            takes_value = "=" not in word and word not in ("-m", "-h", "--help", "--no-report")
+        ours += [word, *words[index : index + takes_value]]
+        index += takes_value
+        if word == "-m":
+            break
+    return ours, list(words[index:])
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Whatever the script raises, SystemExit included, passes through."""
+    finder = ModelFinder(arguments.directories, _options_of(arguments), arguments.report)
+    name = arguments.command[0]
+    sys.argv = list(arguments.command)
+    try:
+        if arguments.is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(name, run_name="__main__")
+    finally:
+        for message in finder.finish():
+            print(f"offload: {message}", file=sys.stderr)
+    return 0
+
+
+def prepare(arguments: argparse.Namespace) -> None:
+    """Raises now if the options or the script are wrong, and sets `sys.path` as Python would."""
+    parse_with_model(arguments.directories, _options_of(arguments))
+    if not arguments.command:
+        raise ConfigError("run needs a script, or -m and a module")
+    name = arguments.command[0]
+    here = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(name))
+    sys.path[0 : 0 if sys.flags.safe_path else 1] = [here]
+    if arguments.is_module and importlib.util.find_spec(name.partition(".")[0]) is None:
+        raise ConfigError(f"there is no module named {name!r}")
+    if not arguments.is_module and not os.path.exists(name):
+        hint = (
+            ". Leave out the interpreter: offload run train.py"
+            if name.startswith(("python", "torchrun"))
+            else ""
+        )
+        raise ConfigError(f"there is no script {name!r}{hint}")
+
+
+def _options_of(arguments: argparse.Namespace) -> dict[str, object]:
+    return {name: getattr(arguments, name) for name in ALL_OPTIONS}

@@ -1,0 +1,109 @@
+"""Finds the models that an unmodified script trains, and attaches to them. This is `offload run`."""
+
+import contextlib
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from offload._torch import keywords_of_module_call, never_compiled
+from offload.attach import Attachment
+from offload.config import ModelConfig
+from offload.errors import ConfigError
+from offload.integrations._session import Session
+from offload.model.hugging_face import is_pretrained_model
+from offload.model.patch import entry_points
+from offload.model.wrapping import Forward
+from offload.paths import Directories, is_first_rank
+
+# Global module hooks slow every call down. By this step, all of a script's models will have been seen.
+_STEPS_TO_WATCH = 4
+
+
+class _TrainingOnly(Attachment):
+    """Also leaves out an evaluation that forgot `no_grad`, unless the script is in eval mode throughout."""
+
+    has_been_in_training_mode = False
+
+    def _around_forward(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.has_been_in_training_mode |= module.training
+        if self.has_been_in_training_mode and not module.training:
+            return forward(*args, **kwargs)
+        return super()._around_forward(module, forward, args, kwargs)
+
+
+class ModelFinder:
+    def __init__(self, path: Directories, options: Mapping[str, object], report: object) -> None:
+        self._settings = path, options, report
+        self._session: Session | None = None
+        self._attached: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._first_call: tuple[nn.Module, contextlib.ExitStack] | None = None
+        self._refusal: ConfigError | None = None
+        self._has_patched = False
+        self._steps = 0
+        self._module_hooks = [
+            register_module_forward_pre_hook(self._before_forward),
+            register_module_forward_hook(self._after_forward, always_call=True),
+        ]
+        register_optimizer_step_post_hook(self._after_optimizer_step)
+
+    def finish(self) -> list[str]:
+        """Prints the report if that is still to do. Returns what the user should know besides."""
+        if self._session is None or (self._session.enabled and self._session.offloader.report is None):
+            return ["no training step was seen in this process, so nothing was offloaded"]
+        self._session.print_report(is_first_rank(), training_ended=True)
+        return (
+            [f"recompute and tile did nothing: {self._refusal}"]
+            if self._refusal and not self._has_patched
+            else []
+        )
+
+    @never_compiled
+    def _before_forward(self, module: nn.Module, args: Any) -> None:
+        if module in self._attached or not torch.is_grad_enabled():
+            return
+        if not any(weight.requires_grad for weight in module.parameters()):
+            return
+        # Late, since the script may first choose its GPU and learn its rank.
+        self._session = self._session or Session(*self._settings)
+        self._attached.update(module.modules())
+        attachment = self._attach(module, self._session)
+        attachment.has_been_in_training_mode = module.training
+        attachment._bypass_alarm.disarm()
+        if self._first_call is not None:
+            return
+        # This call has already looked `forward` up, so the wrappers' work is done here.
+        contexts = contextlib.ExitStack()
+        self._first_call = module, contexts
+        contexts.enter_context(self._session.offloader)
+        if attachment._patch:
+            kwargs = keywords_of_module_call()
+            contexts.enter_context(attachment._patch.calling(args, kwargs, is_pretrained_model(module)))
+
+    @never_compiled
+    def _after_forward(self, module: nn.Module, *_: object) -> None:
+        if self._first_call and self._first_call[0] is module:
+            contexts, self._first_call = self._first_call[1], None
+            contexts.close()
+
+    @never_compiled
+    def _after_optimizer_step(self, *_: object) -> None:
+        self._steps += 1
+        if self._session:
+            self._session.print_report(is_first_rank())
+            while self._steps >= _STEPS_TO_WATCH and self._module_hooks:
+                self._module_hooks.pop().remove()
+
+    def _attach(self, module: nn.Module, session: Session) -> _TrainingOnly:
+        for_model = session.for_model
+        try:
+            attachment = _TrainingOnly(module, session.offloader, for_model, entry_points(module))
+        except ConfigError as error:  # A head or a loss has no layers, and another module may well have.
+            self._refusal = error
+            return _TrainingOnly(module, session.offloader, ModelConfig(), entry_points(module))
+        self._has_patched = True
+        return attachment

@@ -1,0 +1,57 @@
+"""What every trainer does with offloading: set it up for a model, print the report once, and take it off."""
+
+import os
+import sys
+from collections.abc import Mapping
+
+from torch import nn
+
+from offload.attach import Attachment
+from offload.config import parse_switch, parse_with_model
+from offload.errors import ConfigError
+from offload.model.patch import entry_points
+from offload.offloader import offloader_for_model
+from offload.paths import Directories
+
+
+class Session:
+    """One training run. Make it in the process that trains, once that knows its rank."""
+
+    def __init__(self, path: Directories, options: Mapping[str, object], report: object = None) -> None:
+        config, self.for_model = parse_with_model(path, options)
+        self.enabled = config.enabled
+        self.offloader = offloader_for_model(config, self.for_model)
+        self._prints_report = wants_report(report)
+        self._model: nn.Module | None = None
+        self._attachment: Attachment | None = None
+
+    def attach(self, model: nn.Module, wrap_forward: bool) -> None:
+        """Without `wrap_forward`, the trainer enters `offloader` itself, and so covers its own loss too."""
+        if model is not self._model:
+            self.detach()
+            entries = entry_points(model) if wrap_forward else []
+            self._attachment, self._model = Attachment(model, self.offloader, self.for_model, entries), model
+
+    def detach(self) -> None:
+        if self._attachment:
+            self._attachment.remove()
+        self._attachment = self._model = None
+
+    def print_report(self, is_first_rank: bool, training_ended: bool = False) -> None:
+        """Once, as soon as it is final."""
+        hooks = self.offloader._hooks
+        if not (self._prints_report and is_first_rank and hooks):
+            return
+        if (training_ended or hooks.recorder.is_finished) and (report := self.offloader.report):
+            self._prints_report = False
+            print(f"offload: report of the first steps\n{report}", file=sys.stderr, flush=True)
+
+
+def wants_report(value: object) -> bool:
+    source = "report"
+    if value is None:
+        source, value = "OFFLOAD_REPORT", os.environ.get("OFFLOAD_REPORT") or True
+    try:
+        return parse_switch(value)
+    except ValueError as error:
+        raise ConfigError(f"{source}={value!r}: {error}") from None

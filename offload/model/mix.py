@@ -1,0 +1,104 @@
+"""Chooses each layer's level of recomputation. Pure, so a run and the planner choose alike."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from offload.config import Level
+from offload.engine.headroom import Moment, allowance
+
+# A drive's speed varies, so only this much of it is counted on.
+_USABLE_BANDWIDTH = 0.8
+# A stall is less predictable than recomputation, and so weighs more.
+_STALL_WEIGHT = 2
+_BACKWARD_OVER_FORWARD = 2
+
+
+class Cost(NamedTuple):
+    nbytes: int
+    """Saved beyond the layer's inputs."""
+    seconds: float
+    """Spent on recomputation."""
+
+
+class LayerCosts(NamedTuple):
+    forward_seconds: float
+    levels: Mapping[Level, Cost]
+    """Those that the layer may have. The first is the one that the step was measured with."""
+
+
+class Transport(NamedTuple):
+    """What takes the bytes that don't fit."""
+
+    drive_speed: float
+    toll: float
+    """Seconds that computation loses for each byte that goes there and back."""
+    ram_bytes: int = 0
+    ram_speed: float = 1.0
+
+
+def choose_mix(
+    layers: Sequence[LayerCosts], moments: Sequence[Moment], room: int, transport: Transport
+) -> list[Level]:
+    """The fastest levels for a step that may grow by `room` bytes.
+
+    Bytes are spent where they save the most time, and among equals on the newest layer, which backward wants
+    first. Of the mixes along that way, the one with the shortest step wins.
+    """
+    mix = [next(iter(layer.levels)) for layer in layers]
+    best_seconds, best = _seconds_lost(layers, mix, moments, room, transport), list(mix)
+    upgrades = [
+        (gain, index, level) for index, layer in enumerate(layers) for gain, level in _upgrades(layer.levels)
+    ]
+    for _, index, level in sorted(upgrades, key=lambda upgrade: upgrade[:2], reverse=True):
+        mix[index] = level
+        seconds = _seconds_lost(layers, mix, moments, room, transport)
+        if seconds <= best_seconds:
+            best_seconds, best = seconds, list(mix)
+    return best
+
+
+def extra_bytes(layers: Sequence[LayerCosts], mix: Sequence[Level]) -> list[int]:
+    """For each `n`, how much more the first `n` layers save than when they were measured."""
+    more = (
+        layer.levels[level].nbytes - next(iter(layer.levels.values())).nbytes
+        for layer, level in zip(layers, mix, strict=True)
+    )
+    return [0, *itertools.accumulate(more)]
+
+
+def _upgrades(levels: Mapping[Level, Cost]) -> Iterator[tuple[float, Level]]:
+    """Steps towards recomputing less, each the best value from the one before, in seconds for a byte."""
+    (_, current), *ahead = levels.items()
+    while ahead := [(level, cost) for level, cost in ahead if cost.seconds < current.seconds]:
+        gains = [(current.seconds - cost.seconds) / max(1, cost.nbytes - current.nbytes) for _, cost in ahead]
+        level, current = ahead[gains.index(max(gains))]
+        yield max(gains), level
+
+
+def _seconds_lost(
+    layers: Sequence[LayerCosts],
+    mix: Sequence[Level],
+    moments: Sequence[Moment],
+    room: int,
+    transport: Transport,
+) -> float:
+    recomputing = sum(layer.levels[level].seconds for layer, level in zip(layers, mix, strict=True))
+    extra = extra_bytes(layers, mix)
+    measured = max((moment.saved for moment in moments), default=0)
+    moved = max(0, measured + extra[-1] - allowance(moments, room, extra))
+
+    # The oldest bytes leave, and none can before its layer has run.
+    clock = drive_done = 0.0
+    unwritten = to_disk = max(0, moved - transport.ram_bytes)
+    speed = transport.drive_speed * _USABLE_BANDWIDTH
+    for index, layer in enumerate(layers):
+        nbytes = min(unwritten, measured // len(layers) + extra[index + 1] - extra[index])
+        drive_done = max(drive_done, clock) + nbytes / speed
+        clock += layer.forward_seconds
+        unwritten -= nbytes
+    stall = max(0.0, drive_done - clock)
+    stall += max(0.0, to_disk / speed - _BACKWARD_OVER_FORWARD * clock - recomputing)
+    if transport.ram_bytes:
+        stall = max(stall, moved / transport.ram_speed - clock)
+    return recomputing + moved * transport.toll + _STALL_WEIGHT * stall

@@ -1,0 +1,76 @@
+"""Replaces a module's `forward` in a way that survives `copy.deepcopy`, `torch.save` and other wrappers."""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+Around = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
+"""Gets the module, its own forward, and the call's arguments."""
+
+
+class Wrapping:
+    """Sends calls of `module.forward` to `around`, inside the module's hooks, until `remove` is called.
+
+    Module hooks wouldn't do: they miss a Ctrl-C, and can't run a forward twice.
+    """
+
+    def __init__(self, module: nn.Module, around: Around, attribute: str = "forward") -> None:
+        self.around: Around | None = around
+        self._module = module
+        self._attribute = attribute
+        self._replaced = vars(module).get(attribute)
+        forward = getattr(module, attribute)
+        self._wrapper: Forward
+        if isinstance(forward, MethodType) and forward.__self__ is module:
+            # A deep copy binds a method to the new module, and pickle stores only its name.
+            self._wrapper = MethodType(_wrap_method(forward.__func__, self), module)
+        else:
+            self._wrapper = _Wrapper(forward, self, module)
+        setattr(module, attribute, self._wrapper)
+
+    def remove(self) -> None:
+        self.around = None
+        attributes = vars(self._module)
+        # If someone has wrapped `forward` again, ours has to stay beneath theirs, and only passes calls on.
+        if attributes.get(self._attribute) is self._wrapper:
+            del attributes[self._attribute]
+            if self._replaced is not None:
+                attributes[self._attribute] = self._replaced
+
+
+def _wrap_method(method: Forward, wrapping: Wrapping) -> Forward:
+    @functools.wraps(method, updated=())  # Trainers read the signature.
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if wrapping.around is None:
+            return method(module, *args, **kwargs)
+        return wrapping.around(module, functools.partial(method, module), args, kwargs)
+
+    forward.__name__ = "forward"
+    return forward
+
+
+class _Wrapper:
+    """For a `forward` that is no method of the module, such as another library's wrapper."""
+
+    def __init__(self, forward: Forward, wrapping: Wrapping, module: nn.Module) -> None:
+        functools.update_wrapper(self, forward, updated=())
+        self._forward = forward
+        self._wrapping = wrapping
+        self._module = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._wrapping.around is None:
+            return self._forward(*args, **kwargs)
+        return self._wrapping.around(self._module, self._forward, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":
+        return _Wrapper(copy.deepcopy(self._forward, memo), self._wrapping, copy.deepcopy(self._module, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A saved model must load on a machine that has neither this package nor the directory.
+        return functools.partial, (self._forward,)

@@ -1,0 +1,120 @@
+"""A device and a backend that exist only as counters and a clock, for the real scheduler to work with."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import UntypedStorage
+
+from offload.engine.devices import Device, wait_for
+from offload.planning.bandwidth import Bandwidth, Channel, Clock, SimulatedTransfer
+from offload.storage import Transfer
+from offload.storage.free_memory import Memory, Usage
+from offload.storage.ram_pool import Region
+
+
+class Curve(NamedTuple):
+    """Memory over time: each size holds from its moment until the next."""
+
+    seconds: list[float]
+    nbytes: list[int]
+
+
+class Gauge:
+    """The total size of some objects, for as long as each lives."""
+
+    def __init__(self, clock: Clock, nbytes: int = 0) -> None:
+        self.nbytes = self.peak = nbytes
+        self.curve = Curve([clock.now], [nbytes])
+        self._clock = clock
+
+    def add(self, owner: object, nbytes: int) -> None:
+        self._change(nbytes)
+        weakref.finalize(owner, self._change, -nbytes).atexit = False
+
+    def _change(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        self.peak = max(self.peak, self.nbytes)
+        self.curve.seconds.append(self._clock.now)
+        self.curve.nbytes.append(self.nbytes)
+
+
+class SimulatedDevice(Device):
+    def __init__(self, window: int, total_bytes: int, static_bytes: int) -> None:
+        self.window = window
+        self.time = Clock()
+        self.allocated = Gauge(self.time, static_bytes)
+        self._total_bytes = total_bytes
+
+    def allocate(self, nbytes: int) -> UntypedStorage:
+        """It has a size and a reference count, which is all that the engine looks at."""
+        storage = UntypedStorage(nbytes, device="meta")
+        self.allocated.add(storage, nbytes)
+        return storage
+
+    def memory(self) -> Memory:
+        return Memory(self._total_bytes - self.allocated.nbytes, self._total_bytes)
+
+    def usage(self) -> Usage:
+        return Usage(self.allocated.nbytes, self.allocated.peak)
+
+    def hoards_freed_memory(self) -> bool:
+        return False
+
+    def reclaim_freed_memory(self) -> None:
+        """Freed memory is free at once."""
+
+    def clock(self) -> float:
+        return self.time.now
+
+    def stall_on(self, transfer: Transfer) -> float:
+        began = self.time.now
+        wait_for(transfer)
+        return self.time.now - began
+
+
+@dataclass(eq=False)
+class _OnDisk:
+    nbytes: int
+
+
+class SimulatedBackend:
+    """Implements `storage.ram_tier.RamBackend`."""
+
+    name = "simulated"
+
+    def __init__(self, device: SimulatedDevice, disk: Bandwidth, bus: Bandwidth | None) -> None:
+        self.scratch = Gauge(device.time)
+        self.ram = Gauge(device.time)
+        self._device = device
+        self._disk = Channel(disk, device.time)
+        self._bus = Channel(bus or disk, device.time)
+
+    def write(
+        self, storage: UntypedStorage, after: Sequence[int], earlier: _OnDisk | None = None
+    ) -> tuple[Transfer, _OnDisk]:
+        return self._write(storage.nbytes(), storage)
+
+    def read(self, record: _OnDisk, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
+        storage = self._device.allocate(record.nbytes)
+        return SimulatedTransfer(self._disk, record.nbytes, False, (storage, record)), storage
+
+    def release_buffers(self) -> None:
+        """There are none."""
+
+    def write_to_ram(self, storage: UntypedStorage, region: Region, after: Sequence[int]) -> Transfer:
+        self.ram.add(region, region.nbytes)
+        return SimulatedTransfer(self._bus, region.nbytes, True, (storage, region))
+
+    def read_from_ram(self, region: Region, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
+        storage = self._device.allocate(region.nbytes)
+        return SimulatedTransfer(self._bus, region.nbytes, False, (storage, region)), storage
+
+    def spill(self, region: Region) -> tuple[Transfer, _OnDisk]:
+        return self._write(region.nbytes, region)
+
+    def _write(self, nbytes: int, source: object) -> tuple[Transfer, _OnDisk]:
+        record = _OnDisk(nbytes)
+        self.scratch.add(record, nbytes)
+        return SimulatedTransfer(self._disk, nbytes, True, (source, record)), record

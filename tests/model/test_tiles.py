@@ -1,0 +1,298 @@
+"""Tiles give untiled training's results up to rounding, and never wrong logits."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import offload
+from tests.exactness.test_architectures import add_lora
+from tests.harness.leaks import nothing_left_behind
+from tests.model.training import (
+    LEVELS,
+    Block,
+    OperatorCounter,
+    assert_trains_alike,
+    attach_flushing,
+    loss_on,
+    tower,
+)
+
+transformers = pytest.importorskip("transformers")
+
+VOCABULARY, LENGTH, TILE = 211, 45, 16
+SIZES = {"hidden_size": 32, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
+MODELS = {
+    "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
+    "soft-capped": ("gemma2", {"final_logit_softcapping": 0.2, "head_dim": 8}),
+    "divided": ("granite", {"logits_scaling": 0.1}),
+    "multiplied": ("cohere", {"logit_scale": 9.0}),
+    "experts": ("mixtral", {"num_local_experts": 4, "output_router_logits": True}),
+}
+
+
+def language_model(name="llama", **sizes):
+    kind, settings = MODELS[name]
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind, num_key_value_heads=2, **tokens | SIZES | settings | sizes
+    )
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def batch(length=LENGTH, device="cpu"):
+    """With padding, and a prompt whose labels are ignored."""
+    tokens = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(length) < torch.tensor([[length], [length - 9]])
+    labels = tokens.masked_fill(~mask | (torch.arange(length) < 20), -100)
+    parts = {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
+    return {name: part.to(device) for name, part in parts.items()}
+
+
+def results(model, loss_of=lambda model: model(**batch()).loss, micro_batches=1):
+    for _ in range(micro_batches):
+        loss = loss_of(model)
+        loss.backward()
+    return [loss.detach(), *(weight.grad for weight in model.parameters() if weight.requires_grad)]
+
+
+def distances(actual, expected):
+    return [
+        float((a.double() - b.double()).norm() / b.double().norm())
+        for a, b in zip(actual, expected, strict=True)
+    ]
+
+
+class Largest(OperatorCounter):
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        if type(result) is torch.Tensor and result.shape[-1:] == (VOCABULARY,):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_is_within_rounding_and_logits_are_never_whole(tmp_path, name, lora):
+    model = language_model(name)
+    if lora:
+        add_lora(model, ["q_proj", "o_proj"] if name == "experts" else ["q_proj", "up_proj", "down_proj"])
+        model.eval()  # Tiles draw other dropout masks.
+    expected = results(copy.deepcopy(model), micro_batches=2)
+    handle = attach_flushing(model, tmp_path, tile=TILE, recompute="all_but_attention")
+    with Largest() as largest:
+        assert max(distances(results(model, micro_batches=2), expected)) < 1e-5
+    assert largest.elements <= 32 * VOCABULARY  # The size of the weight, and a third of the logits.
+    assert handle.stats.bytes_read > 0
+    assert "Linear" in handle.report.tiled
+    assert any(name.endswith("Norm") for name in handle.report.tiled)
+    assert any(name.endswith("MLP") for name in handle.report.tiled) == (name != "experts")
+    assert any("routes tokens" in note for note in handle.report.notes) == (name == "experts")
+
+
+def test_a_peft_model_and_num_items_in_batch(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(language_model(), config)
+    loss_of = lambda model: model(**batch(), num_items_in_batch=torch.tensor(77)).loss  # noqa: E731
+    expected = results(copy.deepcopy(model), loss_of)
+    handle = attach_flushing(model, tmp_path, tile=TILE)
+    assert max(distances(results(model, loss_of), expected)) < 1e-5
+    assert {"Linear", "LlamaMLP"} < set(handle.report.tiled)
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["weights", "autocast"])
+def test_bfloat16_with_a_hundred_tiles_is_as_close_to_float32_as_untiled(tmp_path, autocast):
+    def loss_of(model):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast and model is not exact):
+            return model(**batch(400)).loss
+
+    exact = language_model().bfloat16().float()
+    untiled, tiled = (
+        copy.deepcopy(exact).to(torch.float32 if autocast else torch.bfloat16) for _ in range(2)
+    )
+    handle = attach_flushing(tiled, tmp_path, tile=8)
+    expected = results(exact, loss_of)
+    errors = [distances(results(model, loss_of), expected)[1:] for model in (tiled, untiled)]
+    assert all(ours < 1.3 * theirs for ours, theirs in zip(*errors, strict=True))
+    assert "LlamaMLP" in handle.report.tiled
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_with_the_same_tiles_recomputation_changes_no_bit(tmp_path, level):
+    model = add_lora(language_model(), "all-linear")
+    options = {"tile": TILE, "recompute": level}
+    handle = assert_trains_alike(
+        model, lambda model: model(**batch()).loss, tmp_path, options, {"tile": TILE}
+    )
+    assert "LlamaMLP" in handle.report.tiled
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_on_cuda(tmp_path, plain_cuda):
+    model = language_model(num_hidden_layers=2).to(plain_cuda)
+    loss_of = lambda model: model(**batch(24, plain_cuda)).loss  # noqa: E731
+    expected = results(copy.deepcopy(model), loss_of)
+    handle = attach_flushing(model, tmp_path, tile=32, recompute="all_but_attention")
+    assert max(distances(results(model, loss_of), expected)) < 1e-5
+    assert {"Linear", "LlamaMLP"} < set(handle.report.tiled)
+    assert handle.stats.bytes_read > 0
+
+
+@pytest.mark.parametrize("level", ["none", *LEVELS])
+def test_each_mlp_runs_twice_and_each_gradient_arrives_once(tmp_path, level):
+    model, rows, arrivals = language_model(), [], []
+    attach_flushing(model, tmp_path, tile=TILE, recompute=level)
+    results(model)  # The first call has a probe too.
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[-2]))
+    mlp.up_proj.weight.register_hook(arrivals.append)
+    with nothing_left_behind():
+        results(model)
+    assert (sum(rows), max(rows), len(arrivals)) == (2 * 2 * LENGTH, TILE, 1)
+
+
+def test_dropout_in_a_tile_has_the_same_mask_in_backward(tmp_path):
+    model = nn.Sequential(*(nn.Sequential(nn.Dropout(0.5), nn.ReLU(), nn.Dropout(0.5)) for _ in range(2)))
+    handle = attach_flushing(model, tmp_path, tile=4, recompute="all")
+    x = torch.ones(2, 21, 64, requires_grad=True)
+    output = model(x + 0)
+    output.sum().backward()
+    assert torch.equal(x.grad, output)
+    assert 0 < output.count_nonzero() < x.numel() / 8
+    assert handle.report.tiled
+
+
+READERS = {
+    "argmax": lambda logits: logits[..., :-1, :].contiguous().argmax(-1),
+    "numpy": lambda logits: torch.from_numpy(logits.detach().float().numpy()),
+    "scaled": lambda logits: (logits / 2).log_softmax(-1),
+    "saved": lambda logits: copy.deepcopy(logits.detach()),
+    "indexed": lambda logits: logits[0, :, :5] + torch.tensor(logits[1, 2].tolist()).sum(),
+}
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+@pytest.mark.parametrize("when", ["at once", "after the optimizer"])
+def test_whoever_reads_the_logits_gets_the_right_ones(tmp_path, read, when):
+    model = language_model("soft-capped")
+    expected = read(model(**batch()).logits)
+    offload.attach(model, tmp_path, tile=TILE)
+    output = model(**batch())
+    assert type(output.logits) is not torch.Tensor
+    if when != "at once":
+        output.loss.backward()
+        torch.optim.SGD(model.parameters(), lr=10).step()
+    torch.testing.assert_close(read(output.logits), expected)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "use", [lambda logits: logits.logsumexp(-1), Square.apply], ids=["operator", "function"]
+)
+def test_gradients_flow_through_logits_that_are_read(tmp_path, use):
+    def loss_of(model):
+        output = model(**batch())
+        return output.loss + use(output.logits).mean()
+
+    model = language_model()
+    expected = results(copy.deepcopy(model), loss_of)
+    handle = attach_flushing(model, tmp_path, tile=TILE)
+    assert max(distances(results(model, loss_of), expected)) < 1e-5
+    assert "reads its whole logits" in str(handle.report)
+
+
+def test_logits_whose_weights_were_changed_by_hand_raise(tmp_path):
+    model = language_model()
+    offload.attach(model, tmp_path, tile=TILE)
+    output = model(**batch())
+    with torch.no_grad():
+        model.lm_head.weight.mul_(2)
+    with pytest.raises(offload.OffloadError, match="the output layer has changed"):
+        output.logits.sum()
+
+
+def test_evaluation_generation_and_calls_without_labels_get_plain_logits(tmp_path):
+    model, tokens = language_model(), batch()["input_ids"]
+    expected = model(tokens).logits, model.generate(tokens, max_new_tokens=3, do_sample=False)
+    offload.attach(model, tmp_path, tile=TILE, recompute="all")
+    logits = model(tokens).logits
+    assert type(logits) is torch.Tensor
+    torch.testing.assert_close(logits, expected[0])
+    assert torch.equal(model.generate(tokens, max_new_tokens=3, do_sample=False), expected[1])
+    with torch.no_grad():
+        assert torch.equal(model(tokens, labels=tokens).logits, expected[0])
+
+
+class Stateful(nn.GELU):
+    def forward(self, hidden):
+        self.penalty = hidden.mean()
+        return super().forward(hidden)
+
+
+class Pooling(nn.Linear):
+    """It starts at zero, so only its gradient shows that it mixes tokens."""
+
+    def __init__(self):
+        super().__init__(128, 128)
+        nn.init.zeros_(self.weight)
+
+    def forward(self, hidden):
+        return hidden + super().forward(hidden.mean(-2, keepdim=True))
+
+
+class DropPath(nn.Module):
+    def forward(self, hidden):
+        return hidden * hidden.new_empty(len(hidden), 1, 1).bernoulli_(0.9)
+
+
+@pytest.mark.parametrize(
+    ("middle", "cause"),
+    [(Stateful, "keeps something"), (Pooling, "depends on other tokens"), (DropPath, "draws random numbers")],
+)
+def test_the_probe_leaves_alone_what_is_not_token_wise(tmp_path, middle, cause):
+    def block(width):
+        layer = Block(width)
+        layer.mlp[1] = middle()
+        return layer
+
+    with pytest.warns(
+        offload.OffloadWarning, match=f"found nothing to tile.*Sequential is not tiled.*{cause}"
+    ):
+        handle = assert_trains_alike(tower(block), loss_on(2, 24, 32), tmp_path, {"tile": 8})
+    assert not handle.report.tiled
+
+
+def test_verify_compares_with_the_same_tiles(tmp_path):
+    model = language_model()
+    result = offload.verify(lambda: model(**batch()).loss, tmp_path, tile=TILE, recompute="all")
+    assert result
+    assert 0 < result.distance_from_untiled < 1e-5
+    assert "Tiles move them by at most" in str(result)
+
+
+def test_a_run_that_cannot_fit_on_the_drive_says_so_early(tmp_path):
+    model, layers_run = tower(depth=20), []
+    offload.attach(model, tmp_path, recompute="all", min_bytes=0, disk="90KiB")
+    for layer in model[1:]:
+        layer.register_forward_hook(lambda *_: layers_run.append(1))
+    with pytest.raises(
+        offload.OffloadWarning, match=r"needs about 120.0 KiB of scratch space.* room for 90.0 KiB"
+    ):
+        loss_on(2, 24, 32)(model)
+    assert len(layers_run) == 2
