@@ -184,7 +184,7 @@ class ModelConfig:
     recompute: str = _option("none", _parse_recompute)
     """A `Level` for all of the repeated layers, or `"auto"` for the fastest mix within `memory`."""
 
-    tile: bool | int = _option(False, _parse_tile)
+    tile: bool | int = field(default=False, metadata={"parse": _parse_tile})
     """Runs token-wise modules and the loss head this many tokens at a time. `True` chooses how many."""
 
     layers: tuple[object, ...] | None = _option(None, _parse_layers)

@@ -76,7 +76,7 @@ class Offloader:
     def _current_hooks(self) -> Hooks | None:
         if self._config.enabled and (self._hooks is None or self._hooks.engine.inherited):
             engine = self._open_engine()
-            recorder = self._settings and StepRecorder(engine, self._settings)
+            recorder = StepRecorder(engine, self._settings) if self._settings else None
             self._hooks = Hooks(engine, self._config.min_bytes, self._counters, recorder)
             self._counters.trace = self._hooks.engine.trace
         return self._hooks

@@ -23,7 +23,7 @@ def parse_size(value: object) -> int:
     """
     if isinstance(value, str):
         return _parse_text(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not -math.inf < value < math.inf:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < math.inf:
         raise ValueError("expected a number of bytes, or a size such as '8GiB'")
     if value < 0:
         raise ValueError("a size can't be negative")

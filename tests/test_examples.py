@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import offload
 from offload.sizes import parse_size
 from tests.harness.backend_tools import require
 
@@ -55,7 +56,8 @@ def test_cifar_cnn_on_cuda(run_example, plain_cuda, backend):
     assert re.search(f"backend +{backend}", output)
 
 
-def test_finetuning_a_model_in_a_folder(run_example, tmp_path):
+@pytest.fixture
+def model_folder(tmp_path):
     transformers = pytest.importorskip("transformers")
     tokenizers = pytest.importorskip("tokenizers")
     vocabulary = {word: index for index, word in enumerate(["?", "the", "a", "is", "of", "in", "to"])}
@@ -66,9 +68,26 @@ def test_finetuning_a_model_in_a_folder(run_example, tmp_path):
         vocab_size=8, hidden_size=64, intermediate_size=256, num_hidden_layers=3, num_attention_heads=2
     )
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
 
-    output = run_example("finetune_smollm2.py", "--model", tmp_path / "model", "--steps", 2)
+
+def test_finetuning_a_model_in_a_folder(run_example, model_folder):
+    output = run_example("finetune_smollm2.py", "--model", model_folder, "--steps", 2)
     assert_offloaded_with_identical_losses(output, steps=2)
+
+
+def test_finetuning_to_a_memory_target(run_example, model_folder):
+    with pytest.warns(offload.OffloadWarning, match="can't be reached"):
+        output = run_example("memory_target.py", "--model", model_folder, "--memory", "8MiB", "--steps", 2)
+    assert len(re.findall("^loss", output, re.MULTILINE)) == 2
+    assert re.search(r"stored +\d.*\nrecomputed +\d", output)
+
+
+def test_long_context(run_example, model_folder):
+    tiled, untiled = run_example("long_context.py", "--model", model_folder).split("tile=False")
+    assert "2,048 tokens" in tiled
+    assert re.search(r"stored +\d.*\n.*\ntiled +\d", tiled)
+    assert re.search("tiled +nothing", untiled)
 
 
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")

@@ -88,7 +88,7 @@ class Recomputer:
                     costs = functools.partial(
                         _costs, recomputed.inspection, recomputed.results.costly, findings
                     )
-                    tuner.measured(index, type(layer), costs)
+                    tuner.measured(index, type(layer).__qualname__, costs)
                 recomputed.inspection = None
             if findings and not findings.obstacle:
                 self._context.note_recomputed(

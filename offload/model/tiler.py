@@ -65,7 +65,7 @@ class Tiler:
         hidden = _only_input(args, kwargs)
         if hidden is None:
             return forward(*args, **kwargs)
-        call = functools.partial(_call_by_keyword, forward, *kwargs) if kwargs else forward
+        call = functools.partial(_call_by_keyword, forward, next(iter(kwargs))) if kwargs else forward
         return self._run_tiled(module, call, hidden)
 
     @never_compiled

@@ -26,9 +26,10 @@ _ATTENTION = "offload_plan"
 
 
 class FakeRun:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, min_bytes: int = Config.min_bytes) -> None:
         self.used_flash = False
         self._job = job
+        self._min_bytes = min_bytes
         self._gpu = SimulatedGpu(job.gpu)
         with self._failures_explained():
             self._model = self._build()
@@ -95,7 +96,7 @@ class FakeRun:
         in_tile.visit = self._gpu.visit_tiles
         try:
             with self._failures_explained():
-                trace = record(loss, self._gpu, Config.min_bytes, layers)
+                trace = record(loss, self._gpu, self._min_bytes, layers)
         finally:
             in_tile.visit = iter
         model.zero_grad()

@@ -31,7 +31,8 @@ def project(job: Job, hardware: Hardware) -> Plan:
 
 def project_largest(job: Job, hardware: Hardware, what: Literal["seq", "batch"]) -> tuple[Job, Plan]:
     """Each row is at its own largest `what`. The job that is returned has the recommended one."""
-    run = FakeRun(job)
+    # So that whatever grows with the tokens is offloaded at both of the sizes that are traced.
+    run = FakeRun(job, min_bytes=_TOKENS_TO_SCALE_FROM // 2)
 
     def shape(size: int) -> tuple[int, int]:
         return (job.batch, size) if what == "seq" else (size, job.seq)

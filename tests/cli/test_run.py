@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import sys
 import textwrap
 
 import pytest
@@ -133,6 +134,6 @@ def test_our_options_end_where_the_script_begins(words, ours):
     ],
 )
 def test_bad_input(words, message, capsys, monkeypatch):
-    monkeypatch.setattr("sys.path", [""])
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
     assert main(["run", *words]) == 1
     assert message in capsys.readouterr().err

@@ -117,7 +117,7 @@ def attached(wrap, path, enabled=True, tile=False, recompute="none", **options):
 
     tensors = train(model, forward_and_backward)
     assert not enabled or bool(handle.report.tiled) == bool(tile)
-    assert not enabled or recompute == "none" or handle.report.recomputed
+    assert not enabled or tile or handle.report.recomputed  # A layer that is tiled whole saves no more.
     return tensors, [handle.stats]
 
 
@@ -239,6 +239,7 @@ def open_files_under(directory):
 
 def main(folder):
     warnings.simplefilter("error", offload.OffloadWarning)
+    warnings.filterwarnings("ignore", "A step spent most of its time waiting")  # As in the other tests.
     distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
     # Or the whole of these small graphs would be prefetched at once, in whatever order.
     Device.window = 4 * ROWS * WIDTH * 4

@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import offload
-from offload.config import OPTIONS
+from offload.config import ALL_OPTIONS
 from offload.integrations.lightning import OffloadCallback
 from tests.harness.parity import assert_same_bits
 
@@ -158,7 +158,7 @@ def test_the_rank_is_filled_in_by_the_process_that_trains(monkeypatch):
     assert [path.name for path in Path().glob("nvme*")] == ["nvme3"]
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", ALL_OPTIONS)
 def test_each_option_is_checked_at_once(name):
     assert name in inspect.signature(OffloadCallback).parameters
     with pytest.raises(offload.OffloadError, match=rf"{name}=\[\]"):

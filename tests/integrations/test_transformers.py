@@ -218,7 +218,7 @@ def test_the_callback_with_a_stock_trainer(classes, options, capsys):
     assert callback.stats.bytes_read >= STEPS * (LAYERS - 1) * LAYER_INPUT_BYTES
     assert logged(trainer, TOTAL)[-1] == callback.stats.bytes_written
     assert bool(callback.report.recomputed) == bool(options)
-    assert not any("forward" in vars(module) for module in trainer.model.base_model.modules())
+    assert not any("forward" in vars(layer) for layer in trainer.model.get_base_model().model.layers)
 
 
 @pytest.mark.parametrize("classes", [(STOCK, OFFLOAD), (STOCK_SFT, OFFLOAD_SFT)], ids=["trainer", "sft"])

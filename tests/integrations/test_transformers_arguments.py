@@ -15,7 +15,7 @@ require("transformers", "accelerate")
 from transformers import HfArgumentParser
 
 from offload import OffloadError, OffloadWarning
-from offload.config import OPTIONS, Config
+from offload.config import ALL_OPTIONS, Config
 from offload.integrations.transformers import (
     OffloadArgumentsMixin,
     OffloadTrainer,
@@ -35,7 +35,7 @@ def from_yaml(text):
 
 def test_each_option_has_a_field():
     names = {field.name for field in dataclasses.fields(OffloadArgumentsMixin)}
-    assert names == {f"offload_{name}" for name in ["dir", *OPTIONS]}
+    assert names == {f"offload_{name}" for name in ["dir", "report", *ALL_OPTIONS]}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_each_option_has_a_field():
 )
 def test_what_is_typed_reaches_the_offloader(parse, typed, directories, options):
     trainer = OffloadTrainer(language_model.llama(), parse(typed))
-    assert trainer._offloader._config == Config.parse(directories, options)
+    assert trainer._offload_session.offloader._config == Config.parse(directories, options)
 
 
 @pytest.mark.parametrize(

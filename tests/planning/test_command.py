@@ -71,9 +71,8 @@ def saved_bytes(trace):
 
 
 def test_llama_8b_at_128k_tokens(planned):
-    document = planned(
-        "llama-8b", "--seq", "128k", "--lora", 16, "--ram", 0, "--memory", "64GiB", "--tbw", 1200
-    )
+    hardware = ["--ram", 0, "--memory", "64GiB", "--drive-speed", "6GB/s", "--tbw", 1200]
+    document = planned("llama-8b", "--seq", "128k", "--lora", 16, *hardware)
     rows = document["estimates"]
     assert document["schema"] == 1
     assert list(rows)[:5] == ["plain", "checkpoint", "offload", "checkpoint+ram", "checkpoint+offload"]

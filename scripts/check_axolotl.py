@@ -1,0 +1,84 @@
+"""Trains a tiny Llama through Axolotl's own command, with the plugin and without, and compares the weights.
+
+Axolotl pins its own libraries, so this needs an environment of its own:
+
+    python3 -m venv /tmp/axolotl && /tmp/axolotl/bin/pip install axolotl==0.19.0 .
+    /tmp/axolotl/bin/python scripts/check_axolotl.py
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import yaml
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY, LENGTH = 64, 512
+PLUGIN = {"plugins": ["offload.integrations.axolotl.OffloadPlugin"], "offload_recompute": "all_but_attention"}
+
+
+def prepare(folder: Path) -> dict[str, object]:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 8, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=VOCABULARY, **sizes)).save_pretrained(folder / "model")
+    words = models.WordLevel({f"w{index}": index for index in range(VOCABULARY)}, unk_token="w0")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words), pad_token="w0", eos_token="w1")
+    tokenizer.save_pretrained(folder / "model")
+    with (folder / "data.jsonl").open("w") as file:
+        for row in torch.randint(2, VOCABULARY, (16, LENGTH)).tolist():
+            print(json.dumps({"input_ids": row, "labels": row, "attention_mask": [1] * LENGTH}), file=file)
+    return {
+        "base_model": str(folder / "model"),
+        "datasets": [{"path": str(folder / "data.jsonl"), "ds_type": "json", "type": None}],
+        "dataset_num_proc": 1,
+        "sequence_len": LENGTH,
+        "micro_batch_size": 2,
+        "gradient_accumulation_steps": 1,
+        "max_steps": 4,
+        "learning_rate": 1e-2,
+        "optimizer": "adamw_torch",
+        "adapter": "lora",
+        "lora_r": 4,
+        "lora_alpha": 8,
+        "lora_dropout": 0.1,
+        "lora_target_linear": True,
+        **{f"lora_{name}_kernel": False for name in ("mlp", "qkv", "o")},
+        "bf16": False,
+        "seed": 1,
+    }
+
+
+def train(folder: Path, name: str, settings: dict[str, object]) -> tuple[dict[str, torch.Tensor], str]:
+    (folder / f"{name}.yaml").write_text(yaml.safe_dump(settings | {"output_dir": str(folder / name)}))
+    quiet = {"AXOLOTL_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "HF_HOME": str(folder / "cache")}
+    command = [sys.executable, "-m", "axolotl.cli.train", f"{name}.yaml"]
+    result = subprocess.run(command, cwd=folder, env=os.environ | quiet, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(result.stdout + result.stderr)
+    return load_file(folder / name / "adapter_model.safetensors"), result.stdout + result.stderr
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        settings = prepare(folder)
+        expected, _ = train(folder, "plain", settings)
+        weights, log = train(folder, "offloaded", settings | PLUGIN | {"offload_dir": str(folder / "drive")})
+    if not any(weight.any() for name, weight in expected.items() if "lora_B" in name):
+        sys.exit("Nothing was trained.")
+    if not all(torch.equal(weights[name], expected[name]) for name in expected):
+        sys.exit("The weights differ.")
+    if not (stored := re.search(r"^stored +\d.*\nrecomputed +\d.*", log, re.MULTILINE)):
+        sys.exit(f"{log}\nNothing was stored or recomputed.")
+    print(f"{stored[0]}\nThe weights are identical.")
+
+
+if __name__ == "__main__":
+    main()
