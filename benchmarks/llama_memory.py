@@ -40,7 +40,7 @@ def main() -> int:
     setup = Setup(Llama(), Config.parse(arguments.directories, {}), torch.device("cpu"))
     require_space(setup.config.directories, 2 << 30)
     with progress("Training", count_steps(setup, VARIANTS, arguments.rounds)) as advance:
-        plain, offloaded = compare_all(setup, VARIANTS, arguments.rounds, advance)
+        plain, offloaded = compare_all(setup, VARIANTS, arguments.rounds, advance, environment={})
 
     rows = [
         [label, format_size(totals(plain)[label]), format_size(n)] for label, n in totals(offloaded).items()

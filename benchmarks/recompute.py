@@ -36,7 +36,7 @@ def train(setup: Setup, variants: list[str], rounds: int) -> list[Run]:
 
 
 def against_checkpointing(config: Config, rounds: int) -> None:
-    variants = ["checkpoint", "checkpoint+offload", "recompute=all_but_attention"]
+    variants = ["checkpoint", "recompute=all_but_attention"]
     Comparison(train(Setup(LONG_ROW, config, CPU), variants, rounds)).print()
 
 

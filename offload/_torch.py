@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from operator import or_
+from operator import attrgetter, or_
 from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -34,6 +34,7 @@ _DENSE_KEYS = {"ADInplaceOrView", "Conjugate", "Negative"} | {
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 
 _Key = _C.DispatchKey
+_VERSIONING = _Key.ADInplaceOrView
 _PLAIN_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
 _PLAIN_EXCLUDED = functools.reduce(
     or_,
@@ -80,25 +81,33 @@ def as_dense(tensor: torch.Tensor) -> Dense | None:
     return _dense_by_keys[bits]
 
 
+def storage_bytes(tensor: torch.Tensor) -> int:
+    """0 for a tensor with no storage of its own, such as a sparse one."""
+    try:
+        return tensor.untyped_storage().nbytes()
+    except RuntimeError:
+        return 0
+
+
 def holds_alone(holder: StorageHolder) -> bool:
     """Whether `holder.storage` is the only reference to its storage, from C++ and from Python.
 
-    All Python holders share one storage object, which counts once in C++, hence the second test. The two
-    references there are the holder's and the argument's.
+    All Python holders share one storage object, which counts once in C++, hence both tests. The two
+    references in the first are the holder's and the argument's.
     """
     return (
-        holder.storage is not None
+        sys.getrefcount(holder.storage) == 2
+        and holder.storage is not None
         and _C._storage_Use_Count(holder.storage._cdata) == 1
-        and sys.getrefcount(holder.storage) == 2
     )
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
+# Not functions, since the hooks ask these of every tensor.
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
+current_backward: Callable[[], int] = _C._current_graph_task_id
+"""A number for the backward pass that this thread works for, or -1."""
 
 
 def negative_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -115,9 +124,9 @@ def plain_dispatch() -> contextlib.AbstractContextManager[None]:
 
 def detach_with_version(tensor: torch.Tensor) -> torch.Tensor:
     """Inside a dispatch mode, a bare `detach` gets a version counter of its own, and misses every change."""
-    if not _C._dispatch_tls_is_dispatch_key_excluded(_Key.ADInplaceOrView):
+    if not _C._dispatch_tls_is_dispatch_key_excluded(_VERSIONING):
         return tensor.detach()
-    with _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+    with _C._SetExcludeDispatchKeyGuard(_VERSIONING, False):
         return tensor.detach()
 
 
@@ -180,7 +189,7 @@ def is_recomputing() -> bool:
     One that builds a graph for double backward won't. That shows only as keeping the graph, which
     `retain_graph` does too, so a checkpoint's own backward is looked for by name, on the Python stack.
     """
-    if _C._current_graph_task_id() == -1:
+    if current_backward() == -1:
         return False
     if not _C._autograd._get_current_graph_task_keep_graph():
         return True
@@ -190,12 +199,6 @@ def is_recomputing() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def current_backward() -> int:
-    """A number for the backward pass that this thread works for, or -1."""
-    backward: int = _C._current_graph_task_id()
-    return backward
 
 
 def after_backward(callback: Callable[[], None]) -> None:

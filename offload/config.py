@@ -92,9 +92,12 @@ def _parse_tile(value: object) -> bool | int:
 def _parse_layers(value: object) -> tuple[object, ...]:
     """Modules, classes or the names of classes. Text can list several, with commas."""
     if isinstance(value, str):
-        return tuple(re.findall(r"[\w.]+", value))
-    is_list = isinstance(value, Iterable) and not isinstance(value, type)  # A ModuleList is one too.
-    return tuple(value) if is_list else (value,)  # type: ignore[arg-type]
+        value = re.findall(r"[\w.]+", value)
+    # A ModuleList is a list too.
+    layers = tuple(value) if isinstance(value, Iterable) and not isinstance(value, type) else (value,)
+    if not layers:
+        raise ValueError("it is empty; expected modules of the model, their classes or the classes' names")
+    return layers
 
 
 def _parse_file(value: object) -> str | None:

@@ -44,12 +44,6 @@ def prepare(folder: Path) -> dict[str, object]:
         "max_steps": 4,
         "learning_rate": 1e-2,
         "optimizer": "adamw_torch",
-        "adapter": "lora",
-        "lora_r": 4,
-        "lora_alpha": 8,
-        "lora_dropout": 0.1,
-        "lora_target_linear": True,
-        **{f"lora_{name}_kernel": False for name in ("mlp", "qkv", "o")},
         "bf16": False,
         "seed": 1,
     }
@@ -62,16 +56,17 @@ def train(folder: Path, name: str, settings: dict[str, object]) -> tuple[dict[st
     result = subprocess.run(command, cwd=folder, env=os.environ | quiet, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stdout + result.stderr)
-    return load_file(folder / name / "adapter_model.safetensors"), result.stdout + result.stderr
+    return load_file(folder / name / "model.safetensors"), result.stdout + result.stderr
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         settings = prepare(folder)
+        initial = load_file(folder / "model" / "model.safetensors")
         expected, _ = train(folder, "plain", settings)
         weights, log = train(folder, "offloaded", settings | PLUGIN | {"offload_dir": str(folder / "drive")})
-    if not any(weight.any() for name, weight in expected.items() if "lora_B" in name):
+    if all(torch.equal(initial[name], expected[name]) for name in expected):
         sys.exit("Nothing was trained.")
     if not all(torch.equal(weights[name], expected[name]) for name in expected):
         sys.exit("The weights differ.")

@@ -9,11 +9,13 @@ import torch
 
 from offload._torch import (
     as_dense,
+    current_backward,
     has_torch_dispatch,
     is_builtin_node,
     is_checkpoint,
     is_recomputing,
     never_compiled,
+    storage_bytes,
     without_torch_function,
 )
 from offload.autograd.advice import Advisor
@@ -31,6 +33,9 @@ Saved = KeptTensor | SavedView | SavedWithAttributes | SavedWrapper
 # Numbers the saved tensors. One sequence for the process, since several offloaders can save the same storage.
 _orders = itertools.count()
 
+# An Enum's members are slow to look up.
+_PARAMETER, _SMALL = Reason.PARAMETER, Reason.SMALL
+
 
 class Hooks:
     def __init__(
@@ -46,7 +51,12 @@ class Hooks:
     @never_compiled
     def pack(self, tensor: torch.Tensor) -> Saved:
         if type(tensor) is torch.Tensor and not tensor.__dict__:
-            saved = self._pack_plain(tensor)
+            # Most tensors are small ones in forward, so those take the shortest way.
+            if 0 < storage_bytes(tensor) < self._min_bytes and current_backward() == -1:
+                reason = _PARAMETER if is_weight(tensor) else _SMALL
+                saved: KeptTensor | SavedView = self._keep(tensor, reason, in_forward=True)
+            else:
+                saved = self._pack_plain(tensor)
             # A checkpoint makes no node of its own, so its inputs would pass for the last node's outputs.
             if saved.origin is not None and is_checkpoint(sys._getframe().f_back):
                 saved.origin.saved_at = -1
@@ -62,6 +72,8 @@ class Hooks:
 
     @never_compiled
     def unpack(self, saved: Saved) -> torch.Tensor:
+        if type(saved) is KeptTensor:
+            return self._unpack_kept(saved)
         caller = sys._getframe().f_back
         tensor = self._unpack(saved, caller)
         # Autograd's own nodes see no attributes.
@@ -93,19 +105,16 @@ class Hooks:
             return self._keep(tensor, Reason.UNSUPPORTED)
         return SavedWrapper(tensor, self.pack)
 
-    def _keep(self, tensor: torch.Tensor, reason: Reason) -> KeptTensor:
+    def _keep(self, tensor: torch.Tensor, reason: Reason, in_forward: bool = False) -> KeptTensor:
         elements = tensor.numel()
-        if isinstance(elements, int):
+        if type(elements) is int:
             self.counters.bytes_kept[reason] += elements * tensor.element_size()
         self.engine.release_finished()
-        return KeptTensor(tensor, next(_orders) if tells_position(tensor) else -1)
+        return KeptTensor(tensor, next(_orders) if in_forward or tells_position(tensor) else -1)
 
     def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
         if isinstance(saved, KeptTensor):
-            if saved.order >= 0:
-                self.advisor.unpacked(0, caller)
-                self.engine.follow(saved.order, self.counters)
-            return saved.get()
+            return self._unpack_kept(saved)
         if isinstance(saved, SavedView):
             return self._unpack_view(saved, caller)
         if isinstance(saved, SavedWrapper):
@@ -113,6 +122,12 @@ class Hooks:
             return saved.rebuild(self._unpack_inner)
         with without_torch_function():
             return self._unpack(saved.plain, caller)
+
+    def _unpack_kept(self, saved: KeptTensor) -> torch.Tensor:
+        if saved.order >= 0:
+            self.advisor.unpacked(0, None)
+            self.engine.follow(saved.order, self.counters)
+        return saved.get()
 
     def _unpack_inner(self, saved: Any) -> torch.Tensor:
         return self._unpack(saved, sys._getframe().f_back)
@@ -128,4 +143,6 @@ class Hooks:
         storage = self.engine.restore(saved.block, saved.order, self.counters)
         if not is_builtin_node(caller):
             saved.block.may_have_changed = True  # Python code can write to it without a version bump.
+        elif (original := saved.original_on(storage)) is not None:
+            return original
         return saved.rebuild(storage)

@@ -15,17 +15,18 @@ from offload._torch import next_sequence_number, observe_data_assignment, sequen
 class Origin(weakref.ref[torch.Tensor]):
     """A weak reference to a saved tensor, which becomes a strong one if its data is swapped."""
 
-    __slots__ = ("saved_at", "swapped")
+    __slots__ = ("has_own_data", "saved_at", "swapped")
 
     saved_at: int
     """The next node's number at that time, or -1 if it is known to have been saved as an input."""
     swapped: torch.Tensor | None
+    has_own_data: bool
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:
     origin = Origin(tensor)
     origin.saved_at = next_sequence_number()
-    origin.swapped = None
+    origin.swapped, origin.has_own_data = None, True
     return origin
 
 
@@ -37,8 +38,10 @@ def watch_data_swaps() -> None:
 
 def _before_swap(tensor: torch.Tensor) -> None:
     for origin in weakref.getweakrefs(tensor):
-        if isinstance(origin, Origin) and not _was_saved_as_output(tensor, origin):
-            origin.swapped = tensor
+        if isinstance(origin, Origin):
+            origin.has_own_data = False
+            if not _was_saved_as_output(tensor, origin):
+                origin.swapped = tensor
 
 
 def _was_saved_as_output(tensor: torch.Tensor, origin: Origin) -> bool:

@@ -55,6 +55,14 @@ class SavedView:
             kind = kind.replace("torch.", "torch.cuda.") if self._dense.cuda else kind
             raise modified_in_place(f"{kind} {list(self._geometry[1])}", self._witness, self._version)
 
+    def original_on(self, storage: torch.UntypedStorage) -> torch.Tensor | None:
+        """The tensor that was saved, if the program still has it as it was. That spares rebuilding it."""
+        tensor = self.origin()
+        if type(tensor) is not torch.Tensor or not self.origin.has_own_data:
+            return None
+        is_intact = tensor.untyped_storage() is storage and storage.nbytes() == self.block.nbytes
+        return tensor if is_intact else None
+
     def rebuild(self, storage: torch.UntypedStorage) -> torch.Tensor:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False):

@@ -2,16 +2,25 @@
 
 import contextlib
 import functools
+import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from offload._native import heap_hoards_freed_memory
 from offload.benchmark.rounds import Estimate, take_turns
 from offload.benchmark.trainer import Setup, Step, Trainer
 from offload.benchmark.worker import OutOfMemory, Worker
 
 # Reproducible matrix products on a GPU need a fixed workspace.
 _ENVIRONMENT = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+# glibc's caches of small blocks keep torch's aligned blocks from being reused, so the heap grows far beyond
+# what tensors take. Without them, and with freed memory kept, it behaves much as a GPU's allocator does.
+REUSING_ALLOCATOR = (
+    "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    ":glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=4294967296"
+)
 
 _TARGET_MARGIN = 1.03
 
@@ -67,6 +76,12 @@ class Run:
         return [step.gradients for step in self.steps] == [step.gradients for step in baseline.steps]
 
 
+def allocator_settings(setup: Setup) -> dict[str, str]:
+    """For all variants alike, on the CPU, unless the user has made a choice."""
+    is_chosen = "GLIBC_TUNABLES" in os.environ or not heap_hoards_freed_memory()
+    return {} if is_chosen or setup.device.type != "cpu" else {"GLIBC_TUNABLES": REUSING_ALLOCATOR}
+
+
 def count_steps(setup: Setup, variants: Sequence[str], rounds: int) -> int:
     return len(variants) * (setup.warm_up_steps + rounds)
 
@@ -78,15 +93,14 @@ def compare(
     advance: Callable[[str], None],
     environment: Mapping[str, str] | None = None,
 ) -> list[Run]:
-    """`advance` is told of each of the `count_steps`. `environment` adds to that of the processes."""
+    """`advance` is told of each of the `count_steps`. `environment` replaces the `allocator_settings`."""
+    environment = allocator_settings(setup) if environment is None else environment
     runs = [Run(variant, setup) for variant in variants]
     with contextlib.ExitStack() as stack:
         workers: dict[str, Worker[Step]] = {}
         for variant in variants:
             build = functools.partial(Trainer, setup, variant)
-            workers[variant] = stack.enter_context(
-                Worker(variant, build, _ENVIRONMENT | dict(environment or {}))
-            )
+            workers[variant] = stack.enter_context(Worker(variant, build, _ENVIRONMENT | dict(environment)))
         for worker in workers.values():
             worker.wait_until_built()
         for run in take_turns(runs, setup.warm_up_steps + rounds):

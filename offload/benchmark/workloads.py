@@ -31,8 +31,8 @@ class Workload(Protocol):
 class BuiltInTransformer:
     """Learns the Python language reference, which comes with every Python, byte by byte."""
 
-    batch: int = 16
-    length: int = 256
+    batch: int = 1
+    length: int = 2048
     layers: int = 16
     width: int = 128
 

@@ -10,7 +10,7 @@ import torch
 
 from offload.benchmark.footprint import scratch_needed
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import compare, count_steps, targets_between
+from offload.benchmark.training import allocator_settings, compare, count_steps, targets_between
 from offload.benchmark.variants import VARIANTS, variant_named
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained
 from offload.cli.arguments import (
@@ -102,6 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
             "device": str(device),
             "backend": config.backend,
             "directories": config.directories,
+            "environment": allocator_settings(setup),
         }
         print_json(
             _SCHEMA, {"machine": describe_machine([device]), "settings": settings, **comparison.as_json()}

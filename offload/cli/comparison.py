@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from offload.benchmark.rounds import Estimate, caption, summarize
-from offload.benchmark.training import Run
+from offload.benchmark.training import Run, allocator_settings
 from offload.benchmark.variants import variant_named
 from offload.cli.output import format_seconds, print_table, say
 from offload.errors import OffloadError
@@ -25,6 +25,8 @@ class Comparison:
         print_table(headers, map(self._memory_row, self.finished))
         print_table(["", "Step time ms", "Ratio", "Stall"], map(self._time_row, self.finished))
         say(f"Bytes are per step. Times are {caption(len(self._baseline.seconds))}.")
+        if allocator_settings(self._baseline.setup):
+            say("Every variant ran with glibc set to reuse freed blocks. GLIBC_TUNABLES= turns that off.")
         for run in self._runs:
             if run.failure is not None:
                 say(f"{run.variant} did not finish: {run.failure}", style="yellow")

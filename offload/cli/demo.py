@@ -1,10 +1,11 @@
-"""Trains a small transformer on Python's language reference, with and without offloading, and compares."""
+"""Trains a small transformer plainly, with checkpointing and with offloading, and compares the three."""
 
 import argparse
 import statistics
+from collections.abc import Sequence
 
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import Run, compare_all, count_steps
+from offload.benchmark.training import Run, allocator_settings, compare_all, count_steps
 from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli.arguments import DIRECTORY_HELP
 from offload.cli.output import format_seconds, print_table, progress, say
@@ -13,10 +14,11 @@ from offload.engine.machine import best_device, describe_device, require_space
 from offload.errors import OffloadError
 from offload.sizes import format_size
 
-_WORKLOAD = BuiltInTransformer(batch=12, layers=24)
-_VARIANTS = ("plain", "offload")
-_ROUNDS = 11
+_WORKLOAD = BuiltInTransformer()
+_VARIANTS = {"plain": "plain", "checkpointing": "checkpoint", "offload": "recompute=all_but_attention"}
+_ROUNDS = 5
 _SCRATCH_BYTES = 1 << 30
+_BAR_WIDTH = 30
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,23 +28,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     setup = Setup(_WORKLOAD, Config.parse(arguments.directory, {}), best_device(), learning_rate=2e-3)
     require_space(setup.config.directories, _SCRATCH_BYTES)
-    say(f"A {_WORKLOAD.layers}-layer transformer learns Python's language reference, in two processes.")
-    say(f"Both run on {describe_device(setup.device)}.")
-    say(f"One offloads its activations to {', '.join(setup.config.directories)}.")
-    with progress("Training", count_steps(setup, _VARIANTS, _ROUNDS)) as advance:
-        plain, offloaded = compare_all(setup, _VARIANTS, _ROUNDS, advance)
+    say(
+        f"A {_WORKLOAD.layers}-layer transformer learns Python's language reference, "
+        f"{_WORKLOAD.length:,} tokens at a time, in three processes on {describe_device(setup.device)}."
+    )
+    say(f"One calls offload.attach(model, {setup.config.directories[0]!r}, recompute='all_but_attention').")
+    if allocator_settings(setup):
+        say("In all three, glibc is set to reuse freed blocks.")
+    variants = list(_VARIANTS.values())
+    with progress("Training", count_steps(setup, variants, _ROUNDS)) as advance:
+        plain, checkpointed, offloaded = runs = compare_all(setup, variants, _ROUNDS, advance)
 
-    columns = _column(plain), _column(offloaded)
+    columns = [_column(run) for run in runs]
     print_table(["", *_VARIANTS], [[label, *(column[label] for column in columns)] for label in columns[0]])
     _check(plain, offloaded)
-    memory, time = offloaded.growth_bytes / plain.growth_bytes, offloaded.time_over(plain).median
+    _draw("Memory", [run.growth_bytes / plain.growth_bytes for run in runs])
+    _draw("Step time", [run.time_over(plain).median for run in runs])
+    memory, time = (
+        offloaded.growth_bytes / checkpointed.growth_bytes,
+        offloaded.time_over(checkpointed).median,
+    )
     say(f"Losses and gradients are identical, bit for bit, in all {len(plain.steps)} steps.", style="green")
-    say(f"Offloading trained in {memory:.0%} of the memory, at {time:.2f}x the step time.")
+    say(f"Offloading took {memory:.0%} of checkpointing's memory, and {time:.0%} of its time.")
     if setup.device.type == "cuda":
-        say(
-            "On so small a model a GPU outruns any drive. Offloading pays with checkpointing at long context."
-        )
+        say("On so small a model a GPU outruns any drive. See `offload plan` for a large one.")
     return 0
+
+
+def _draw(title: str, ratios: Sequence[float]) -> None:
+    """A bar chart, which needs no plotting library."""
+    say(f"{title}, over plain training's", style="bold")
+    for name, ratio in zip(_VARIANTS, ratios, strict=True):
+        say(f"  {name:<15}{'#' * round(_BAR_WIDTH * ratio / max(ratios)):<{_BAR_WIDTH}} {ratio:.2f}")
+    say()
 
 
 def _column(run: Run) -> dict[str, str]:

@@ -1,8 +1,7 @@
 """One saved storage, and its way to disk and back."""
 
 import weakref
-from enum import Enum, auto
-from typing import Any
+from typing import Any, Final
 
 from torch import UntypedStorage
 
@@ -18,11 +17,13 @@ from offload.storage import Transfer
 _LINK = "_offload_block"
 
 
-class State(Enum):
-    HELD = auto()
-    WRITING = auto()
-    STORED = auto()
-    READING = auto()
+class State:
+    """Not an Enum, whose members take several times as long to look up."""
+
+    HELD: Final = "held"
+    WRITING: Final = "writing"
+    STORED: Final = "stored"
+    READING: Final = "reading"
 
 
 class Block:
@@ -47,7 +48,7 @@ class Block:
     )
 
     def __init__(self, storage: UntypedStorage, stream: int, counters: Counters, owner: Any) -> None:
-        self.state = State.HELD
+        self.state: str = State.HELD
         self.storage: UntypedStorage | None = storage
         self.transfer: Transfer | None = None
         self.nbytes = storage.nbytes()

@@ -11,9 +11,12 @@ from collections.abc import Callable, Iterator
 # However large they are, so that a transfer can overlap the making of the next.
 _BLOCKS_IN_FLIGHT = 2
 
+# A step that saves little prefetches only this fraction of it at a time, or offloading would free nothing.
+_WINDOWS_PER_STEP = 8
+
 # Most storages are let go within a few packs. The rest are asked in turn, so that a hook's cost stays flat.
-_FRESH_POLLED = 8
-_LINGERING_POLLED = 3
+_FRESH_POLLED = 4
+_LINGERING_POLLED = 2
 
 
 class Entry:
@@ -257,11 +260,12 @@ class Policy:
     def _has_room_for(self, entry: Entry) -> bool:
         if self.strict:
             return self._waiting_bytes() + entry.nbytes <= self.keep + self.window
+        window = min(self.window, max(self.window, self._expected_bytes) // _WINDOWS_PER_STEP)
         return (
-            self._ahead.nbytes + entry.nbytes <= self.window
+            self._ahead.nbytes + entry.nbytes <= window
             # A large block would otherwise start only when backward is about to ask for it.
-            or self._ahead.nbytes < self.window < 2 * entry.nbytes
-            or self._waiting_bytes() + entry.nbytes <= self.keep + self.window
+            or self._ahead.nbytes < window < 2 * entry.nbytes
+            or self._waiting_bytes() + entry.nbytes <= self.keep + window
         )
 
     def _waiting_bytes(self) -> int:

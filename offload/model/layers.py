@@ -24,10 +24,6 @@ def choose_layers(model: nn.Module, wanted: Sequence[object] | None) -> list[nn.
             f"{name} has no list of repeated layers to recompute or tile. Pass layers=[...], with the "
             "modules or their classes."
         )
-    if not wanted:
-        raise ConfigError(
-            "layers is empty: expected modules of the model, their classes or the classes' names"
-        )
     for item in wanted:
         if not any(_matches(module, item) for module in model.modules()):
             label = type(item).__name__ if isinstance(item, nn.Module) else getattr(item, "__name__", item)

@@ -27,20 +27,16 @@ class SizeSearch:
     ) -> None:
         self.small, self._large = traces_at(base), traces_at(2 * base)
         self._mix_at = mix_at
-        self._hardware = hardware
+        self.hardware = hardware
         self._base = base
         self._unit = unit
 
-    def largest_steps(self) -> list[tuple[int, Estimate]]:
-        """For each row, the largest multiple of the unit that fits, or else the unit, and its estimate."""
-        found: dict[str, tuple[int, Estimate]] = {}
-        for name in Estimator(self.small, self._hardware).rows:
-            if name == "recompute=auto":  # At its most frugal, it is "all".
-                size = found["recompute=all"][0]
-                found[name] = size, self._estimate(name, size)
-            else:
-                found[name] = self._search(name)
-        return list(found.values())
+    def largest(self, name: str) -> tuple[int, Estimate]:
+        """The largest multiple of the unit that fits for this row, or else the unit, and its estimate."""
+        if name == "recompute=auto":  # At its most frugal, it is "all".
+            size, _ = self.largest("recompute=all")
+            return size, self._estimate(name, size)
+        return self._search(name)
 
     def _search(self, name: str) -> tuple[int, Estimate]:
         """Memory is nearly linear in the size, so each guess follows the line through the last two."""
@@ -62,7 +58,7 @@ class SizeSearch:
 
     def _load(self, estimate: Estimate) -> float:
         """Above 1, something is short."""
-        hardware = self._hardware
+        hardware = self.hardware
         ram = estimate.host_bytes / max(1, hardware.ram) if estimate.name == "checkpoint+ram" else 0
         disk = estimate.scratch_bytes * hardware.ranks / hardware.drives.room
         return max(estimate._least_peak_bytes / hardware.usable_memory, ram, disk)
@@ -83,7 +79,7 @@ class SizeSearch:
         with_mix = (lambda mix: self._mix_at(mix, size)) if is_auto else None
         traces = Traces(plain, checkpointed, levels, with_mix)
         # Searching for `keep` is slow. At the limit there is no room for any, unless RAM is what is short.
-        return Estimator(traces, self._hardware, keep=None if name == "checkpoint+ram" else 0).rows[name]()
+        return Estimator(traces, self.hardware, keep=None if name == "checkpoint+ram" else 0).rows[name]()
 
 
 def _scaled(small: Trace | None, large: Trace | None, factor: float) -> Trace | None:

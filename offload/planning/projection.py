@@ -15,8 +15,12 @@ from offload.planning.report import Plan
 from offload.planning.snippet import python_for, yaml_for
 from offload.sizes import format_size
 
+Dimension = Literal["seq", "batch"]
+
 # Large enough that kernels aren't bound by their launch, and that tiles have their full size.
 _TOKENS_TO_SCALE_FROM = 16384
+# So that whatever grows with the tokens is offloaded at both of the sizes that are traced.
+_MIN_BYTES_FOR_SCALING = _TOKENS_TO_SCALE_FROM // 2
 _TOKENS_UNIT = 256
 # Rows within this share of the largest size are told apart by their speed.
 _NEARLY = 0.97
@@ -29,24 +33,24 @@ def project(job: Job, hardware: Hardware) -> Plan:
     return _plan(job, hardware, run, traces, estimates, recommend(estimates, hardware, None, job.tile))
 
 
-def project_largest(job: Job, hardware: Hardware, what: Literal["seq", "batch"]) -> tuple[Job, Plan]:
-    """Each row is at its own largest `what`. The job that is returned has the recommended one."""
-    # So that whatever grows with the tokens is offloaded at both of the sizes that are traced.
-    run = FakeRun(job, min_bytes=_TOKENS_TO_SCALE_FROM // 2)
-
-    def shape(size: int) -> tuple[int, int]:
-        return (job.batch, size) if what == "seq" else (size, job.seq)
-
+def searcher_for(job: Job, hardware: Hardware, what: Dimension, run: FakeRun | None = None) -> SizeSearch:
+    run = run or FakeRun(job, _MIN_BYTES_FOR_SCALING)
     # A batch of one makes views where larger ones make copies.
     base = _TOKENS_TO_SCALE_FROM if what == "seq" else max(2, _TOKENS_TO_SCALE_FROM // job.seq)
-    search = SizeSearch(
-        lambda size: run.traces(*shape(size)),
-        lambda mix, size: run.trace_mix(mix, *shape(size)),
+    return SizeSearch(
+        lambda size: run.traces(*_shape(job, what, size)),
+        lambda mix, size: run.trace_mix(mix, *_shape(job, what, size)),
         hardware,
         base,
         _TOKENS_UNIT if what == "seq" else 1,
     )
-    found = search.largest_steps()
+
+
+def project_largest(job: Job, hardware: Hardware, what: Dimension) -> tuple[Job, Plan]:
+    """Each row is at its own largest `what`. The job that is returned has the recommended one."""
+    run = FakeRun(job, _MIN_BYTES_FOR_SCALING)
+    search = searcher_for(job, hardware, what, run)
+    found = [search.largest(name) for name in Estimator(search.small, hardware).rows]
     estimates = [
         replace(row, seq=size * row.fits) if what == "seq" else replace(row, batch=size * row.fits)
         for size, row in found
@@ -54,9 +58,14 @@ def project_largest(job: Job, hardware: Hardware, what: Literal["seq", "batch"])
     largest = max(size * row.fits for size, row in found)
     contenders = [row for row in estimates if (row.seq or row.batch or 0) >= _NEARLY * largest]
     recommendation = recommend(contenders, hardware, None, job.tile)
-    batch, seq = shape(next((size for size, row in found if row.name == recommendation.name), found[0][0]))
+    size = next((size for size, row in found if row.name == recommendation.name), found[0][0])
+    batch, seq = _shape(job, what, size)
     job = replace(job, batch=batch, seq=seq)
     return job, _plan(job, hardware, run, search.small, estimates, recommendation)
+
+
+def _shape(job: Job, what: Dimension, size: int) -> tuple[int, int]:
+    return (job.batch, size) if what == "seq" else (size, job.seq)
 
 
 def _plan(

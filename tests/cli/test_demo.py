@@ -39,15 +39,16 @@ def test_demo_saves_memory_with_identical_losses(small_demo, tmp_path, capsys):
     assert main(["demo", str(directory)]) == 0
 
     output, progress = capsys.readouterr()
-    plain, offloaded = map(parse_size, row(output, "Peak memory for training"))
+    plain, _, offloaded = map(parse_size, row(output, "Peak memory for training"))
     assert offloaded < 0.7 * plain
-    assert parse_size(row(output, "Written per step")[1]) > 0.5 * plain
+    assert parse_size(row(output, "Written per step")[2]) >= 20 * 64 * 64 * 64 * 4  # Each layer's input.
     first, last = row(output, "Loss at step 1"), row(output, "Loss at step 2")
-    assert first[0] == first[1]
-    assert last[0] == last[1]
+    assert first[0] == first[1] == first[2]
+    assert last[0] == last[1] == last[2]
     assert float(last[0]) < float(first[0])
     assert str(directory) in output
-    assert "4/4" in progress
+    assert len(re.findall(r"^  offload +#+ +\d", output, re.MULTILINE)) == 2
+    assert "6/6" in progress
     assert "\x1b" not in output + progress
     assert list(directory.iterdir()) == []
 
@@ -62,8 +63,8 @@ def test_demo_saves_memory_with_identical_losses(small_demo, tmp_path, capsys):
 )
 def test_demo_fails_on_a_wrong_result(small_demo, tmp_path, capsys, monkeypatch, spoil, message):
     assert main(["demo", str(tmp_path)]) == 0
-    first, last = small_demo[1].steps
-    monkeypatch.setattr(small_demo[1], "steps", [first, dataclasses.replace(last, **spoil(last))])
+    first, last = small_demo[2].steps
+    monkeypatch.setattr(small_demo[2], "steps", [first, dataclasses.replace(last, **spoil(last))])
     capsys.readouterr()
 
     assert main(["demo", str(tmp_path)]) == 1

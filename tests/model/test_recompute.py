@@ -308,7 +308,7 @@ def test_compiling_afterwards_is_refused(tmp_path, part):
         ({"recompute": True}, "expected one of"),
         ({"recompute": "all"}, r"Linear has no list of repeated layers.*layers=\["),
         ({"recompute": "all", "layers": [Block]}, "no such module as 'Block'"),
-        ({"recompute": "all", "layers": []}, "layers is empty"),
+        ({"recompute": "all", "layers": []}, r"layers=\[\]: it is empty"),
         ({"layers": [nn.Linear]}, "no effect without recompute or tile"),
         ({"memory": "1GiB", "keep": 0}, "memory sets keep"),
         ({"recompute": "auto", "keep": "1GiB"}, "give memory instead"),
