@@ -25,7 +25,7 @@ from offload.sizes import format_size, parse_size
 CPU = torch.device("cpu")
 LONG_ROW = Llama(batch=1, length=4096, layers=12, width=256, intermediate=688, heads=4)
 # Ten processes take turns, so this one is smaller.
-SHORT_ROWS = Llama(batch=2, length=1024, layers=12, width=128, intermediate=448, heads=2, vocabulary=256)
+SHORT_ROWS = Llama(batch=1, length=1536, layers=6, width=256, intermediate=896, heads=4, vocabulary=256)
 
 
 def train(setup: Setup, variants: list[str], rounds: int) -> list[Run]:

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 namespace offload::heap {
@@ -23,6 +24,20 @@ constexpr size_t kBytesBetweenBlindTrims = 192 << 20;
 
 // Resident sizes just after a trim, when all of it is in use. A lost update costs a trim at most.
 std::atomic<size_t> needed_now{0}, needed_at_most{0};
+
+template <class Function>
+Function* find(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// Without its cache of small blocks, glibc joins a freed block to its padding, and so can reuse it.
+bool reuses_freed_blocks() {
+  static const bool has_no_cache = [] {
+    const char* tunables = std::getenv("GLIBC_TUNABLES");
+    return tunables && std::strstr(tunables, "glibc.malloc.tcache_count=0");
+  }();
+  return has_no_cache || !hoards_freed_memory();
+}
 
 }  // namespace
 
@@ -41,7 +56,9 @@ size_t allocated_bytes() {
   struct Totals {
     size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
   };
-  static const auto totals_of_heap = reinterpret_cast<Totals (*)()>(dlsym(RTLD_DEFAULT, "mallinfo2"));
+  static const auto totals_of_heap = find<Totals()>("mallinfo2");
+  static const auto ask_tcmalloc = find<int(const char*, size_t*)>("MallocExtension_GetNumericProperty");
+  if (size_t bytes = 0; ask_tcmalloc && ask_tcmalloc("generic.current_allocated_bytes", &bytes)) return bytes;
   if (!totals_of_heap || !hoards_freed_memory()) return resident_bytes();
   const Totals totals = totals_of_heap();
   return totals.uordblks + totals.hblkhd;
@@ -57,6 +74,8 @@ bool hoards_freed_memory() {
 }
 
 void trim() {
+  static const auto trim_tcmalloc = find<void()>("MallocExtension_ReleaseFreeMemory");
+  if (trim_tcmalloc) trim_tcmalloc();
   if (!hoards_freed_memory()) return;
   malloc_trim(0);
   needed_now = resident_bytes();
@@ -65,7 +84,7 @@ void trim() {
 
 void trim_if_grown(size_t bytes_moved) {
   static std::atomic<size_t> total{0};
-  if (!hoards_freed_memory()) return;
+  if (reuses_freed_blocks()) return;
   const size_t before = total.fetch_add(bytes_moved);
   const auto passed = [&](size_t interval) { return before / interval != (before + bytes_moved) / interval; };
   if (!passed(kBytesBetweenLooks)) return;

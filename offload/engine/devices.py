@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from offload._native import heap_hoards_freed_memory, trim_heap
+from offload._native import allocated_bytes, trim_heap
 from offload._torch import current_stream_handle, profiler_range
 from offload.storage import Transfer
 from offload.storage.free_memory import Memory, Usage, cuda_memory, cuda_usage, host_memory, host_usage
@@ -57,7 +57,11 @@ class Device:
 
     def hoards_freed_memory(self) -> bool:
         """Whether `usage` counts freed memory until `reclaim_freed_memory` is called."""
-        return heap_hoards_freed_memory()
+        return True
+
+    def allocated_bytes(self) -> int:
+        """What is in use, apart from a constant, even while freed memory is hoarded."""
+        return allocated_bytes() if self.hoards_freed_memory() else self.usage().now
 
     def clock(self) -> float:
         return time.monotonic()

@@ -89,6 +89,8 @@ class Policy:
         self.window = window
         self.strict = False
         """Never exceed `keep + window`, even if that leaves no transfer to overlap with computation."""
+        self.prefetches_into_keep = True
+        """Off under a target on the CPU, where reads don't land in the memory that kept blocks have freed."""
         self.forget_everything()
 
     def forget_everything(self) -> None:
@@ -258,9 +260,10 @@ class Policy:
         self.prepared = range(ahead[-1].order if ahead else 0, cursor + 1)
 
     def _has_room_for(self, entry: Entry) -> bool:
-        if self.strict:
-            return self._waiting_bytes() + entry.nbytes <= self.keep + self.window
         window = min(self.window, max(self.window, self._expected_bytes) // _WINDOWS_PER_STEP)
+        if self.strict:
+            is_wanted = self.prefetches_into_keep or 2 * self._ahead.nbytes <= window
+            return is_wanted and self._waiting_bytes() + entry.nbytes <= self.keep + self.window
         return (
             self._ahead.nbytes + entry.nbytes <= window
             # A large block would otherwise start only when backward is about to ask for it.

@@ -7,7 +7,7 @@ Later steps may hold whatever that leaves. All steps watch the real usage too, a
 from collections.abc import Callable, Sequence
 
 from offload.engine.devices import Device, PeakWatch
-from offload.engine.headroom import UNLIMITED, Moment, allowance, tightest
+from offload.engine.headroom import Moment, allowance, tightest
 from offload.engine.keep import Budget
 from offload.engine.policy import Policy
 from offload.errors import PendingWarnings
@@ -18,7 +18,9 @@ _AUTO_SHARE = 0.9
 # Of the target, for what happens between two looks.
 _MARGIN_SHARE = 0.02
 # A look takes tens of microseconds, so small tensors share one.
-_LOOKS_PER_TARGET = 1024
+_LOOKS_PER_TARGET = 256
+# Growth of less than this fraction of the margin between two looks is noise.
+_LOOKS_PER_MARGIN = 64
 # What an operation may allocate before the next look, in units of the tensor that it saves or uses.
 _TEMPORARIES = 2
 
@@ -41,7 +43,8 @@ class MemoryTarget(Budget):
         self._watch = PeakWatch(device)
         self._margin = int(self.target * _MARGIN_SHARE)
         self._allowance = 0
-        self._baseline = self._peak = self._after_reclaim = self._unlooked_bytes = 0
+        self._baseline = self._allocated_at_baseline = self._peak = 0
+        self._after_reclaim = self._at_last_look = self._unlooked_bytes = 0
         self._sizes: list[int] = []
         self._measured_sizes: list[int] = []
         self._follows_layers = False
@@ -56,6 +59,7 @@ class MemoryTarget(Budget):
         """Several forwards before one backward are one step."""
         if self._in_step and not self._backward_began and self.policy.live_bytes:
             return
+        is_unsettled = self.measuring
         if self.measuring and self._backward_began:
             self.moments, self._measured_sizes, self.measuring = tightest(self.moments), self._sizes, False
         elif self.measuring:
@@ -64,9 +68,7 @@ class MemoryTarget(Budget):
         self._in_step, self._backward_began, self._follows_layers = True, False, False
         self._sizes, self.layers = [], 0
         self._peak = self._watch.look().peak  # The optimizer's, say.
-        if self.measuring or self._allowance < UNLIMITED or self._peak > self.target // 2:
-            self._reclaim()
-        self._baseline = self._watch.look().now - self.policy.resident_bytes
+        self._measure_baseline(is_unsettled)
         self._set_allowance(0 if self.measuring else allowance(self.moments, self.room))
 
     def forward_begins_if_over(self) -> None:
@@ -108,11 +110,13 @@ class MemoryTarget(Budget):
         self._peak = max(self._peak, peak)
         temporaries = _TEMPORARIES * nbytes
         ceiling = self.target - self._margin
-        hoarded = 0
-        if self._should_reclaim(now, now + temporaries > ceiling):
+        hoarded, is_settled = 0, self._is_settled(now, peak)
+        if not is_settled and self._should_reclaim(now, now + temporaries > ceiling):
             self._reclaim()
             hoarded, now = now - self._after_reclaim, self._after_reclaim
-        self._after_reclaim = min(self._after_reclaim, now)
+        self._after_reclaim, self._at_last_look = min(self._after_reclaim, now), now
+        if is_settled:
+            return
 
         resident = self.policy.resident_bytes
         if self.measuring:
@@ -124,7 +128,7 @@ class MemoryTarget(Budget):
 
     def backward_ends(self) -> None:
         self.look(0, saving=False, force=True)
-        if self._peak > self.target // 2:
+        if self.measuring:
             self._reclaim()  # The optimizer's state may be about to appear.
         if self._peak > self.target and self._allowance == 0:
             self._warnings.add(
@@ -135,6 +139,23 @@ class MemoryTarget(Budget):
                 f"{format_size(self._peak - self._baseline)} of gradients, temporaries and activations in "
                 "use. Raise `memory`, or try a smaller batch or attach's `tile=True`.",
             )
+
+    def _measure_baseline(self, is_unsettled: bool) -> None:
+        """Where that takes handing freed memory back, only if something has changed."""
+        allocated = self._device.allocated_bytes() - self.policy.resident_bytes
+        has_moved = abs(allocated - self._allocated_at_baseline) > self._margin // 4
+        if is_unsettled or has_moved or not self._device.hoards_freed_memory():
+            self._reclaim()
+            self._baseline = self._watch.look().now - self.policy.resident_bytes
+            self._allocated_at_baseline = allocated
+
+    def _is_settled(self, now: int, peak: int) -> bool:
+        """A heap that has stopped growing below the target serves the step from what it already has."""
+        is_flat = (
+            now <= self._at_last_look + self._margin // _LOOKS_PER_MARGIN
+            and peak <= self.target - self._margin // 2
+        )
+        return is_flat and self._device.hoards_freed_memory() and not self.measuring
 
     def _should_reclaim(self, now: int, near_ceiling: bool) -> bool:
         """Memory that is handed back must be faulted in again, so only when it matters."""
@@ -153,6 +174,7 @@ class MemoryTarget(Budget):
         self.policy.window = min(nbytes, self._device.window)
         self.policy.keep = nbytes - self.policy.window
         self.policy.strict = True
+        self.policy.prefetches_into_keep = not self._device.hoards_freed_memory()
 
 
 def _resolve(memory: int | str, device: Device) -> int:
