@@ -102,6 +102,30 @@ def holds_alone(holder: StorageHolder) -> bool:
     )
 
 
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether this tensor is all of a torch storage that no other tensor and no Python code has."""
+    storage = tensor.untyped_storage()
+    is_shared = tensor.is_cpu and storage.is_shared()
+    if is_shared or not (
+        storage.resizable() and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+    ):
+        return False
+    return _references_to(storage) == _references_when_alone()
+
+
+def _references_to(storage: torch.UntypedStorage) -> tuple[int, int]:
+    return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+@functools.cache
+def _references_when_alone() -> tuple[int, int]:
+    """Whether a tensor also counts as a Python reference differs between versions of torch."""
+    with not_intercepted():
+        tensor = torch.empty(1, device="cpu")
+    storage = tensor.untyped_storage()
+    return _references_to(storage)
+
+
 # Not functions, since the hooks ask these of every tensor.
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")

@@ -8,6 +8,8 @@ namespace {
 
 // Room for the prefetch window and the tensors in use. Pages that no read has touched take no memory.
 constexpr size_t kSlabBytes = 64 << 20;
+// As with malloc, a buffer this large gives its pages back at once: idle, it would raise the peak too much.
+constexpr size_t kLargestRecycled = 32 << 20;
 // The kernel aligns a mapping to huge pages only if its size is a multiple of them.
 constexpr size_t kHugePage = 2 << 20;
 
@@ -39,9 +41,9 @@ void ReadBuffers::release() {
 void ReadBuffers::give_back(const Buffer& buffer) {
   std::lock_guard lock(mutex_);
   buffer.slab.put_back(buffer.data, buffer.size);
-  if (recycling_) return;
+  if (recycling_ && buffer.size < kLargestRecycled) return;
   discard_pages(buffer.data, buffer.size);
-  unmap_unused_slabs();
+  if (!recycling_) unmap_unused_slabs();
 }
 
 void ReadBuffers::unmap_unused_slabs() {

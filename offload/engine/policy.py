@@ -260,7 +260,9 @@ class Policy:
         self.prepared = range(ahead[-1].order if ahead else 0, cursor + 1)
 
     def _has_room_for(self, entry: Entry) -> bool:
-        window = min(self.window, max(self.window, self._expected_bytes) // _WINDOWS_PER_STEP)
+        window = self.window
+        if self._expected_bytes:
+            window = min(window, max(window, self._expected_bytes) // _WINDOWS_PER_STEP)
         if self.strict:
             is_wanted = self.prefetches_into_keep or 2 * self._ahead.nbytes <= window
             return is_wanted and self._waiting_bytes() + entry.nbytes <= self.keep + self.window

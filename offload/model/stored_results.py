@@ -90,10 +90,10 @@ class StoredResults:
         """Newest first, as the engine prefetches. A run may change them, so a further one computes anew."""
         stored, self._stored = self._stored, {}
         self._calls.clear()
-        for result in reversed(stored.values()):
-            assert result.leaves is not None
-            for position in reversed(result.tensor_positions):
-                result.leaves[position] = self._unpack(result.leaves[position])
+        # A single one is next in line anyway, and takes less memory if it is fetched when its turn comes.
+        if len(stored) > 1:
+            for result in reversed(stored.values()):
+                self._fetch(result)
         return stored
 
     def replay(
@@ -104,9 +104,16 @@ class StoredResults:
         result = loaded.pop(self._next_call(operator), None)
         if result is None:
             return operator(*args, **kwargs)
+        self._fetch(result)
         if result.random_state:
             result.random_state.restore()  # As if its dropout had drawn again.
         return tree_unflatten(result.leaves or (), result.structure)
+
+    def _fetch(self, result: _Result) -> None:
+        assert result.leaves is not None
+        for position in reversed(result.tensor_positions):
+            result.leaves[position] = self._unpack(result.leaves[position])
+        result.tensor_positions = ()
 
     def _describe(self, operator: Operator, result: Any, kind: Kind, seconds: Any, copy: bool) -> _Result:
         leaves, structure = tree_flatten(result)

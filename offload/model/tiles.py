@@ -13,6 +13,7 @@ from offload._torch import (
     Operator,
     intercepted_by,
     is_plain,
+    is_sole_user,
     keeps_graph,
     own_parameters,
     retyped,
@@ -133,11 +134,13 @@ class TiledComputation:
         (hidden,) = self._saved.get()
         if not keeps_graph():
             self._saved = None
-        rows, gradient = (
-            hidden.detach().reshape(-1, hidden.shape[-1]),
-            gradient.reshape(-1, gradient.shape[-1]),
-        )
-        input_gradient = torch.empty_like(rows) if needed[0] else None
+        shape, gradient = hidden.shape, gradient.reshape(-1, gradient.shape[-1])
+        rows = hidden.reshape(-1, shape[-1]).data  # Unlike a view, this doesn't hold `hidden`.
+        del hidden
+        # Each tile of the input is dead once it has been used, so its gradient can take its place.
+        input_gradient = None
+        if needed[0]:
+            input_gradient = rows.data if is_sole_user(rows) else torch.empty_like(rows)
         sums: dict[int, Tensor] = {}
         with self._random_state.rewound(), self._module.applied() as weights:
             for place in self._places(len(rows)):
@@ -165,7 +168,7 @@ class TiledComputation:
             sums.pop(index).to(weight.dtype) if index in sums else None
             for index, weight in enumerate(weights, 1)
         ]
-        return [None if input_gradient is None else input_gradient.view(hidden.shape), *weight_gradients]
+        return [None if input_gradient is None else input_gradient.view(shape), *weight_gradients]
 
     def _compute_with_graph(self, tile: Tensor, place: slice) -> Tensor:
         """Backward needs only what is saved, so from the second tile on, later products are skipped."""

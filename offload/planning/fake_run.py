@@ -71,6 +71,7 @@ class FakeRun:
             self._model.gradient_checkpointing_enable()
             trace = self.trace_plain(batch, seq)
             self._model.gradient_checkpointing_disable()
+            self._model.disable_input_require_grads()  # The first call turns that on, and the second not off.
         return trace
 
     def _build(self) -> Any:

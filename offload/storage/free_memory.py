@@ -11,6 +11,8 @@ from offload import _native
 
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
+_STATUS_BYTES = 1 << 16
+_RESIDENT, _RESIDENT_PEAK = re.compile(rb"VmRSS:\s*(\d+)"), re.compile(rb"VmHWM:\s*(\d+)")
 
 
 class Memory(NamedTuple):
@@ -27,8 +29,9 @@ class Usage(NamedTuple):
 
 def host_usage() -> Usage:
     """The process's resident size."""
-    status = Path("/proc/self/status").read_bytes()
-    now, peak = (re.search(name + rb":\s*(\d+)", status) for name in (b"VmRSS", b"VmHWM"))
+    with open("/proc/self/status", "rb", buffering=0) as file:  # Hooks call this, and pathlib is slow.
+        status = file.read(_STATUS_BYTES)
+    now, peak = _RESIDENT.search(status), _RESIDENT_PEAK.search(status)
     return Usage(int(now[1]) << 10 if now else 0, int(peak[1]) << 10 if peak else 0)
 
 

@@ -1,9 +1,11 @@
 """`offload bench`, and the instruments behind it."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -26,6 +28,7 @@ from offload.cli import main
 from offload.cli.comparison import Comparison
 from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
+from offload.sizes import parse_size
 from offload.storage.native import as_bytes
 
 CPU = torch.device("cpu")
@@ -167,6 +170,56 @@ def test_train_compares_the_variants(bench, tmp_path):
     assert len(offloaded["step_seconds"]["samples"]) == 2
     assert "checkpoint+offload" in plot.read_text()
     assert list((tmp_path / "default").iterdir()) == []
+
+
+class InProcess(contextlib.nullcontext):
+    """A worker that spares the seconds of starting a process. Its peaks mean nothing."""
+
+    def __init__(self, name, build, environment):
+        super().__init__(self)
+        self._call = build()
+
+    def wait_until_built(self):
+        pass
+
+    def __call__(self):
+        return self._call()
+
+
+@pytest.fixture
+def tiny_train(bench, monkeypatch):
+    for module in ("training", "footprint"):
+        monkeypatch.setattr(f"offload.benchmark.{module}.Worker", InProcess)
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+
+    def run(*flags):
+        sizes = ["--batch", 2, "--length", 256, "--layers", 3, "--width", 64, "--device", "cpu"]
+        status, output, errors = bench("train", *sizes, "--min-bytes", 0, "--rounds", 1, "--json", *flags)
+        return errors if status else {result["variant"]: result for result in json.loads(output)["results"]}
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:memory=.* can't be reached")
+def test_train_takes_the_options_of_attach(tiny_train):
+    results = tiny_train("--recompute", "all", "--recompute", "cheap", "--memory", "2MiB")
+    everything, cheap = (results[f"recompute={level},memory=2MiB"] for level in ("all", "cheap"))
+    assert list(results)[:2] == ["plain", "checkpoint"]
+    assert everything["gradients_equal"] is cheap["gradients_equal"] is True
+    assert 0 < everything["bytes_written"] < cheap["bytes_written"]
+    assert tiny_train("--tile")["tile=true"]["gradients_equal"] is None
+    assert "expected one of plain" in tiny_train("--variant", "offlaod")
+    assert "recompute='some'" in tiny_train("--recompute", "some")
+
+
+@pytest.mark.filterwarnings("ignore:memory=.* can't be reached")
+def test_the_plot_has_a_curve_of_memory_targets(tiny_train, tmp_path, monkeypatch):
+    peaks = {"plain": 9 << 30, "recompute=all": 5 << 30}
+    monkeypatch.setattr(Run, "peak_bytes", property(lambda run: peaks.get(run.variant, 0)))
+    results = tiny_train("--plot", tmp_path / "train.svg")
+    targets = [parse_size(name.rpartition("=")[2]) for name in results if name.startswith("recompute=auto")]
+    assert targets == pytest.approx([size * 1.03 * 2**30 for size in range(5, 10)], rel=0.001)
+    assert (tmp_path / "train.svg").read_text().count("recompute=auto") == 1
 
 
 @pytest.mark.parametrize("command", [["io", "--size", "32MiB"], ["train", *SMALL_CNN]])

@@ -169,3 +169,13 @@ def test_a_crowd_that_is_let_go_at_once_is_found_at_once():
         policy.held(Entry(1, order))
     policy.poll(lambda entry: True)
     assert [entry.order for entry in policy.push_out_for_new_block()] == list(range(100))
+
+
+@pytest.mark.parametrize(("blocks", "expected"), [(32, 4), (160, 16)])
+def test_a_step_that_saves_little_prefetches_an_eighth_of_it(blocks, expected):
+    policy, entries = Policy(keep=0, window=16), [Entry(1, order) for order in range(blocks + 1)]
+    for entry in entries:
+        policy.written(entry)
+    assert list(policy.push_out_for_new_block()) == []
+    policy.unpacked(entries[-1], blocks)
+    assert len(list(policy.prefetch(blocks))) == expected

@@ -82,3 +82,4 @@ def test_lightning_cli_names_a_mistake(run_example, capsys, typed, named):
 def test_importing_offload_loads_no_framework():
     loaded = run_script("import sys, offload, offload.integrations; print(*sys.modules)").stdout.split()
     assert not {"transformers", "accelerate", "trl", "lightning"} & set(loaded)
+    assert not {"offload.cli", "offload.benchmark", "offload.diagnosis", "rich"} & set(loaded)

@@ -1,6 +1,7 @@
 """`memory=` against torch's own allocator, whose counts don't depend on timing as a resident size does."""
 
 import copy
+import functools
 import gc
 
 import pytest
@@ -10,17 +11,18 @@ import offload
 from tests.harness.parity import MIB, assert_same_bits
 from tests.model.training import OperatorCounter, tower
 
-WIDTH, DEPTH, ROWS = 64, 10, 16
+WIDTH, DEPTH, ROWS = 64, 8, 16
+SIZES = [ROWS // 2, ROWS // 2, ROWS, ROWS // 4, ROWS]
 
 pytestmark = pytest.mark.usefixtures("deterministic")
 
 
 class Run:
-    """Trains with Adam, and notes each step's peak above the memory that was in use at the start."""
+    """Trains with momentum, and notes each step's peak above the memory that was in use at the start."""
 
     def __init__(self, device):
         self.device = device
-        self.model = tower(depth=DEPTH, width=WIDTH).to(device)
+        self.model = tower(depth=1, width=WIDTH).to(device)
         self.step(1)  # A real GPU's libraries allocate their workspaces at first use.
         self.model = tower(depth=DEPTH, width=WIDTH).to(device)
         gc.collect()
@@ -33,7 +35,7 @@ class Run:
         loss.backward()
 
     def peaks(self, sizes, context=None):
-        optimizer = torch.optim.Adam(self.model.parameters(), foreach=False)
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
         peaks = []
         for rows in sizes:
             torch.cuda.reset_peak_memory_stats(self.device)
@@ -47,21 +49,23 @@ class Run:
         return [weight.detach().cpu() for weight in self.model.parameters()]
 
 
+@functools.cache
+def plain_training(device):
+    run = Run(device)
+    return max(run.peaks(SIZES)), run.weights()
+
+
 @pytest.mark.parametrize("recompute", ["none", "all_but_attention", "auto", "to_ssd"])
 def test_the_target_holds_from_the_first_step_and_as_inputs_change(tmp_path, plain_cuda, recompute):
-    sizes = [ROWS // 2, ROWS // 2, ROWS, ROWS // 4, ROWS]
-    plain = Run(plain_cuda)
-    room = max(plain.peaks(sizes)) // 2
-    expected = plain.weights()
-    del plain
-
+    peak, expected = plain_training(plain_cuda)
+    room = peak // 2
     run = Run(plain_cuda)
     options = {"memory": run.base + room, "min_bytes": 0}
     if recompute == "to_ssd":
         handle = context = offload.to_ssd(tmp_path, **options)
     else:
         handle, context = offload.attach(run.model, tmp_path, recompute=recompute, **options), None
-    peaks = run.peaks(sizes, context)
+    peaks = run.peaks(SIZES, context)
 
     assert max(peaks) <= room
     assert_same_bits(run.weights(), expected)

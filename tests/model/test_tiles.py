@@ -296,3 +296,19 @@ def test_a_run_that_cannot_fit_on_the_drive_says_so_early(tmp_path):
     ):
         loss_on(2, 24, 32)(model)
     assert len(layers_run) == 2
+
+
+@pytest.mark.parametrize("holder", [lambda hidden: hidden, torch.Tensor.detach, torch.Tensor.untyped_storage])
+def test_an_input_that_someone_holds_is_not_overwritten_by_its_gradient(tmp_path, holder):
+    model, held = tower(), []
+    model[1].mlp.register_forward_pre_hook(
+        lambda _, inputs: held.append((holder(inputs[0]), inputs[0].clone()))
+    )
+    handle = offload.attach(model, tmp_path, tile=8, recompute="all", min_bytes=0)
+    loss_on(2, 24, 32)(model).backward()
+    assert handle.report.tiled
+    for kept, copy_of_it in held:
+        assert torch.equal(
+            torch.empty(0).set_(kept.detach() if torch.is_tensor(kept) else kept).flatten(),
+            copy_of_it.flatten(),
+        )

@@ -235,9 +235,9 @@ def test_ranks_shard_the_weights_and_share_the_drive(planned, tmp_path):
     assert any("Communication" in sentence for sentence in eight["assumptions"])
 
 
-@pytest.mark.parametrize("what", ["seq", "batch"])
-def test_the_largest_that_fits(planned, folder, what):
-    flags = ["--memory", "1GiB", "--ram", 0]
+@pytest.mark.parametrize(("what", "more"), [("seq", ["--tile", "--lora", 8]), ("batch", [])])
+def test_the_largest_that_fits(planned, folder, what, more):
+    flags = ["--memory", "1GiB", "--ram", 0, *more]
     document = planned(folder, f"--{what}", "max", *flags)
     rows = document["estimates"]
     assert document[what] == rows[document["recommendation"]["name"]][what]
