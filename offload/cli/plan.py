@@ -1,6 +1,7 @@
 """Estimates memory, time and drive wear for a language model on a GPU. It needs neither weights nor a GPU."""
 
 import argparse
+import gc
 import os
 import re
 from collections.abc import Callable
@@ -140,10 +141,14 @@ def run(arguments: argparse.Namespace) -> int:
         ram=ram // job.gpus,
         ranks=job.gpus,
     )
-    if "max" in (arguments.seq, arguments.batch):
-        job, plan = project_largest(job, hardware, "seq" if arguments.seq == "max" else "batch")
-    else:
-        plan = project(job, hardware)
+    gc.freeze()  # Tracing makes many objects, and each full collection would walk torch and transformers too.
+    try:
+        if "max" in (arguments.seq, arguments.batch):
+            job, plan = project_largest(job, hardware, "seq" if arguments.seq == "max" else "batch")
+        else:
+            plan = project(job, hardware)
+    finally:
+        gc.unfreeze()
     if arguments.json:
         print_json(_SCHEMA, {"seq": job.seq, "batch": job.batch, **as_document(plan)})
     else:

@@ -86,7 +86,8 @@ def _seconds_lost(
     recomputing = sum(layer.levels[level].seconds for layer, level in zip(layers, mix, strict=True))
     extra = extra_bytes(layers, mix)
     measured = max((moment.saved for moment in moments), default=0)
-    moved = max(0, measured + extra[-1] - allowance(moments, room, extra))
+    held = allowance(moments, room, extra)
+    moved = max(0, measured + extra[-1] - held)
 
     # The oldest bytes leave, and none can before its layer has run.
     clock = drive_done = 0.0
@@ -101,4 +102,7 @@ def _seconds_lost(
     stall += max(0.0, to_disk / speed - _BACKWARD_OVER_FORWARD * clock - recomputing)
     if transport.ram_bytes:
         stall = max(stall, moved / transport.ram_speed - clock)
+    # With no room for a layer's input in flight, computation waits for each write and each read.
+    exposed = max(0.0, 1 - held / max(1, measured // len(layers)))
+    stall = max(stall, exposed * to_disk / transport.drive_speed)
     return recomputing + moved * transport.toll + _STALL_WEIGHT * stall

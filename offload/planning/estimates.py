@@ -64,6 +64,7 @@ class Estimator:
         self._hardware = hardware
         self._keep = keep
         self._storage = Storage(hardware.path_to_disk, hardware.bus, host, len(hardware.drives.directories))
+        self._trace_of: dict[str, Trace] = {}
         self.rows: dict[str, Callable[[], Estimate]] = {}
         """From the simplest way to the most involved."""
         plain, checkpointed = traces.plain, traces.checkpointed
@@ -84,11 +85,26 @@ class Estimator:
         if traces.with_mix:
             self._add("recompute=auto", self._mixed, traces.levels[Level.ALL])
 
+    def first_step(self, name: str) -> Estimate:
+        """Several times quicker than a row, and enough to tell whether it fits."""
+        trace = self._trace_of[name]
+        if name in ("plain", "checkpoint"):
+            return self.rows[name]()
+        if name == "checkpoint+ram":
+            outcome = Replay(trace, replace(self._storage, host=UNLIMITED), 0).step(trace)
+            kept = max(0, self._hardware.usable_memory - outcome.peak_bytes)
+            return self._estimate(
+                name, replace(outcome, peak_host_bytes=max(0, outcome.peak_host_bytes - kept))
+            )
+        if name.startswith("recompute="):
+            return self._estimate(name, self._under_target(trace).step(trace, _saves_the_same))
+        return self._estimate(name, Replay(trace, self._storage, 0).step(trace))
+
     def estimate_all(self) -> list[Estimate]:
         return [estimate() for estimate in self.rows.values()]
 
     def _add(self, name: str, estimate: Callable[[str, Trace], Estimate], trace: Trace) -> None:
-        self.rows[name] = functools.partial(estimate, name, trace)
+        self.rows[name], self._trace_of[name] = functools.partial(estimate, name, trace), trace
 
     def _in_memory(self, name: str, trace: Trace) -> Estimate:
         return self._estimate(name, replay_plain(trace))
@@ -125,10 +141,14 @@ class Estimator:
         counts = Counter(level.value for level in mix)
         return replace(self._estimate(name, outcome), recompute="auto", mix=dict(counts))
 
-    def _measured_run(self, trace: Trace) -> Replay:
-        """After the frugal first step of a run with `memory`, which has all the RAM that may be pinned."""
+    def _under_target(self, trace: Trace) -> Replay:
+        """A run with `memory`, which has all the RAM that may be pinned."""
         storage = replace(self._storage, host=self._hardware.ram if self._hardware.bus else 0)
-        run = Replay(trace, storage, None, self._hardware.usable_memory)
+        return Replay(trace, storage, None, self._hardware.usable_memory)
+
+    def _measured_run(self, trace: Trace) -> Replay:
+        """After its frugal first step."""
+        run = self._under_target(trace)
         run.step(trace, _saves_the_same)
         return run
 

@@ -33,14 +33,20 @@ class SizeSearch:
 
     def largest(self, name: str) -> tuple[int, Estimate]:
         """The largest multiple of the unit that fits for this row, or else the unit, and its estimate."""
-        if name == "recompute=auto":  # At its most frugal, it is "all".
-            size, _ = self.largest("recompute=all")
-            return size, self._estimate(name, size)
-        return self._search(name)
+        # At its most frugal, "auto" is "all".
+        size = self._search("recompute=all" if name == "recompute=auto" else name)
+        while not (estimate := self._estimator(name, size).rows[name]()).fits and size > self._unit:
+            size = max(
+                self._unit, int(size * (1 - _PRECISION)) // self._unit * self._unit
+            )  # A later step is higher.
+        return size, estimate
 
-    def _search(self, name: str) -> tuple[int, Estimate]:
+    def _search(self, name: str) -> int:
         """Memory is nearly linear in the size, so each guess follows the line through the last two."""
-        trials = {size: self._estimate(name, size) for size in (self._unit, max(2 * self._unit, self._base))}
+        trials = {
+            size: self._estimator(name, size).first_step(name)
+            for size in (self._unit, max(2 * self._unit, self._base))
+        }
         for _ in range(_MAX_TRIALS):
             fitting = max((size for size, trial in trials.items() if trial.fits), default=0)
             too_large = min((size for size in trials if size > fitting), default=math.inf)
@@ -52,9 +58,8 @@ class SizeSearch:
             step = max(self._unit, _PRECISION * fitting / 2)
             guess = min(max(guess, fitting + step), too_large - step, 64 * fitting)
             size = max(fitting + self._unit, int(guess) // self._unit * self._unit)
-            trials[size] = self._estimate(name, size)
-        best = max((size for size, trial in trials.items() if trial.fits), default=self._unit)
-        return best, trials[best]
+            trials[size] = self._estimator(name, size).first_step(name)
+        return max((size for size, trial in trials.items() if trial.fits), default=self._unit)
 
     def _load(self, estimate: Estimate) -> float:
         """Above 1, something is short."""
@@ -63,7 +68,7 @@ class SizeSearch:
         disk = estimate.scratch_bytes * hardware.ranks / hardware.drives.room
         return max(estimate._least_peak_bytes / hardware.usable_memory, ram, disk)
 
-    def _estimate(self, name: str, size: int) -> Estimate:
+    def _estimator(self, name: str, size: int) -> Estimator:
         small, large, factor = self.small, self._large, size / self._base
         plain = _scaled(small.plain, large.plain, factor)
         checkpointed = (
@@ -79,7 +84,7 @@ class SizeSearch:
         with_mix = (lambda mix: self._mix_at(mix, size)) if is_auto else None
         traces = Traces(plain, checkpointed, levels, with_mix)
         # Searching for `keep` is slow. At the limit there is no room for any, unless RAM is what is short.
-        return Estimator(traces, self.hardware, keep=None if name == "checkpoint+ram" else 0).rows[name]()
+        return Estimator(traces, self.hardware, keep=None if name == "checkpoint+ram" else 0)
 
 
 def _scaled(small: Trace | None, large: Trace | None, factor: float) -> Trace | None:

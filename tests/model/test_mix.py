@@ -36,9 +36,15 @@ def test_room_goes_to_attention_first_and_to_the_newest_layers():
 
 
 def test_a_drive_takes_what_it_can_keep_up_with():
-    assert mix_for(50, Transport(10, 0.0)) == [Level.ALL] * LAYERS
-    assert mix_for(50, Transport(400, 0.0)).count(Level.ALL) == 0
+    assert mix_for(50 + INPUT, Transport(10, 0.0)) == [Level.ALL] * LAYERS
+    assert mix_for(50 + INPUT, Transport(400, 0.0)).count(Level.ALL) == 0
     assert mix_for(INPUTS_FIT + 4000, Transport(1e6, 0.0)) == [Level.NONE] * LAYERS
+
+
+def test_with_no_room_for_transfers_a_drive_counts_for_less():
+    fast = Transport(4000, 0.0)
+    assert Level.CHEAP in mix_for(50 + INPUT, fast)
+    assert mix_for(50, fast) == [Level.ALL_BUT_ATTENTION] * LAYERS
 
 
 def test_bytes_are_not_moved_where_that_costs_more_than_recomputing():
