@@ -31,7 +31,7 @@ from offload.sizes import format_size
 from offload.storage.native import as_bytes
 
 TENSOR_BYTES = 32 << 20
-LEAST_OVER_DEEPNVME = {"offload, native I/O": 1.0, "offload, through to_ssd": 0.8}
+LEAST_OVER_DEEPNVME = {"offload, native I/O": 1.0, "offload, through to_ssd": 1.3}
 
 RoundTrip = Callable[[bool], tuple[float, float]]
 """Takes whether to verify the bytes. Returns the seconds for writing and for reading."""

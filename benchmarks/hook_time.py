@@ -34,9 +34,9 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("left in memory: small", large=False, held=False, most_microseconds=15),
+    Case("left in memory: small", large=False, held=False, most_microseconds=5),
     Case("left in memory: caller holds them", large=True, held=True, most_microseconds=15),
-    Case("offloaded", large=True, held=False, most_microseconds=100),
+    Case("offloaded", large=True, held=False, most_microseconds=50),
 )
 
 

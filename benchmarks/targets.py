@@ -39,7 +39,7 @@ TARGETS = {
     "llama-tcmalloc": Target(Llama(), tcmalloc=True, most_time=1.03),
     "llama-tcmalloc-2": Target(Llama(), tcmalloc=True, threads=2, most_time=1.12, beats_checkpointing=True),
     "resnet-tcmalloc": Target(ResNet50(), tcmalloc=True, most_time=1.10),
-    "llama-glibc": Target(Llama(), most_time=1.12, most_growth=0.25),
+    "llama-glibc": Target(Llama(), most_time=1.10, most_growth=0.25),
     "llama40-glibc": Target(Llama(layers=40), most_growth=0.12),
     "resnet-glibc": Target(ResNet50(), most_growth=0.35),
 }

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 import tempfile
+import weakref
 from collections.abc import Callable, Mapping
 from typing import IO, NamedTuple
 
@@ -18,6 +19,14 @@ from offload.offloader import Offloader
 
 Saver = contextlib.AbstractContextManager[object]
 """Entered around one forward pass."""
+
+
+class _SavedFile:
+    """Closed when autograd lets go of it."""
+
+    def __init__(self, directory: str) -> None:
+        self.file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
 
 
 class TorchSave(saved_tensors_hooks):
@@ -36,24 +45,25 @@ class TorchSave(saved_tensors_hooks):
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    def _pack(self, tensor: Tensor) -> Tensor | IO[bytes]:
+    def _pack(self, tensor: Tensor) -> Tensor | _SavedFile:
         storage = tensor.untyped_storage()
         if storage.data_ptr() in self._weights or storage.nbytes() < self._config.min_bytes:
             return tensor.detach()
-        file = tempfile.TemporaryFile(dir=self._config.directories[0])  # noqa: SIM115
+        saved = _SavedFile(self._config.directories[0])
+        file = saved.file
         torch.save(tensor.detach(), file)
         file.flush()
         os.fdatasync(file.fileno())
         _drop_pages(file)
         self.bytes_written += storage.nbytes()
-        return file
+        return saved
 
-    def _unpack(self, saved: Tensor | IO[bytes]) -> Tensor:
+    def _unpack(self, saved: Tensor | _SavedFile) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        saved.seek(0)
-        tensor: Tensor = torch.load(saved)
-        _drop_pages(saved)
+        saved.file.seek(0)
+        tensor: Tensor = torch.load(saved.file)
+        _drop_pages(saved.file)
         self.bytes_read += tensor.untyped_storage().nbytes()
         return tensor
 

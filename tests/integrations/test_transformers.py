@@ -233,3 +233,40 @@ def test_the_flags_for_recompute_and_tiles(classes, capsys):
     # SFT's metrics come from the logits.
     for name in ("loss", "entropy", "mean_token_accuracy"):
         assert logged(trainer, name) == pytest.approx(logged(stock, name), rel=1e-4)
+
+
+def preference_trainer(kind):
+    settings = {"max_steps": 2, "per_device_train_batch_size": 2, "logging_steps": 1, "learning_rate": 1e-2}
+    settings |= {"save_strategy": "no", "use_cpu": True, "bf16": False, "disable_tqdm": True}
+    common = {
+        "model": language_model.flushing_llama("scratch"),
+        "processing_class": language_model.tokenizer(),
+    }
+    if kind == "dpo":
+        pair = {"prompt": "two and two make", "chosen": " four, I think", "rejected": " five, surely"}
+        data = datasets.Dataset.from_list([pair] * 4)
+        return trl.DPOTrainer(
+            ref_model=language_model.llama(), args=trl.DPOConfig(**settings), train_dataset=data, **common
+        )
+    return trl.GRPOTrainer(
+        reward_funcs=lambda completions, **_: [float(sum(map(ord, text))) for text in completions],
+        args=trl.GRPOConfig(num_generations=2, max_completion_length=8, **settings),
+        train_dataset=datasets.Dataset.from_list([{"prompt": "two and two make"}] * 4),
+        **common,
+    )
+
+
+@pytest.mark.parametrize("kind", ["dpo", "grpo"])
+def test_dpo_and_grpo_with_tiles(kind):
+    callback = OffloadCallback("scratch", min_bytes=0, recompute="all_but_attention", tile=8)
+    trainer = preference_trainer(kind)
+    trainer.add_callback(callback)
+    trainer.train()
+    stock = preference_trainer(kind)
+    stock.train()
+
+    assert "LlamaMLP" in callback.report.tiled
+    assert not callback.report.notes
+    assert callback.stats.bytes_read > 0
+    assert logged(stock, "grad_norm")[0] > 0
+    assert logged(trainer, "grad_norm") == pytest.approx(logged(stock, "grad_norm"), rel=1e-3)

@@ -43,7 +43,7 @@ def test_a_drive_takes_what_it_can_keep_up_with():
 
 def test_with_no_room_for_transfers_a_drive_counts_for_less():
     fast = Transport(4000, 0.0)
-    assert Level.CHEAP in mix_for(50 + INPUT, fast)
+    assert mix_for(50 + INPUT, fast) == [Level.NONE] * LAYERS
     assert mix_for(50, fast) == [Level.ALL_BUT_ATTENTION] * LAYERS
 
 
