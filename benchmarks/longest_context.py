@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--toy", action="store_true", help="a tiny model and a few rows, to test this script")
     arguments = parser.parse_args()
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # A first step uses reproducible kernels.
-    model, memory = (TOY, 16 << 20) if arguments.toy else (MODEL, arguments.memory)
+    model, memory = (TOY, 32 << 20) if arguments.toy else (MODEL, arguments.memory)
     setup = Setup(model, Config.parse(arguments.directories, {}), arguments.device, torch.bfloat16)
     require_space(setup.config.directories, 0)
     # Each layer's input and attention's output, and a few more for the head.

@@ -72,8 +72,8 @@ run_stage() {
     recompute)
       # At 64k tokens the two variants that use the drive hold 15 GiB between them.
       for length in $(sized "32768 $([ "$free_gib" -lt 20 ] || echo 65536)" 256); do
-        "$python" benchmarks/long_context_gpu.py --length "$length" \
-          $(sized "--rounds 2" "--rounds 1 --layers 2 --width 128") || return
+        OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" benchmarks/long_context_gpu.py --length "$length" \
+          $(sized "--rounds 2" "--rounds 1 --layers 4 --width 128") || return
       done ;;
     longest)
       "$python" benchmarks/longest_context.py $(sized "--seconds 80" "--toy") ;;

@@ -11,7 +11,7 @@ from offload.sizes import format_size
 
 # A simpler way, or one that spares the drive, is worth this much of the step time.
 _WORTH_OF_SIMPLICITY = 1.05
-_PREFERENCE = ("plain", "checkpoint", "checkpoint+ram", "offload", "checkpoint+offload", "recompute=auto")
+_PREFERENCE = ("plain", "checkpoint", "checkpoint+ram", "offload", "checkpoint+offload")
 _SHORT_LIFE_DAYS = 365
 _FORWARD = "loss = model(batch)"
 
@@ -37,12 +37,7 @@ def recommend(
     if not fitting:
         return Recommendation(None, _why_nothing_fits(estimates, hardware), None)
     good_enough = min(estimate.slowdown for estimate in fitting) * _WORTH_OF_SIMPLICITY
-    best = min(
-        (estimate for estimate in fitting if estimate.slowdown <= good_enough),
-        key=lambda estimate: (
-            _PREFERENCE.index(estimate.name) if estimate.name in _PREFERENCE else len(_PREFERENCE)
-        ),
-    )
+    best = min((estimate for estimate in fitting if estimate.slowdown <= good_enough), key=_preference)
     lines = [checkpoint_code] if checkpoint_code and best.name.startswith("checkpoint") else []
     if best.recompute:
         lines.append(f"offload.attach(model, {call_arguments(best, hardware, tile)})")
@@ -55,6 +50,12 @@ def format_days(days: float) -> str:
     if days >= 2 * 365:
         return f"{days / 365:.1f} years"
     return f"{days:.0f} days" if days >= 2 else f"{days * 24:.0f} hours"
+
+
+def _preference(estimate: Estimate) -> tuple[int, float, bool]:
+    """The simplest; or of the levels of `recompute` the fastest, and "auto" if it is as fast."""
+    simplicity = _PREFERENCE.index(estimate.name) if estimate.name in _PREFERENCE else len(_PREFERENCE)
+    return simplicity, round(estimate.slowdown, 2), estimate.recompute != "auto"
 
 
 def _why(best: Estimate, estimates: Sequence[Estimate], hardware: Hardware) -> str:
