@@ -18,7 +18,8 @@ import offload
 def load_model(arguments: argparse.Namespace) -> Any:
     torch.manual_seed(0)
     if not arguments.random_weights:
-        return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+        # On a GPU, transformers would otherwise fetch kernels from the Hub.
+        return AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, use_kernels=False)
     smollm2_135m = LlamaConfig(
         vocab_size=49152,
         hidden_size=576,

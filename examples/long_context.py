@@ -18,7 +18,8 @@ parser.add_argument("--length", type=int, help="tokens in a step (default: the m
 arguments = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device).train()
+model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, use_kernels=False)
+model.to(device).train()
 text = AutoTokenizer.from_pretrained(arguments.model).encode("\n".join(topics.values()), verbose=False)
 tokens = torch.tensor([text[: arguments.length or model.config.max_position_embeddings]], device=device)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)

@@ -21,7 +21,8 @@ parser.add_argument("--steps", type=int, default=4)
 arguments = parser.parse_args()
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32).to(device).train()
+model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, use_kernels=False)
+model.to(device).train()
 text = AutoTokenizer.from_pretrained(arguments.model).encode("\n".join(topics.values()), verbose=False)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 

@@ -9,6 +9,7 @@ _MAX_BYTES = 1 << 60
 # A bare number below this was meant as megabytes or gigabytes.
 _LEAST_WITHOUT_UNIT = 100_000
 
+_INFINITE = (math.inf, -math.inf)
 _PREFIXES = "kmgtp"
 _SIZE = re.compile(
     r"(?P<number>(\d+(_\d+)*(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?)\s*"
@@ -23,7 +24,7 @@ def parse_size(value: object) -> int:
     """
     if isinstance(value, str):
         return _parse_text(value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < math.inf:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value != value or value in _INFINITE:
         raise ValueError("expected a number of bytes, or a size such as '8GiB'")
     if value < 0:
         raise ValueError("a size can't be negative")

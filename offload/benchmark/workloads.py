@@ -145,7 +145,7 @@ class Pretrained:
         transformers.logging.disable_progress_bar()
         try:
             model = transformers.AutoModelForCausalLM.from_pretrained(
-                name, config=load_hub_config(transformers, name)
+                name, config=load_hub_config(transformers, name), use_kernels=False
             )
         except (OSError, ValueError) as error:
             cause = str(error).splitlines()[0]
