@@ -78,7 +78,7 @@ REMOVALS = [
     Removal(
         "memory_prefetched_on_one_stream_lives_while_another_reads_it",
         "offload/engine/scheduler.py",
-        {"self._device.share_with_current_stream(block.storage)": "pass"},
+        {"self.device.share_with_current_stream(block.storage)": "pass"},
     ),
 ]
 
