@@ -82,7 +82,7 @@ class Device:
 
 
 class CudaDevice(Device):
-    window = 64 << 20
+    window = 128 << 20  # A layer saves several large tensors at once.
 
     def __init__(self, device: torch.device, drives: int = 1) -> None:
         super().__init__(drives)
