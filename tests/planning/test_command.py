@@ -126,7 +126,8 @@ def test_lora_needs_no_gradients_or_state_for_frozen_weights():
 
 
 def test_more_drives_are_faster_and_last_longer(planned, folder):
-    one, four = (planned(folder, "--drives", n, "--tbw", 600)["estimates"]["offload"] for n in (1, 4))
+    flags = ["--seq", "64k", "--tbw", 600]  # Long enough to save much more than the window.
+    one, four = (planned(folder, "--drives", n, *flags)["estimates"]["offload"] for n in (1, 4))
     assert four["step_seconds"] < one["step_seconds"]
     assert one["drive_life_days"] == pytest.approx(600 / one["terabytes_per_day"])
     assert four["drive_life_days"] == pytest.approx(4 * 600 / four["terabytes_per_day"])

@@ -11,6 +11,7 @@ import torch
 
 import offload
 from offload.engine.devices import Device
+from tests.harness.backend_tools import require
 from tests.harness.leaks import nothing_left_behind, scratch_files
 from tests.harness.parity import assert_same_bits, chain, leaf
 from tests.robustness.steps import SAVED, SIZE, Step
@@ -147,3 +148,15 @@ def test_a_child_cannot_read_what_its_parent_offloaded(tmp_path):
 
     in_a_forked_child(child)
     assert torch.equal(output.grad_fn._saved_self, step.x + 1)
+
+
+def test_a_child_never_frees_dalis_pinned_memory(tmp_path, plain_cuda):
+    require("dali")
+    offloaders = [offload.to_ssd(tmp_path, min_bytes=0, backend="dali")]
+    assert Step(plain_cuda).run(offloaders[0]) == SAVED
+
+    def child():
+        offloaders.clear()
+        gc.collect()
+
+    in_a_forked_child(child)

@@ -1,5 +1,6 @@
 """What is particular to the DALI backend: pipelines, descriptors and named files."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -66,7 +67,10 @@ def test_a_reader_outlives_a_failed_pipeline(tmp_path):
 
 def test_workers_end_with_their_backend(tmp_path):
     def workers():
-        names = {task.name: (task / "comm").read_text() for task in Path("/proc/self/task").iterdir()}
+        names = {}
+        for task in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):  # An earlier test's thread may be ending just now.
+                names[task.name] = (task / "comm").read_text()
         return {task for task, name in names.items() if name.startswith("offload")}
 
     gc.collect()

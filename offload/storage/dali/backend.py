@@ -3,6 +3,8 @@
 import ctypes
 import errno
 import mmap
+import os
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -42,6 +44,13 @@ class Record(NamedTuple):
     nbytes: int
 
 
+# In a forked child, freeing a pinned slot aborts, and ending a pipeline waits for threads that aren't there.
+# So a child holds its parent's movers for good.
+_movers: weakref.WeakSet["_FileMover"] = weakref.WeakSet()
+_parents_movers: list["_FileMover"] = []
+os.register_at_fork(after_in_child=lambda: _parents_movers.extend(_movers))
+
+
 class _FileMover:
     """Moves one file at a time."""
 
@@ -50,6 +59,7 @@ class _FileMover:
         self._checksum = checksum
         self._reader = DaliReader()
         self._slot: torch.Tensor | None = None
+        _movers.add(self)
 
     def write(self, storage: torch.UntypedStorage, part: _Part) -> None:
         image = self._staging_slot()[: whole_pages(part.nbytes)]
