@@ -23,7 +23,8 @@ class Clock:
     def elapse(self, seconds: float) -> None:
         self.now += seconds
         for channel in self.channels:
-            channel.serve(seconds)
+            if channel.reads or channel.writes:
+                channel.serve(seconds)
 
 
 class Channel:

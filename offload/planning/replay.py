@@ -19,7 +19,7 @@ from offload.engine.target import MemoryTarget
 from offload.errors import PendingWarnings
 from offload.planning.bandwidth import Bandwidth
 from offload.planning.simulated_storage import Curve, SimulatedBackend, SimulatedDevice
-from offload.planning.trace import Allocate, Compute, Drop, Event, LayerBoundary, Pack, Release, Trace, Unpack
+from offload.planning.trace import Allocate, Compute, Drop, LayerBoundary, Pack, Release, Trace, Unpack
 from offload.storage.ram_pool import RamPool, Slab
 from offload.storage.ram_tier import RamTier, SharedRam
 from offload.storage.scratch import Scratch
@@ -100,8 +100,7 @@ class Replay:
         if self.target:
             self.target.forward_begins()
             on_begin(self.target)
-        for event in (*trace.forward, *trace.backward):
-            self._play(event)
+        self._play(trace)
         seconds = device.time.now
         self._in_use.clear()
         self._saved.clear()
@@ -117,23 +116,34 @@ class Replay:
             device.allocated.curve,
         )
 
-    def _play(self, event: Event) -> None:
-        match event:
-            case Compute(seconds):
-                self._device.time.elapse(seconds)
-            case Allocate(number):
-                self._in_use[number] = self._device.allocate(self._sizes[number])
-            case Release(number):
-                self._in_use.pop(number, None)
-            case LayerBoundary(finished):
-                self._layers = finished
-                self._set_layers(finished)
-            case Pack(order, number):
-                self._pack(order, number)
-            case Unpack(order):
-                self._unpack(order)
-            case Drop(order):
-                self._saved.pop(order, None)
+    def _play(self, trace: Trace) -> None:
+        """A search plays millions of events, so storages that the engine never sees are only counted."""
+        sizes, device = trace.sizes, self._device
+        events = (*trace.forward, *trace.backward)
+        ever_saved = {event.storage for event in events if type(event) is Pack}
+        temporaries: dict[int, int] = {}
+        for event in events:
+            if type(event) is Compute:
+                device.time.elapse(event.seconds)
+            elif type(event) is Allocate and event.storage in ever_saved:
+                self._in_use[event.storage] = device.allocate(sizes[event.storage])
+            elif type(event) is Allocate:
+                temporaries[event.storage] = sizes[event.storage]
+                device.allocated.change(sizes[event.storage])
+            elif type(event) is Release and event.storage in temporaries:
+                device.allocated.change(-temporaries.pop(event.storage))
+            elif type(event) is Release:
+                self._in_use.pop(event.storage, None)
+            elif type(event) is Pack:
+                self._pack(event.order, event.storage)
+            elif type(event) is Unpack:
+                self._unpack(event.order)
+            elif type(event) is Drop:
+                self._saved.pop(event.order, None)
+            elif type(event) is LayerBoundary:
+                self._layers = event.finished
+                self._set_layers(event.finished)
+        device.allocated.change(-sum(temporaries.values()))
 
     def _pack(self, order: int, number: int | None) -> None:
         if number is None or not self._sizes[number]:

@@ -30,12 +30,13 @@ class Gauge:
         self._clock = clock
 
     def add(self, owner: object, nbytes: int) -> None:
-        self._change(nbytes)
-        weakref.finalize(owner, self._change, -nbytes).atexit = False
+        self.change(nbytes)
+        weakref.finalize(owner, self.change, -nbytes).atexit = False
 
-    def _change(self, nbytes: int) -> None:
+    def change(self, nbytes: int) -> None:
         self.nbytes += nbytes
-        self.peak = max(self.peak, self.nbytes)
+        if self.nbytes > self.peak:
+            self.peak = self.nbytes
         self.curve.seconds.append(self._clock.now)
         self.curve.nbytes.append(self.nbytes)
 
