@@ -10,6 +10,7 @@ from torch import nn
 import offload
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer
 from offload.planning import plan
+from offload.planning.bandwidth import Bandwidth
 from tests.harness.parity import MIB, assert_same_bits, chain, leaf, settle
 
 TRANSFORMER = BuiltInTransformer(batch=4, length=64, layers=4, width=64)
@@ -122,7 +123,10 @@ def test_measures_the_drive_and_heeds_the_caps(tmp_path):
     assert "Don't use the disk" in text
 
 
-def test_on_cuda_there_is_a_row_for_pinned_ram(plain_cuda, tmp_path):
+def test_on_cuda_there_is_a_row_for_pinned_ram(plain_cuda, tmp_path, monkeypatch):
+    # Bytes reach the drive over the bus, so that must be instant too.
+    monkeypatch.setattr("offload.planning.step._measure_bus", lambda device: Bandwidth(1e15, 1e15))
+
     class Block(nn.Sequential):
         def forward(self, hidden):
             return hidden.sin().sin()
