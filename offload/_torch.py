@@ -81,14 +81,6 @@ def as_dense(tensor: torch.Tensor) -> Dense | None:
     return _dense_by_keys[bits]
 
 
-def storage_bytes(tensor: torch.Tensor) -> int:
-    """0 for a tensor with no storage of its own, such as a sparse one."""
-    try:
-        return tensor.untyped_storage().nbytes()
-    except RuntimeError:
-        return 0
-
-
 def holds_alone(holder: StorageHolder) -> bool:
     """Whether `holder.storage` is the only reference to its storage, from C++ and from Python.
 

@@ -9,13 +9,12 @@ import torch
 
 from offload._torch import (
     as_dense,
-    current_backward,
+    detach_with_version,
     has_torch_dispatch,
     is_builtin_node,
     is_checkpoint,
     is_recomputing,
     never_compiled,
-    storage_bytes,
     without_torch_function,
 )
 from offload.autograd.advice import Advisor
@@ -33,9 +32,6 @@ Saved = KeptTensor | SavedView | SavedWithAttributes | SavedWrapper
 # Numbers the saved tensors. One sequence for the process, since several offloaders can save the same storage.
 _orders = itertools.count()
 
-# An Enum's members are slow to look up.
-_PARAMETER, _SMALL = Reason.PARAMETER, Reason.SMALL
-
 
 class Hooks:
     def __init__(
@@ -51,12 +47,7 @@ class Hooks:
     @never_compiled
     def pack(self, tensor: torch.Tensor) -> Saved:
         if type(tensor) is torch.Tensor and not tensor.__dict__:
-            # Most tensors are small ones in forward, so those take the shortest way.
-            if 0 < storage_bytes(tensor) < self._min_bytes and current_backward() == -1:
-                reason = _PARAMETER if is_weight(tensor) else _SMALL
-                saved: KeptTensor | SavedView = self._keep(tensor, reason, in_forward=True)
-            else:
-                saved = self._pack_plain(tensor)
+            saved = self._pack_plain(tensor)
             # A checkpoint makes no node of its own, so its inputs would pass for the last node's outputs.
             if saved.origin is not None and is_checkpoint(sys._getframe().f_back):
                 saved.origin.saved_at = -1
@@ -75,6 +66,8 @@ class Hooks:
         if type(saved) is KeptTensor:
             return self._unpack_kept(saved)
         caller = sys._getframe().f_back
+        if type(saved) is SavedView:
+            return self._unpack_view(saved, caller)
         tensor = self._unpack(saved, caller)
         # Autograd's own nodes see no attributes.
         if type(saved) is SavedWrapper or (
@@ -84,16 +77,19 @@ class Hooks:
         return tensor
 
     def _pack_plain(self, tensor: torch.Tensor) -> KeptTensor | SavedView:
+        try:
+            storage = tensor.untyped_storage()
+        except RuntimeError:  # A sparse tensor, say.
+            return self._keep(tensor, Reason.UNSUPPORTED)
+        if reason := reason_to_keep(tensor, storage.nbytes(), self._min_bytes):
+            return self._keep(tensor, reason)
         dense = as_dense(tensor)
         if dense is None or self.engine.inherited:
             return self._keep(tensor, Reason.UNSUPPORTED)
-        storage = tensor.untyped_storage()
-        if reason := reason_to_keep(tensor, storage.nbytes(), self._min_bytes):
-            return self._keep(tensor, reason)
         order = next(_orders)
         block = self.engine.save(storage, order, self.counters)
         if self.recorder.active:
-            self.recorder.saved(block.stats, order, sys._getframe(1).f_back)
+            self.recorder.saved(block.stats, tensor.nbytes, order, sys._getframe(1).f_back)
         return SavedView(tensor, dense, block, order)
 
     def _pack_wrapper(self, tensor: torch.Tensor) -> KeptTensor | SavedWrapper:
@@ -105,12 +101,12 @@ class Hooks:
             return self._keep(tensor, Reason.UNSUPPORTED)
         return SavedWrapper(tensor, self.pack)
 
-    def _keep(self, tensor: torch.Tensor, reason: Reason, in_forward: bool = False) -> KeptTensor:
+    def _keep(self, tensor: torch.Tensor, reason: Reason) -> KeptTensor:
         elements = tensor.numel()
         if type(elements) is int:
             self.counters.bytes_kept[reason] += elements * tensor.element_size()
         self.engine.release_finished()
-        return KeptTensor(tensor, next(_orders) if in_forward or tells_position(tensor) else -1)
+        return KeptTensor(tensor, next(_orders) if tells_position(elements) else -1)
 
     def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
         if isinstance(saved, KeptTensor):
@@ -133,16 +129,17 @@ class Hooks:
         return self._unpack(saved, sys._getframe().f_back)
 
     def _unpack_view(self, saved: SavedView, caller: FrameType | None) -> torch.Tensor:
+        block = saved.block
         saved.check_version()
-        self.advisor.unpacked(saved.block.nbytes, caller)
+        self.advisor.unpacked(block.nbytes, caller)
         if self.recorder.active:
-            self.recorder.look(saved.block.nbytes, False, saved.order)
+            self.recorder.look(saved.nbytes, False, saved.order)
         if saved.origin.swapped is not None:
             self.engine.follow(saved.order, self.counters)
             return saved.origin.swapped
-        storage = self.engine.restore(saved.block, saved.order, self.counters)
-        if not is_builtin_node(caller):
-            saved.block.may_have_changed = True  # Python code can write to it without a version bump.
-        elif (original := saved.original_on(storage)) is not None:
-            return original
-        return saved.rebuild(storage)
+        storage = self.engine.restore(block, saved.order, self.counters)
+        original = saved.original_on(storage)
+        if is_builtin_node(caller):
+            return saved.rebuild(storage) if original is None else original
+        block.may_have_changed = True  # Python code can write to it without a version bump.
+        return saved.rebuild(storage) if original is None else detach_with_version(original)

@@ -95,7 +95,7 @@ class StepRecorder:
         self._gradients = self._gradient_bytes()
         self.active = True
 
-    def saved(self, stats: BlockStats, order: int, caller: FrameType | None) -> None:
+    def saved(self, stats: BlockStats, view_bytes: int, order: int, caller: FrameType | None) -> None:
         modules = calling_modules(caller)
         self._models.update(modules[-1:])
         if _is_loss(caller):
@@ -104,7 +104,7 @@ class StepRecorder:
         owners = [module for module in modules if any(True for _ in module.children())] or modules
         name = type(owners[0]).__name__ if owners else "outside modules"
         self._blocks.setdefault(stats, "the loss" if order in self._loss_orders else name)
-        self.look(stats.nbytes, True, order)
+        self.look(view_bytes, True, order)
 
     def count(self, what: str, module: str, nbytes: int) -> None:
         self._counted[what][module] += nbytes

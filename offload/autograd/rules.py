@@ -5,16 +5,19 @@ import torch
 from offload._torch import base_of, is_recomputing
 from offload.stats import Reason
 
+# An Enum's members are slow to look up.
+_PARAMETER, _SMALL = Reason.PARAMETER, Reason.SMALL
+
 
 def reason_to_keep(tensor: torch.Tensor, nbytes: int, min_bytes: int) -> Reason | None:
-    """Why a dense tensor whose storage has `nbytes` stays in memory, or `None` if the engine may have it."""
+    """Why a tensor whose storage has `nbytes` stays in memory, or `None` if the engine may have it."""
     if is_recomputing():
         return Reason.RECOMPUTED
     # Weights are never let go. Setting them aside here keeps the engine from asking again and again.
     if is_weight(tensor):
-        return Reason.PARAMETER
+        return _PARAMETER
     if nbytes < min_bytes or nbytes == 0:
-        return Reason.SMALL
+        return _SMALL
     if tensor.is_cuda:
         return Reason.UNSUPPORTED if torch.cuda.is_current_stream_capturing() else None
     # A copy from a GPU may still be on its way into it.
@@ -29,10 +32,9 @@ def is_weight(tensor: torch.Tensor) -> bool:
     return tensor.is_leaf and tensor.requires_grad
 
 
-def tells_position(tensor: torch.Tensor) -> bool:
-    """Whether unpacking this tensor shows how far backward has come, and so what to prefetch.
+def tells_position(elements: int | torch.SymInt) -> bool:
+    """Whether unpacking a tensor of this size shows how far backward has come, and so what to prefetch.
 
     A recomputed tensor is newer than anything around it, and an empty one is a checkpoint's own marker.
     """
-    elements = tensor.numel()
-    return not (isinstance(elements, int) and elements == 0) and not is_recomputing()
+    return not (type(elements) is int and elements == 0) and not is_recomputing()

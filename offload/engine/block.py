@@ -1,12 +1,12 @@
 """One saved storage, and its way to disk and back."""
 
-import weakref
 from typing import Any, Final
 
 from torch import UntypedStorage
 
 from offload._torch import holds_alone
 from offload.engine.counters import BlockStats, Counters
+from offload.engine.policy import Entry
 from offload.engine.route import Route
 from offload.engine.streams import recorded_streams
 from offload.stats import Reason
@@ -37,6 +37,7 @@ class Block:
         "__weakref__",
         "_read_back",
         "_record",
+        "entry",
         "may_have_changed",
         "nbytes",
         "owner",
@@ -46,6 +47,9 @@ class Block:
         "streams",
         "transfer",
     )
+
+    entry: Entry
+    """Set by the scheduler."""
 
     def __init__(self, storage: UntypedStorage, stream: int, counters: Counters, owner: Any) -> None:
         self.state: str = State.HELD
@@ -69,7 +73,7 @@ class Block:
 
     def link(self) -> None:
         """Lets `Block.of` find this block."""
-        setattr(self.storage, _LINK, weakref.ref(self))
+        setattr(self.storage, _LINK, self.entry.block)
 
     def used_on(self, stream: int) -> bool:
         """Notes the stream. Returns whether the allocator must be told, having allocated on another."""

@@ -7,6 +7,7 @@ roughly downwards, and the one that it last unpacked is its *cursor*.
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 # However large they are, so that a transfer can overlap the making of the next.
 _BLOCKS_IN_FLIGHT = 2
@@ -22,9 +23,10 @@ _LINGERING_POLLED = 2
 class Entry:
     """The policy's view of one block."""
 
-    __slots__ = ("nbytes", "order", "packs", "place", "visited")
+    __slots__ = ("block", "nbytes", "order", "packs", "place", "visited")
 
-    def __init__(self, nbytes: int, order: int) -> None:
+    def __init__(self, nbytes: int, order: int, block: Any = None) -> None:
+        self.block = block  # The scheduler's weak reference to it.
         self.nbytes = nbytes
         self.packs = [order]
         self.order = order  # The pack that backward will ask for next.
@@ -33,7 +35,9 @@ class Entry:
 
 
 class _ByOrder:
-    """Entries by order, and their total size."""
+    """Entries by order, and their total size. Most come and go at the end, which needs no search."""
+
+    __slots__ = ("_orders", "entries", "nbytes")
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -41,23 +45,28 @@ class _ByOrder:
         self._orders: list[int] = []
 
     def add(self, entry: Entry) -> None:
-        index = bisect_left(self._orders, entry.order)
-        self._orders.insert(index, entry.order)
+        orders = self._orders
+        index = bisect_left(orders, entry.order) if orders and entry.order < orders[-1] else len(orders)
+        orders.insert(index, entry.order)
         self.entries.insert(index, entry)
         self.nbytes += entry.nbytes
 
     def remove(self, entry: Entry) -> None:
-        index = bisect_left(self._orders, entry.order)
+        index = -1 if self.entries[-1] is entry else bisect_left(self._orders, entry.order)
         del self._orders[index], self.entries[index]
         self.nbytes -= entry.nbytes
 
     def last_before(self, order: int) -> Entry | None:
+        if self._orders and self._orders[-1] < order:
+            return self.entries[-1]
         index = bisect_left(self._orders, order)
         return self.entries[index - 1] if index else None
 
 
 class _ByArrival:
     """Entries by arrival, and their total size."""
+
+    __slots__ = ("entries", "nbytes")
 
     def __init__(self) -> None:
         self.entries: OrderedDict[Entry, None] = OrderedDict()
@@ -70,9 +79,6 @@ class _ByArrival:
     def remove(self, entry: Entry) -> None:
         del self.entries[entry]
         self.nbytes -= entry.nbytes
-
-    def first(self) -> Entry | None:
-        return next(iter(self.entries), None)
 
 
 _Place = _ByOrder | _ByArrival
@@ -102,6 +108,8 @@ class Policy:
         self._away = _ByOrder()  # On disk or on the way there.
         self._writing = _ByArrival()  # The part of `_away` that is still in memory.
         self._ahead = _ByOrder()  # Prefetched or on the way back.
+        self.writes = self._writing.entries
+        """Oldest first. Not to be changed from outside."""
         self._saved_bytes = 0  # At the latest pack, resident or not.
         # What was saved, and what was away, when the last backward began. Passes without one don't count.
         self._expected_bytes = self._expected_away = 0
@@ -132,98 +140,98 @@ class Policy:
         return bool(self._away.entries)
 
     @property
+    def has_moves_in_backward(self) -> bool:
+        """Whether `push_out_behind` or `prefetch` could decide anything."""
+        return bool(self._away.entries or self._ahead.entries or self._visited.entries)
+
+    @property
     def bytes_still_to_leave(self) -> int:
         """In this step, going by the last."""
         return self._expected_away - self._away.nbytes
-
-    @property
-    def is_writing(self) -> bool:
-        return bool(self._writing.entries)
 
     def is_held(self, entry: Entry) -> bool:
         return entry.place is self._fresh or entry.place is self._lingering
 
     def oldest_write(self) -> Entry | None:
-        return self._writing.first()
+        return next(iter(self.writes), None)
 
     def must_wait(self, just_started: int) -> bool:
         """Whether a hook must wait for the oldest write to hold the bound. It never waits for its own."""
         if self.strict:
-            return self.is_writing and self._waiting_bytes() + self._writing.nbytes > self.keep + self.window
+            return (
+                bool(self.writes) and self._waiting_bytes() + self._writing.nbytes > self.keep + self.window
+            )
         return (
-            len(self._writing.entries) > max(_BLOCKS_IN_FLIGHT, just_started)
+            len(self.writes) > max(_BLOCKS_IN_FLIGHT, just_started)
             and self._writing.nbytes + min(self._idle.nbytes, self.keep) > self.keep + self.window
         )
 
     # What happened
 
     def held(self, entry: Entry) -> None:
-        self._move(entry, self._fresh)
-        if len(self._fresh.entries) > _FRESH_POLLED:
-            self._move(next(iter(self._fresh.entries)), self._lingering)
+        fresh = self._fresh
+        self._move(entry, fresh)
+        if len(fresh.entries) > _FRESH_POLLED:
+            self._move(next(iter(fresh.entries)), self._lingering)
 
     def packed_again(self, entry: Entry, order: int) -> None:
-        self.forget(entry)
+        self.held(entry)  # First, since the place that it leaves may be sorted by its order.
         entry.packs.append(order)
         entry.order, entry.visited = order, False
-        self.held(entry)
 
     def unpacked(self, entry: Entry, cursor: int) -> None:
         if not self._backward_began:
             self._expected_bytes = min(self._saved_bytes, self.movable_bytes)
             self._expected_away = self._away.nbytes + self._ahead.nbytes
-        self.forget(entry)
+        self.held(entry)
         # Its next pack further down, or else its last, where another backward would meet it first.
         entry.order = entry.packs[bisect_left(entry.packs, cursor) - 1]
         entry.visited = self._backward_began = True
-        self.held(entry)
 
     def written(self, entry: Entry) -> None:
-        self._move(entry, self._away)
+        if entry in self.writes:
+            self._writing.remove(entry)
+        else:
+            self._move(entry, self._away)
 
     def stuck(self, entry: Entry) -> None:
         self._move(entry, self._stuck)
 
     def forget(self, entry: Entry) -> None:
-        if entry.place is not None:
-            entry.place.remove(entry)
-            entry.place = None
-        if entry in self._writing.entries:
-            self._writing.remove(entry)
+        self._move(entry, None)
 
-    def poll(self, is_free: Callable[[Entry], bool], everything: bool = False) -> None:
-        """Asks which held storages have been let go."""
-        for entry in [entry for entry in self._fresh.entries if is_free(entry)]:
-            self._settle(entry)
-        lingering = self._lingering.entries
-        if not lingering:
-            return
-        misses = len(lingering) if everything else _LINGERING_POLLED
-        for _ in range(len(lingering)):
-            entry = next(iter(lingering))
-            if is_free(entry):
-                self._settle(entry)
-                continue
-            lingering.move_to_end(entry)
-            misses -= 1
-            if misses == 0:
-                break
+    def poll(self, is_free: Callable[[Entry], bool], everything: bool = False) -> bool:
+        """Asks which held storages have been let go, and returns whether any has."""
+        found = list(filter(is_free, self._fresh.entries))
+        if lingering := self._lingering.entries:
+            misses = len(lingering) if everything else _LINGERING_POLLED
+            missed: list[Entry] = []
+            for entry in lingering:
+                (found if is_free(entry) else missed).append(entry)
+                if len(missed) == misses:
+                    break
+            for entry in missed:
+                lingering.move_to_end(entry)
+        for entry in found:
+            self._move(entry, self._visited if entry.visited else self._idle)
+        return bool(found)
 
     # What to do
 
     def push_out_for_new_block(self) -> Iterator[Entry]:
         """Oldest first: what exceeds `keep`, and early on what the last step says will exceed it."""
+        idle, ahead = self._idle, self._ahead
         self._backward_began = False
         while self._visited.entries:
-            self._move(self._visited.entries[-1], self._idle)
-        self._saved_bytes = self.movable_bytes
+            self._move(self._visited.entries[-1], idle)
+        self._saved_bytes = idle.nbytes + ahead.nbytes + self._away.nbytes
 
-        while self._idle.entries and (
-            self._idle.nbytes > self.keep or self._away.nbytes < self._expected_bytes - self.keep
+        while idle.entries and (
+            idle.nbytes > self.keep or self._away.nbytes < self._expected_bytes - self.keep
         ):
-            yield self._push_out(self._idle.entries[0])
-        while len(self._ahead.entries) > 1 and self._waiting_bytes() > self.keep + self.window:
-            yield self._push_out(self._ahead.entries[0])
+            yield self._push_out(idle.entries[0])
+        while len(ahead.entries) > 1 and self._waiting_bytes() > self.keep + self.window:
+            yield self._push_out(ahead.entries[0])
 
     def push_out_behind(self, cursor: int) -> Iterator[Entry]:
         """What backward has left alive or passed over, needed last first, once it outgrows the window."""
@@ -238,10 +246,10 @@ class Policy:
             yield self._push_out(visited[-1] if visited[-1].order > cursor else visited[0])
 
         # Prefetches for an older graph give way to the one whose backward is running.
-        wanted = self._away.last_before(cursor)
         ahead = self._ahead.entries
-        while wanted and len(ahead) > 1 and ahead[0].order < wanted.order and not self._has_room_for(wanted):
-            yield self._push_out(ahead[0])
+        if len(ahead) > 1 and (wanted := self._away.last_before(cursor)):
+            while len(ahead) > 1 and ahead[0].order < wanted.order and not self._has_room_for(wanted):
+                yield self._push_out(ahead[0])
 
     def push_out_everything(self) -> Iterator[Entry]:
         places: list[_Place] = [self._stuck, self._idle, self._visited, self._ahead]
@@ -276,16 +284,17 @@ class Policy:
     def _waiting_bytes(self) -> int:
         return self._idle.nbytes + self._visited.nbytes + self._ahead.nbytes
 
-    def _settle(self, entry: Entry) -> None:
-        self._move(entry, self._visited if entry.visited else self._idle)
-
     def _push_out(self, entry: Entry) -> Entry:
         self._move(entry, self._away)
         self._writing.add(entry)
         self.prepared = range(0)
         return entry
 
-    def _move(self, entry: Entry, place: _Place) -> None:
-        self.forget(entry)
-        place.add(entry)
+    def _move(self, entry: Entry, place: _Place | None) -> None:
+        if (previous := entry.place) is not None:
+            previous.remove(entry)
+            if previous is self._away and entry in self.writes:
+                self._writing.remove(entry)
+        if place is not None:
+            place.add(entry)
         entry.place = place

@@ -2,8 +2,10 @@
 
 import functools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from torch import OutOfMemoryError, UntypedStorage
 
@@ -12,18 +14,17 @@ from offload.engine.counters import Counters
 from offload.engine.devices import Device, wait_for
 from offload.engine.keep import Budget
 from offload.engine.policy import Entry, Policy
-from offload.engine.registry import BlockRegistry
 from offload.engine.route import Route
 from offload.stats import Reason
 from offload.storage import Transfer
 
-_Args = ParamSpec("_Args")
+_Args = TypeVarTuple("_Args")
 _Result = TypeVar("_Result")
 
 
 def _step(
-    method: Callable[Concatenate["DeviceScheduler", _Args], _Result],
-) -> Callable[Concatenate["DeviceScheduler", _Args], _Result]:
+    method: Callable[["DeviceScheduler", *_Args], _Result],
+) -> Callable[["DeviceScheduler", *_Args], _Result]:
     """Runs a method under the scheduler's lock, after releasing whatever has finished or died.
 
     An exception, Ctrl-C included, can leave the policy half updated. The next step then rebuilds it from the
@@ -31,13 +32,14 @@ def _step(
     """
 
     @functools.wraps(method)
-    def locked(scheduler: "DeviceScheduler", /, *args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+    def locked(scheduler: "DeviceScheduler", *args: *_Args) -> _Result:
         with scheduler._lock:
             if scheduler._interrupted:
                 scheduler._rebuild()
             scheduler._interrupted = True
-            scheduler._collect()
-            result = method(scheduler, *args, **kwargs)
+            if scheduler._dead or scheduler.policy.writes or scheduler.route.tier:
+                scheduler._collect()
+            result = method(scheduler, *args)
             scheduler._interrupted = False
             return result
 
@@ -53,14 +55,20 @@ class DeviceScheduler:
         self.budget = budget
         self.device = device
         self.policy = Policy(budget.keep, device.window)
-        self._registry = BlockRegistry()
+        # By the `id` of the weak reference to their block, which saved views own. See "No finalizers" in
+        # docs/architecture.md.
+        self._entries: dict[int, Entry] = {}
+        self._dead: deque[weakref.ref[Block]] = deque()
+        self._note_death = self._dead.append
+        self._has_read = False  # Since the backend last released its buffers.
         self._lock = threading.Lock()
         self._interrupted = False
 
     def add(self, storage: UntypedStorage, order: int, counters: Counters) -> Block:
         """Makes a block for a storage that is being saved, and pushes older ones out."""
         block, started = self._add(storage, order, counters)
-        self._hold_bound(started, counters)
+        if self.policy.writes:
+            self._hold_bound(started, counters)
         return block
 
     @_step
@@ -69,7 +77,7 @@ class DeviceScheduler:
             block.recall_write()
         block.may_have_changed = True
         block.used_on(self.device.current_stream())
-        self.policy.packed_again(self._registry.entry_of(block), order)
+        self.policy.packed_again(block.entry, order)
 
     def fetch(self, block: Block, order: int, counters: Counters) -> UntypedStorage:
         """The block's storage, ready for the current stream."""
@@ -77,7 +85,8 @@ class DeviceScheduler:
         while not isinstance(found, UntypedStorage):
             counters.stalled(self.device.stall_on(found))
             found = self._claim(block)
-        self._hold_bound(started, counters)
+        if self.policy.writes:
+            self._hold_bound(started, counters)
         return found
 
     def follow(self, cursor: int, counters: Counters) -> None:
@@ -96,7 +105,7 @@ class DeviceScheduler:
 
     def release_finished(self) -> None:
         # A lock that is taken means that someone is at it, perhaps the very code that a signal interrupted.
-        if (self._registry.dead or self.policy.is_writing or self.route.tier) and not self._lock.locked():
+        if (self._dead or self.policy.writes or self.route.tier) and not self._lock.locked():
             self._oldest_write()
 
     def stop_transfers(self) -> None:
@@ -113,34 +122,34 @@ class DeviceScheduler:
     @_step
     def _add(self, storage: UntypedStorage, order: int, counters: Counters) -> tuple[Block, int]:
         block = Block(storage, self.device.current_stream(), counters, self)
-        self._poll(block.nbytes, counters, saving=True)
+        self._poll(block.nbytes, True, counters)
         started = self._push_out(self.policy.push_out_for_new_block())
         if self.route.tier:
             self.route.tier.make_room(self.policy.bytes_still_to_leave)
-        entry = Entry(block.nbytes, order)
-        self._registry.add(block, entry)
-        self.policy.held(entry)
+        block.entry = Entry(block.nbytes, order, weakref.ref(block, self._note_death))
+        self._entries[id(block.entry.block)] = block.entry
+        self.policy.held(block.entry)
         block.link()
         return block, started
 
     @_step
     def _demand(self, block: Block, order: int, counters: Counters) -> tuple[UntypedStorage | Transfer, int]:
-        entry = self._registry.entry_of(block)
+        entry = block.entry
         if not entry.visited and self.policy.is_held(entry):
             self._is_free(entry)  # If it was let go since the last poll, it no longer counts as in use.
         self.policy.unpacked(entry, order)
         found = self._storage_or_read(block)
-        self._poll(block.nbytes, counters)
+        self._poll(block.nbytes, False, counters)
         return found, self._advance(order, counters)
 
     @_step
     def _claim(self, block: Block) -> UntypedStorage | Transfer:
-        self.policy.held(self._registry.entry_of(block))
+        self.policy.held(block.entry)
         return self._storage_or_read(block)
 
     @_step
     def _follow(self, cursor: int, counters: Counters) -> int:
-        self._poll(0, counters)
+        self._poll(0, False, counters)
         return self._advance(cursor, counters)
 
     @_step
@@ -152,7 +161,7 @@ class DeviceScheduler:
     @_step
     def _oldest_write(self) -> Transfer | None:
         entry = self.policy.oldest_write()
-        block = entry and self._registry.block_of(entry)
+        block = entry and entry.block()
         return block.transfer if block else None
 
     # The rest runs inside a step.
@@ -160,7 +169,8 @@ class DeviceScheduler:
     def _storage_or_read(self, block: Block) -> UntypedStorage | Transfer:
         stream = self.device.current_stream()
         try:
-            if block.bring_back(self.route, stream):
+            if block.state in (State.WRITING, State.STORED) and block.bring_back(self.route, stream):
+                self._has_read = True
                 block.stats.missed()
             if block.state is State.READING:
                 assert block.transfer is not None
@@ -176,25 +186,33 @@ class DeviceScheduler:
         return block.storage
 
     def _advance(self, cursor: int, counters: Counters) -> int:
-        started = self._push_out(self.policy.push_out_behind(cursor))
+        """Returns how many writes it started."""
+        started = 0
+        if self.policy.has_moves_in_backward:
+            started = self._push_out(self.policy.push_out_behind(cursor))
+            self._prefetch(cursor)
+            self._note_peak(counters)
+        if self._has_read and not self.policy.has_away:
+            self._has_read = False
+            self.route.backend.release_buffers()
+        return started
+
+    def _prefetch(self, cursor: int) -> None:
         for entry in self.policy.prefetch(cursor):
-            if block := self._registry.block_of(entry):
+            if block := entry.block():
+                self._has_read = True
                 try:
                     block.bring_back(self.route, self.device.current_stream())
                 except (OutOfMemoryError, OSError):
                     # There may be room by the time it is needed. If not, that is when to fail.
                     self.policy.written(entry)
-                    break
-        if not self.policy.has_away:
-            self.route.backend.release_buffers()
-        self._note_peak(counters)
-        return started
+                    return
 
     def _push_out(self, entries: Iterator[Entry]) -> int:
         """Returns how many writes it started."""
         started = 0
         for entry in entries:
-            block = self._registry.block_of(entry)
+            block = entry.block()
             if block is None:
                 self.policy.forget(entry)
             elif block.state is State.READING:
@@ -212,13 +230,13 @@ class DeviceScheduler:
                     self._keep_after_failure(block, entry, error)
         return started
 
-    def _poll(self, nbytes: int, counters: Counters, saving: bool = False) -> None:
+    def _poll(self, nbytes: int, saving: bool, counters: Counters) -> None:
         self.budget.adjust(self.policy, nbytes, saving)
-        self.policy.poll(self._is_free)
-        self._note_peak(counters)
+        if self.policy.poll(self._is_free):
+            self._note_peak(counters)
 
     def _is_free(self, entry: Entry) -> bool:
-        block = self._registry.block_of(entry)
+        block = entry.block()
         if block is None or not block.is_free():
             return False
         if not entry.visited:
@@ -230,15 +248,15 @@ class DeviceScheduler:
             counters.peak_resident_bytes = resident
 
     def _collect(self) -> None:
-        if self._registry.dead:
-            for dead in self._registry.remove_dead():
+        while self._dead:
+            if dead := self._entries.pop(id(self._dead.popleft()), None):
                 self.policy.forget(dead)
-            if not self._registry:
+            if not self._entries:
                 self.route.backend.release_buffers()
         if self.route.tier:
             self.route.tier.next_spill()
-        while entry := self.policy.oldest_write():
-            block = self._registry.block_of(entry)
+        while self.policy.writes and (entry := self.policy.oldest_write()):
+            block = entry.block()
             if block is None:
                 self.policy.forget(entry)
                 continue
@@ -257,8 +275,10 @@ class DeviceScheduler:
 
     def _rebuild(self) -> None:
         self.policy.forget_everything()
-        for block, entry in self._registry.recount():
-            block.stop_transfer()
+        self._entries = {key: entry for key, entry in self._entries.items() if entry.block()}
+        for entry in self._entries.values():
             entry.place = None
-            (self.policy.written if block.state is State.STORED else self.policy.held)(entry)
+            if block := entry.block():
+                block.stop_transfer()
+                (self.policy.written if block.state is State.STORED else self.policy.held)(entry)
         self._interrupted = False

@@ -131,7 +131,7 @@ class _Recorder:
             else:
                 self.events.append(Pack(order, None))
                 kept = tensor if tensor.is_leaf else tensor.detach()  # An output would form a cycle.
-                saved = _Saved(order, lambda: kept, tells_position(tensor))
+                saved = _Saved(order, lambda: kept, tells_position(tensor.numel()))
         finally:
             self._in_hook = False
         weakref.finalize(saved, self.events.append, Drop(order))
