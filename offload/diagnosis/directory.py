@@ -80,7 +80,7 @@ def _free_space(drive: Drive) -> Finding:
 
 
 def _direct_io(drive: Drive) -> Finding:
-    if is_direct(drive.file.fileno()):
+    if is_direct(drive.descriptor):
         return Finding("direct_io", Status.OK, "supported")
     detail = "refused, so bytes take a slower way through the page cache"
     return Finding("direct_io", Status.WARNING, detail, "Choose a directory on ext4 or XFS.")

@@ -48,7 +48,7 @@ class Stored:
 
     @property
     def descriptor(self):
-        return self.scratch.drives[0].file.fileno()
+        return self.scratch.drives[0].descriptor
 
 
 @pytest.mark.parametrize("crc32c", [_native.crc32c, _native.crc32c_portable])

@@ -71,7 +71,7 @@ class _FileMover:
         if self._checksum:
             part.checksum = _native.checksum_at(image.data_ptr(), part.nbytes)
         with part.drive.timing_write(image.nbytes):
-            write_new_file(part.path, image.numpy().data, direct=is_direct(part.drive.file.fileno()))
+            write_new_file(part.path, image.numpy().data, direct=is_direct(part.drive.descriptor))
 
     def read(self, storage: torch.UntypedStorage, part: _Part) -> None:
         image = self._reader.read(part.path)

@@ -110,7 +110,7 @@ def _open_after_trial(device: torch.device, mode: Mode, drive: Drive) -> KvikioF
             # A full disk is no fault of kvikio's. The first real write reports it, and keeps its tensor.
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
-        return kind(drive.file.fileno())
+        return kind(drive.descriptor)
     except OSError as error:
         cause = f"a round trip from {device} through {drive.directory} failed ({error.strerror})"
         raise KVIKIO.refusal(cause, f"Run `offload doctor {drive.directory}`.") from error

@@ -34,9 +34,12 @@ class Drive:
 
     def __init__(self, directory: str) -> None:
         self.directory = directory
-        self.file = open_scratch_file(directory)
-        weakref.finalize(self, self.file.close).atexit = False
-        self.queue = IoQueue(self.file.fileno(), os.fsencode(directory))
+        # A bare descriptor, since workers may use it until the process ends, and a file object would warn.
+        with open_scratch_file(directory) as file:
+            self.descriptor = os.dup(file.fileno())
+        self.close = weakref.finalize(self, os.close, self.descriptor)
+        self.close.atexit = False
+        self.queue = IoQueue(self.descriptor, os.fsencode(directory))
         sweep(directory)
         self.folder = Folder(directory)
         self.size = 0
@@ -123,7 +126,7 @@ class Drive:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self.directory)
 
     def _room_to_grow(self) -> float:
-        usage = os.fstatvfs(self.file.fileno())
+        usage = os.fstatvfs(self.descriptor)
         if usage.f_blocks == 0:  # Some network and FUSE file systems don't say.
             return float("inf")
         headroom = min(_HEADROOM_BYTES, usage.f_blocks * usage.f_frsize * _HEADROOM_SHARE)
@@ -131,4 +134,4 @@ class Drive:
 
     def _cut_to_size(self) -> None:
         with contextlib.suppress(OSError):
-            os.ftruncate(self.file.fileno(), self.size)
+            os.ftruncate(self.descriptor, self.size)

@@ -128,7 +128,7 @@ def _leave_files_to_parent() -> None:
     _lock = threading.Lock()
     # A child that kept them open would keep their space in use after the parent is gone.
     for drive in list(_drives.values()):
-        drive.file.close()
+        drive.close()
     _drives.clear()
 
 
