@@ -8,6 +8,7 @@ from offload._torch import (
     after_backward,
     compiled_graph_of,
     current_backward,
+    keeps_graph,
     never_compiled,
     next_sequence_number,
 )
@@ -92,6 +93,7 @@ class Advisor:
         if backward != self._backward:
             self._backward, self._unpacked_bytes = backward, 0
             self._by_compiled_node.clear()
+            self._engine.backward_begins(keeps_graph())
             after_backward(self._backward_ended)
         if block_bytes:
             self._unpacked_bytes += block_bytes

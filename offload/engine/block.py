@@ -6,7 +6,7 @@ from torch import UntypedStorage
 
 from offload._torch import holds_alone
 from offload.engine.counters import BlockStats, Counters
-from offload.engine.policy import Entry
+from offload.engine.entries import Entry
 from offload.engine.route import Route
 from offload.engine.streams import recorded_streams
 from offload.stats import Reason

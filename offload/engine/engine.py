@@ -80,6 +80,10 @@ class Engine:
             for target in self._targets():
                 target.forward_begins()
 
+    def backward_begins(self, keeps_graph: bool) -> None:
+        for scheduler in self._schedulers.values():
+            scheduler.policy.backward_begins(keeps_graph)
+
     def backward_ends(self) -> None:
         self.release_finished()
         for target in self._targets():

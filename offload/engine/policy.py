@@ -5,9 +5,10 @@ roughly downwards, and the one that it last unpacked is its *cursor*.
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any
+
+from offload.engine.entries import ByArrival, ByOrder, Entry, Place
+from offload.engine.revisits import RetainedGraph, Routes
 
 # However large they are, so that a transfer can overlap the making of the next.
 _BLOCKS_IN_FLIGHT = 2
@@ -18,70 +19,6 @@ _WINDOWS_PER_STEP = 8
 # Most storages are let go within a few packs. The rest are asked in turn, so that a hook's cost stays flat.
 _FRESH_POLLED = 4
 _LINGERING_POLLED = 2
-
-
-class Entry:
-    """The policy's view of one block."""
-
-    __slots__ = ("block", "nbytes", "order", "packs", "place", "visited")
-
-    def __init__(self, nbytes: int, order: int, block: Any = None) -> None:
-        self.block = block  # The scheduler's weak reference to it.
-        self.nbytes = nbytes
-        self.packs = [order]
-        self.order = order  # The pack that backward will ask for next.
-        self.visited = False  # By backward, since forward last saved it.
-        self.place: _Place | None = None
-
-
-class _ByOrder:
-    """Entries by order, and their total size. Most come and go at the end, which needs no search."""
-
-    __slots__ = ("_orders", "entries", "nbytes")
-
-    def __init__(self) -> None:
-        self.entries: list[Entry] = []
-        self.nbytes = 0
-        self._orders: list[int] = []
-
-    def add(self, entry: Entry) -> None:
-        orders = self._orders
-        index = bisect_left(orders, entry.order) if orders and entry.order < orders[-1] else len(orders)
-        orders.insert(index, entry.order)
-        self.entries.insert(index, entry)
-        self.nbytes += entry.nbytes
-
-    def remove(self, entry: Entry) -> None:
-        index = -1 if self.entries[-1] is entry else bisect_left(self._orders, entry.order)
-        del self._orders[index], self.entries[index]
-        self.nbytes -= entry.nbytes
-
-    def last_before(self, order: int) -> Entry | None:
-        if self._orders and self._orders[-1] < order:
-            return self.entries[-1]
-        index = bisect_left(self._orders, order)
-        return self.entries[index - 1] if index else None
-
-
-class _ByArrival:
-    """Entries by arrival, and their total size."""
-
-    __slots__ = ("entries", "nbytes")
-
-    def __init__(self) -> None:
-        self.entries: OrderedDict[Entry, None] = OrderedDict()
-        self.nbytes = 0
-
-    def add(self, entry: Entry) -> None:
-        self.entries[entry] = None
-        self.nbytes += entry.nbytes
-
-    def remove(self, entry: Entry) -> None:
-        del self.entries[entry]
-        self.nbytes -= entry.nbytes
-
-
-_Place = _ByOrder | _ByArrival
 
 
 class Policy:
@@ -97,23 +34,26 @@ class Policy:
         """Never exceed `keep + window`, even if that leaves no transfer to overlap with computation."""
         self.prefetches_into_keep = True
         """Off under a target on the CPU, where reads don't land in the memory that kept blocks have freed."""
+        self._routes: Routes = {}
+        self._retained: RetainedGraph[Entry] | None = None  # That of the running backward.
         self.forget_everything()
 
     def forget_everything(self) -> None:
-        self._fresh = _ByArrival()  # Someone else may still hold the storage.
-        self._lingering = _ByArrival()  # The same, and it has been so for several packs.
-        self._idle = _ByOrder()  # Nothing else holds it, and backward hasn't used it yet.
-        self._visited = _ByOrder()  # Already unpacked, but the graph still holds it (`retain_graph`).
-        self._stuck = _ByArrival()  # Could leave memory, but its write failed.
-        self._away = _ByOrder()  # On disk or on the way there.
-        self._writing = _ByArrival()  # The part of `_away` that is still in memory.
-        self._ahead = _ByOrder()  # Prefetched or on the way back.
+        self._fresh = ByArrival()  # Someone else may still hold the storage.
+        self._lingering = ByArrival()  # The same, and it has been so for several packs.
+        self._idle = ByOrder()  # Nothing else holds it, and backward hasn't used it yet.
+        self._visited = ByOrder()  # Already unpacked, but the graph still holds it (`retain_graph`).
+        self._stuck = ByArrival()  # Could leave memory, but its write failed.
+        self._away = ByOrder()  # On disk or on the way there.
+        self._writing = ByArrival()  # The part of `_away` that is still in memory.
+        self._ahead = ByOrder()  # Prefetched or on the way back.
         self.writes = self._writing.entries
         """Oldest first. Not to be changed from outside."""
         self._saved_bytes = 0  # At the latest pack, resident or not.
         # What was saved, and what was away, when the last backward began. Passes without one don't count.
         self._expected_bytes = self._expected_away = 0
         self._backward_began = False
+        self._foreseen: list[Entry] | None = None  # What is wanted next, where the cursor doesn't tell.
         self.prepared = range(0)
         """Cursors for which there is nothing more to prefetch just now."""
 
@@ -177,7 +117,10 @@ class Policy:
     def packed_again(self, entry: Entry, order: int) -> None:
         self.held(entry)  # First, since the place that it leaves may be sorted by its order.
         entry.packs.append(order)
-        entry.order, entry.visited = order, False
+        entry.order, entry.visited, entry.graph = order, False, None
+
+    def backward_begins(self, keeps_graph: bool) -> None:
+        self._retained = RetainedGraph(self._routes) if keeps_graph else None
 
     def unpacked(self, entry: Entry, cursor: int) -> None:
         if not self._backward_began:
@@ -187,6 +130,13 @@ class Policy:
         # Its next pack further down, or else its last, where another backward would meet it first.
         entry.order = entry.packs[bisect_left(entry.packs, cursor) - 1]
         entry.visited = self._backward_began = True
+        self._foreseen = None
+        if entry.graph is None:
+            if retained := self._retained:
+                retained.add(entry)
+                entry.graph = retained
+        elif entry.graph is not self._retained:
+            self._foreseen = entry.graph.revisit(entry)
 
     def written(self, entry: Entry) -> None:
         if entry in self.writes:
@@ -221,7 +171,7 @@ class Policy:
     def push_out_for_new_block(self) -> Iterator[Entry]:
         """Oldest first: what exceeds `keep`, and early on what the last step says will exceed it."""
         idle, ahead = self._idle, self._ahead
-        self._backward_began = False
+        self._backward_began, self._foreseen = False, None
         while self._visited.entries:
             self._move(self._visited.entries[-1], idle)
         self._saved_bytes = idle.nbytes + ahead.nbytes + self._away.nbytes
@@ -235,8 +185,13 @@ class Policy:
 
     def push_out_behind(self, cursor: int) -> Iterator[Entry]:
         """What backward has left alive or passed over, needed last first, once it outgrows the window."""
-        while self._ahead.entries and self._ahead.entries[-1].order > cursor:
-            self._move(self._ahead.entries[-1], self._visited)
+        ahead = self._ahead.entries
+        if self._foreseen is None:
+            while ahead and ahead[-1].order > cursor:
+                self._move(ahead[-1], self._visited)
+        else:
+            for entry in [entry for entry in ahead if entry not in self._foreseen]:
+                self._move(entry, self._visited)
         visited = self._visited.entries
         while (
             len(visited) > _BLOCKS_IN_FLIGHT
@@ -246,18 +201,20 @@ class Policy:
             yield self._push_out(visited[-1] if visited[-1].order > cursor else visited[0])
 
         # Prefetches for an older graph give way to the one whose backward is running.
-        ahead = self._ahead.entries
-        if len(ahead) > 1 and (wanted := self._away.last_before(cursor)):
+        if len(ahead) > 1 and self._foreseen is None and (wanted := self._away.last_before(cursor)):
             while len(ahead) > 1 and ahead[0].order < wanted.order and not self._has_room_for(wanted):
                 yield self._push_out(ahead[0])
 
     def push_out_everything(self) -> Iterator[Entry]:
-        places: list[_Place] = [self._stuck, self._idle, self._visited, self._ahead]
+        places: list[Place] = [self._stuck, self._idle, self._visited, self._ahead]
         for entry in [entry for place in places for entry in place.entries]:
             yield self._push_out(entry)
 
     def prefetch(self, cursor: int) -> Iterator[Entry]:
         """Newest first. The next block always comes; more fill the window and whatever `keep` has free."""
+        if self._foreseen is not None:
+            yield from self._prefetch_foreseen(self._foreseen)
+            return
         ahead = self._ahead.entries
         while entry := self._away.last_before(cursor):
             is_next = not self.strict and (not ahead or ahead[-1].order < entry.order)
@@ -266,6 +223,16 @@ class Policy:
             self._move(entry, self._ahead)
             yield entry
         self.prepared = range(ahead[-1].order if ahead else 0, cursor + 1)
+
+    def _prefetch_foreseen(self, foreseen: list[Entry]) -> Iterator[Entry]:
+        self.prepared = range(0)
+        for entry in foreseen:
+            if entry.place is self._away:
+                is_next = not self.strict and entry is foreseen[0]
+                if not (is_next or self._has_room_for(entry)):
+                    return
+                self._move(entry, self._ahead)
+                yield entry
 
     def _has_room_for(self, entry: Entry) -> bool:
         window = self.window
@@ -290,7 +257,7 @@ class Policy:
         self.prepared = range(0)
         return entry
 
-    def _move(self, entry: Entry, place: _Place | None) -> None:
+    def _move(self, entry: Entry, place: Place | None) -> None:
         if (previous := entry.place) is not None:
             previous.remove(entry)
             if previous is self._away and entry in self.writes:

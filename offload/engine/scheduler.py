@@ -12,8 +12,9 @@ from torch import OutOfMemoryError, UntypedStorage
 from offload.engine.block import Block, State
 from offload.engine.counters import Counters
 from offload.engine.devices import Device, wait_for
+from offload.engine.entries import Entry
 from offload.engine.keep import Budget
-from offload.engine.policy import Entry, Policy
+from offload.engine.policy import Policy
 from offload.engine.route import Route
 from offload.stats import Reason
 from offload.storage import Transfer

@@ -51,6 +51,12 @@ def test_prefetch_follows_the_micro_batch_whose_backward_is_running(ranks, sched
         assert stats.prefetch_misses < 0.1 * stats.reads
 
 
+def test_prefetch_foresees_the_weights_pass_of_a_zero_bubble_schedule(ranks):
+    for results in ranks:
+        for stats in results["zero_bubble"]["stats"]:
+            assert stats.prefetch_misses < 0.1 * stats.reads
+
+
 def test_a_shared_directory_is_left_empty(folder):
     assert list((folder / "shared").iterdir()) == []
 

@@ -5,7 +5,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from offload.engine.policy import Entry, Policy
+from offload.engine.entries import Entry
+from offload.engine.policy import Policy
 
 WINDOW = 10
 sizes = st.integers(1, 2 * WINDOW)
