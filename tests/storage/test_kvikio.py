@@ -12,6 +12,7 @@ from offload.storage.kvikio import file as kvikio_file
 from offload.storage.kvikio import gpudirect
 from offload.storage.kvikio.backend import KvikioBackend, Mode
 from offload.storage.scratch.mounts import Mount
+from offload.storage.side_stream import SideStream
 from tests.harness import machine, standin
 from tests.harness.backend_tools import Rig, cached_bytes, noise, require
 from tests.harness.parity import KIB, MIB, assert_parity, chain, leaf
@@ -31,6 +32,20 @@ def test_a_graph_on_gpu_and_cpu_in_compatibility_mode(tmp_path, cuda, defaults):
     x = leaf(64 * KIB, cuda)
     stats = assert_parity(lambda: chain(x, 3) + chain(x.cpu(), 2).to(cuda), [x], tmp_path, backend="kvikio")
     assert (stats.backend, stats.reads) == ("kvikio (compatibility mode)", 5)
+
+
+@pytest.mark.standin
+@pytest.mark.usefixtures("deterministic")
+def test_the_trial_waits_for_the_kernel_that_fills_new_tensors(tmp_path, plain_cuda, defaults, monkeypatch):
+    make_current = SideStream.make_current
+
+    def make_current_and_slow(stream):
+        make_current(stream)
+        standin.slow_down(torch.cuda.current_stream(), 0.1)
+
+    monkeypatch.setattr(SideStream, "make_current", make_current_and_slow)
+    rig, data = Rig("kvikio", plain_cuda, [tmp_path]), noise(4 * KIB)
+    assert torch.equal(rig.load(rig.store(data)), data)
 
 
 def test_the_users_settings_survive_and_reads_are_direct_all_the_same(

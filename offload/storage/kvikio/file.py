@@ -105,7 +105,8 @@ def round_trip(file: KvikioFile, nbytes: int, device: torch.device) -> None:
     stream.make_current()
     expected = torch.frombuffer(bytearray(os.urandom(nbytes)), dtype=torch.uint8)
     source = expected.to(device)
-    returned = torch.empty(nbytes, dtype=torch.uint8, device=device)
+    returned = torch.zeros(nbytes, dtype=torch.uint8, device=device)
+    stream.synchronize()  # In compatibility mode, kvikio copies on a stream of its own.
     file.write(source, 0, stream)
     file.read(returned, 0, stream)
     if not torch.equal(returned.cpu(), expected):
