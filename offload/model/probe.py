@@ -74,6 +74,8 @@ class _Trial:
         with (
             self._snapshot.applied() as weights,
             saved_tensors_hooks(self._note_saved, lambda tensor: tensor),
+            # On a GPU's own autograd thread, these gradients would pass for products of the enclosing layer.
+            torch.autograd.set_multithreading_enabled(False),
         ):
             whole = self._call(rows.view(*[1] * (rank - 3), _BATCH, _LENGTH, -1) if rank > 2 else rows)
             self._saved.pop(id(rows.untyped_storage()), None)

@@ -144,6 +144,21 @@ def test_on_cuda(tmp_path, plain_cuda):
     assert handle.stats.bytes_read > 0
 
 
+class MlpFirst(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)  # The operator that gradients use too.
+
+    def forward(self, hidden):
+        return super().forward(hidden + self.mlp(hidden))
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_the_probes_gradients_are_not_taken_for_the_layers_products(tmp_path, plain_cuda):
+    model, loss_of = tower(MlpFirst, depth=2).to(plain_cuda), loss_on(2, 20, 32, device=plain_cuda)
+    assert_trains_alike(model, loss_of, tmp_path, {"tile": TILE, "recompute": "cheap"}, {"tile": TILE})
+
+
 @pytest.mark.parametrize("level", ["none", *LEVELS])
 def test_each_mlp_runs_twice_and_each_gradient_arrives_once(tmp_path, level):
     model, rows, arrivals = language_model(), [], []
