@@ -11,6 +11,7 @@ import argparse
 import os
 import statistics
 import sys
+import tempfile
 import time
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ HEADERS = ["recompute", "tile", "Growth", "Plan's error", "Written", "Plan's err
 
 
 def measure(task: Task, batch: torch.Tensor, rounds: int, **options: object) -> list[float]:
-    """The growth of the peak, the bytes written and the seconds, each the median after a first step."""
+    """As a plan has them: the growth of the worst step, and the bytes and seconds of a typical later one."""
     handle, device, samples = offload.attach(task.model, **options), batch.device, []
     for _ in range(1 + rounds):
         task.model.zero_grad()
@@ -46,7 +47,8 @@ def measure(task: Task, batch: torch.Tensor, rounds: int, **options: object) -> 
         seconds = time.perf_counter() - began
         samples.append((probes.peak_memory(device) - before, handle.stats.bytes_written - written, seconds))
     handle.remove()
-    return [statistics.median(column) for column in zip(*samples[1:], strict=True)]
+    growths, writes, times = zip(*samples, strict=True)
+    return [max(growths), statistics.median(writes[1:]), statistics.median(times[1:])]
 
 
 def compare(
@@ -57,9 +59,10 @@ def compare(
     drives = replace(measure_drives(config, batch.device).bandwidth, toll=profile.toll)
     plan = replay(trace, Storage(drives), keep=0)
     planned = plan.peak_bytes - trace.weight_bytes - trace.optimizer_bytes, plan.bytes_written, plan.seconds
-    growth, written, seconds = measured = measure(
-        task, batch, rounds, path=config.directories, recompute=level, tile=tile
-    )
+    # A directory of its own gives the run an engine that has learned nothing from the other rows.
+    with tempfile.TemporaryDirectory(dir=config.directories[0]) as directory:
+        measured = measure(task, batch, rounds, path=directory, recompute=level, tile=tile)
+    growth, written, seconds = measured
     errors = [f"{guess / truth - 1:+.1%}" for guess, truth in zip(planned, measured, strict=True)]
     return [
         level,
