@@ -55,6 +55,11 @@ class MemoryTarget(Budget):
         """By how much this step may grow."""
         return self.target - self._margin - self._baseline
 
+    @property
+    def _heap_ceiling(self) -> int:
+        """Freed memory may fill half the margin, or a step that just fits would always trim the heap."""
+        return self.target - self._margin // 2
+
     def forward_begins(self) -> None:
         """Several forwards before one backward are one step."""
         if self._in_step and not self._backward_began and self.policy.live_bytes:
@@ -109,9 +114,8 @@ class MemoryTarget(Budget):
         now, peak = self._watch.look()
         self._peak = max(self._peak, peak)
         temporaries = _TEMPORARIES * nbytes
-        ceiling = self.target - self._margin
         hoarded, is_settled = 0, self._is_settled(now, peak)
-        if not is_settled and self._should_reclaim(now, now + temporaries > ceiling):
+        if not is_settled and self._should_reclaim(now, now + temporaries > self._heap_ceiling):
             self._reclaim()
             hoarded, now = now - self._after_reclaim, self._after_reclaim
         self._after_reclaim, self._at_last_look = min(self._after_reclaim, now), now
@@ -151,10 +155,7 @@ class MemoryTarget(Budget):
 
     def _is_settled(self, now: int, peak: int) -> bool:
         """A heap that has stopped growing below the target serves the step from what it already has."""
-        is_flat = (
-            now <= self._at_last_look + self._margin // _LOOKS_PER_MARGIN
-            and peak <= self.target - self._margin // 2
-        )
+        is_flat = now <= self._at_last_look + self._margin // _LOOKS_PER_MARGIN and peak <= self._heap_ceiling
         return is_flat and self._device.hoards_freed_memory() and not self.measuring
 
     def _should_reclaim(self, now: int, near_ceiling: bool) -> bool:

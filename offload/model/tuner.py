@@ -14,7 +14,7 @@ from offload.model.mix import Cost, LayerCosts, Transport, choose_mix, extra_byt
 
 # Seconds for a byte that goes to the drive and back. On a CPU, page faults, checksums and the kernel's I/O
 # take the cores from training. On a GPU it is nearly free, but not worth wearing the drive for no gain.
-TOLLS = {"cpu": 1e-9, "cuda": 0.02e-9}
+TOLLS = {"cpu": 0.4e-9, "cuda": 0.02e-9}
 
 _ASSUMED_DRIVE_SPEED = 1e9
 _ASSUMED_BUS_SPEED = 20e9
