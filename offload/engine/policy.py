@@ -236,8 +236,9 @@ class Policy:
 
     def _has_room_for(self, entry: Entry) -> bool:
         window = self.window
-        if self._expected_bytes:
-            window = min(window, max(window, self._expected_bytes) // _WINDOWS_PER_STEP)
+        # The first backward may prefetch before it unpacks a block, which is when a step's size is noted.
+        if step_bytes := self._expected_bytes or self._saved_bytes:
+            window = min(window, max(window, step_bytes) // _WINDOWS_PER_STEP)
         if self.strict:
             is_wanted = self.prefetches_into_keep or 2 * self._ahead.nbytes <= window
             return is_wanted and self._waiting_bytes() + entry.nbytes <= self.keep + self.window

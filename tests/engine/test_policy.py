@@ -180,3 +180,11 @@ def test_a_step_that_saves_little_prefetches_an_eighth_of_it(blocks, expected):
     assert list(policy.push_out_for_new_block()) == []
     policy.unpacked(entries[-1], blocks)
     assert len(list(policy.prefetch(blocks))) == expected
+
+
+def test_the_first_prefetch_is_as_small_when_it_comes_before_any_unpack():
+    policy = Policy(keep=0, window=16)
+    for order in range(32):
+        policy.written(Entry(1, order))
+    assert list(policy.push_out_for_new_block()) == []
+    assert len(list(policy.prefetch(32))) == 4
