@@ -70,7 +70,7 @@ class Replay:
     def __init__(self, trace: Trace, storage: Storage, keep: Keep | None, memory: int = 0) -> None:
         window = open_device(trace.device, storage.drives).window
         self._device = SimulatedDevice(window, memory, trace.weight_bytes + trace.optimizer_bytes)
-        self._backend = SimulatedBackend(self._device, storage.disk, storage.bus)
+        self._backend = SimulatedBackend(self._device, storage.disk, storage.bus, trace.device.type == "cpu")
         failures = FailureReporter(Scratch([]), PendingWarnings())
         tier = None
         if storage.host:

@@ -13,6 +13,8 @@ from offload.storage import Transfer
 from offload.storage.free_memory import Memory, Usage
 from offload.storage.ram_pool import Region
 
+_LARGEST_RECYCLED = 32 << 20  # As in csrc/memory/read_buffers.cpp.
+
 
 class Curve(NamedTuple):
     """Memory over time: each size holds from its moment until the next."""
@@ -75,6 +77,35 @@ class SimulatedDevice(Device):
         return self.time.now - began
 
 
+class ReadBuffers:
+    """On the CPU, a buffer that backward has finished with stays resident, and serves the next reads."""
+
+    def __init__(self, allocated: Gauge) -> None:
+        self._allocated = allocated
+        self._idle_bytes = 0
+        self._recycling = False
+
+    def take(self, nbytes: int) -> UntypedStorage:
+        reused = min(nbytes, self._idle_bytes)
+        self._idle_bytes -= reused
+        self._recycling = True
+        self._allocated.change(nbytes - reused)
+        storage = UntypedStorage(nbytes, device="meta")
+        weakref.finalize(storage, self._give_back, nbytes).atexit = False
+        return storage
+
+    def release(self) -> None:
+        if self._recycling:
+            self._allocated.change(-self._idle_bytes)
+            self._idle_bytes, self._recycling = 0, False
+
+    def _give_back(self, nbytes: int) -> None:
+        if self._recycling and nbytes < _LARGEST_RECYCLED:
+            self._idle_bytes += nbytes
+        else:
+            self._allocated.change(-nbytes)
+
+
 @dataclass(eq=False)
 class _OnDisk:
     nbytes: int
@@ -85,12 +116,13 @@ class SimulatedBackend:
 
     name = "simulated"
 
-    def __init__(self, device: SimulatedDevice, disk: Bandwidth, bus: Bandwidth | None) -> None:
+    def __init__(self, device: SimulatedDevice, disk: Bandwidth, bus: Bandwidth | None, on_cpu: bool) -> None:
         self.scratch = Gauge(device.time)
         self.ram = Gauge(device.time)
         self._device = device
         self._disk = Channel(disk, device.time)
         self._bus = Channel(bus or disk, device.time)
+        self._buffers = ReadBuffers(device.allocated) if on_cpu else None
 
     def write(
         self, storage: UntypedStorage, after: Sequence[int], earlier: _OnDisk | None = None
@@ -98,11 +130,13 @@ class SimulatedBackend:
         return self._write(storage.nbytes(), storage)
 
     def read(self, record: _OnDisk, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
-        storage = self._device.allocate(record.nbytes)
+        allocate = self._buffers.take if self._buffers else self._device.allocate
+        storage = allocate(record.nbytes)
         return SimulatedTransfer(self._disk, record.nbytes, False, (storage, record)), storage
 
     def release_buffers(self) -> None:
-        """There are none."""
+        if self._buffers:
+            self._buffers.release()
 
     def write_to_ram(self, storage: UntypedStorage, region: Region, after: Sequence[int]) -> Transfer:
         self.ram.add(region, region.nbytes)

@@ -69,6 +69,22 @@ def test_a_slow_drive_sets_the_pace_and_the_bound_holds():
     assert outcome.peak_bytes <= WEIGHTS + 4 * GIB
 
 
+def test_on_the_cpu_read_buffers_stay_resident_between_reads():
+    """A large block is read and let go, long before the temporary that makes the peak."""
+    large, small, layers = 24 << 20, 1 << 20, 64
+    sizes = [small] * layers + [large, small, small, small, 4 * large]
+    saved = range(len(sizes) - 1)
+    forward = [event for n in saved for event in (Allocate(n), Pack(n, n), Compute(1.0), Release(n))]
+    backward = []
+    for n in reversed(saved):
+        backward += [Unpack(n), Compute(1.0), Drop(n), Release(n)]
+        if n == layers // 2:
+            backward += [Allocate(len(saved)), Release(len(saved))]
+    traces = (Trace(forward, backward, sizes, torch.device(kind, 0), False, 0, 0) for kind in ("cpu", "cuda"))
+    on_cpu, on_gpu = (replay(trace, Storage(link(GIB)), keep=0).peak_bytes for trace in traces)
+    assert on_gpu < 5 * large <= on_cpu
+
+
 def test_the_toll_is_paid_both_ways():
     outcome = replay(chain(), Storage(Bandwidth(8 * GIB, 8 * GIB, toll=0.25 / GIB)), keep=0)
     assert outcome.seconds == pytest.approx(96 + 2 * 0.25 * (LAYERS - 1))
