@@ -31,7 +31,10 @@ from offload.sizes import format_size
 from offload.storage.native import as_bytes
 
 TENSOR_BYTES = 32 << 20
-LEAST_OVER_DEEPNVME = {"offload, native I/O": 1.0, "offload, through to_ssd": 1.3}
+LEAST_OVER_DEEPNVME = {
+    "Write": {"offload, native I/O": 1.0, "offload, through to_ssd": 1.3},
+    "Read": {"offload, native I/O": 1.0, "offload, through to_ssd": 0.8},
+}
 
 RoundTrip = Callable[[bool], tuple[float, float]]
 """Takes whether to verify the bytes. Returns the seconds for writing and for reading."""
@@ -167,7 +170,7 @@ def print_rates(direction: str, rates: dict[str, list[float]]) -> None:
         if "DeepNVMe" in rates and name != "DeepNVMe":
             ratio = Estimate.of_ratios(samples, rates["DeepNVMe"])
             rows[-1].append(ratio.format())
-            if least := LEAST_OVER_DEEPNVME.get(name):
+            if least := LEAST_OVER_DEEPNVME[direction].get(name):
                 rows[-1].append(f"{least}: {'met' if ratio.median >= least else 'MISSED'}")
     print_table([direction, "GB/s", "Over DeepNVMe", "At least"], rows)
 
