@@ -43,10 +43,11 @@ class Pattern(NamedTuple):
         return self.total_bytes / (self.layers * self.forward_seconds)
 
 
+# Each saves over twice the GPU's window, whose worth of the newest tensors is never read back.
 PATTERNS = (
     Pattern("steady layers", 24, 1, 16 * MIB, 0.05),
     Pattern("bursts of large tensors", 5, 3, 32 * MIB, 0.3),
-    Pattern("many small tensors", 40, 10, MIB // 2, 0.03),
+    Pattern("many small tensors", 80, 10, MIB // 2, 0.03),
 )
 
 
