@@ -8,10 +8,9 @@ namespace {
 
 // Room for the prefetch window and the tensors in use. Pages that no read has touched take no memory.
 constexpr size_t kSlabBytes = 64 << 20;
-// As with malloc, a buffer this large gives its pages back at once: idle, it would raise the peak too much.
+// As with malloc, a buffer this large is mapped by itself and unmapped at once: idle, it would raise the peak
+// too much. In a larger slab, its last page would also fault in a whole huge page.
 constexpr size_t kLargestRecycled = 32 << 20;
-// The kernel aligns a mapping to huge pages only if its size is a multiple of them.
-constexpr size_t kHugePage = 2 << 20;
 
 }  // namespace
 
@@ -19,12 +18,14 @@ std::unique_ptr<ReadBuffers::Buffer> ReadBuffers::take(size_t size) {
   size = round_up(std::max<size_t>(size, 1), kPage);
   std::lock_guard lock(mutex_);
   recycling_ = true;
-  for (auto& slab : slabs_) {
-    if (std::byte* data = slab.cut(size))
-      return std::make_unique<Buffer>(shared_from_this(), slab, data, size);
+  const bool is_recycled = size < kLargestRecycled;
+  if (is_recycled) {
+    for (auto& slab : slabs_) {
+      if (std::byte* data = slab.cut(size))
+        return std::make_unique<Buffer>(shared_from_this(), slab, data, size);
+    }
   }
-  unmap_unused_slabs();  // They are too small.
-  Slab& slab = slabs_.emplace_back(std::max(kSlabBytes, round_up(size, kHugePage)));
+  Slab& slab = slabs_.emplace_back(is_recycled ? kSlabBytes : size);
   return std::make_unique<Buffer>(shared_from_this(), slab, slab.cut(size), size);
 }
 
@@ -40,10 +41,14 @@ void ReadBuffers::release() {
 
 void ReadBuffers::give_back(const Buffer& buffer) {
   std::lock_guard lock(mutex_);
+  if (buffer.size >= kLargestRecycled) {
+    slabs_.remove_if([&buffer](const Slab& slab) { return &slab == &buffer.slab; });
+    return;
+  }
   buffer.slab.put_back(buffer.data, buffer.size);
-  if (recycling_ && buffer.size < kLargestRecycled) return;
+  if (recycling_) return;
   discard_pages(buffer.data, buffer.size);
-  if (!recycling_) unmap_unused_slabs();
+  unmap_unused_slabs();
 }
 
 void ReadBuffers::unmap_unused_slabs() {

@@ -86,7 +86,7 @@ class ReadBuffers:
         self._recycling = False
 
     def take(self, nbytes: int) -> UntypedStorage:
-        reused = min(nbytes, self._idle_bytes)
+        reused = min(nbytes, self._idle_bytes) if nbytes < _LARGEST_RECYCLED else 0
         self._idle_bytes -= reused
         self._recycling = True
         self._allocated.change(nbytes - reused)
