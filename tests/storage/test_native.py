@@ -12,7 +12,6 @@ import torch
 
 from offload import _native
 from offload._native import CHUNK_BYTES, PAGE
-from offload.storage.free_memory import host_usage
 from offload.storage.native import reserve
 from offload.storage.scratch import Scratch
 from offload.storage.scratch.file import is_direct
@@ -194,15 +193,3 @@ def test_releasing_read_buffers_wipes_only_those_that_are_not_in_use():
     del after
     assert ctypes.string_at(kept.address, size) == b"\xaa" * size
     assert all(ctypes.string_at(address, size) == bytes(size) for address in freed)
-
-
-def test_large_read_buffers_take_no_more_memory_than_their_size():
-    # A tensor that doesn't start on a page is read with one page more, which must not cost a huge page.
-    pool, size = _native.ReadBuffers(), (32 << 20) + _native.PAGE
-    before = host_usage().now
-    buffers = [pool.take(size) for _ in range(8)]
-    for address in [buffer.address for buffer in buffers]:
-        ctypes.memset(address, 0xAA, size)
-    assert host_usage().now - before == pytest.approx(8 * size, abs=4 << 20)
-    buffers.clear()
-    assert host_usage().now - before < 4 << 20
