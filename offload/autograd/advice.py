@@ -69,7 +69,7 @@ class Advisor:
         # Only forwards 1, 2, 4, 8 and so on are looked into, so that the cost fades.
         self._engine.forwards += 1
         if self._engine.forwards.bit_count() == 1:
-            self._at_start = allocated_bytes(), next_sequence_number(), self._counters.snapshot("")
+            self._at_start = self._program_bytes(), next_sequence_number(), self._counters.snapshot("")
 
     def forward_ends(self) -> None:
         at_start, self._at_start = self._at_start, None
@@ -80,7 +80,7 @@ class Advisor:
         kept = Counter(now.bytes_kept) - Counter(before.bytes_kept)
         seen = kept.total() - kept[Reason.PARAMETER] - kept[Reason.HOST]
         offered = seen + kept[Reason.HOST] + now.bytes_written - before.bytes_written
-        self._growth = allocated_bytes() - allocated
+        self._growth = self._program_bytes() - allocated
         # Hooks that move activations from a GPU to pinned memory leave no growth behind.
         saw_nothing = not kept and not offered and next_sequence_number() - first_node >= _NOTABLE_NODES
         if saw_nothing or self._growth - seen >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * offered):
@@ -124,6 +124,9 @@ class Advisor:
         if began is not None:
             self._explain_stall(now.stall_seconds - before.stall_seconds, time.monotonic() - began)
         self._engine.report()
+
+    def _program_bytes(self) -> int:
+        return allocated_bytes() - self._engine.library_buffer_bytes
 
     def _explain_nothing_offloaded(self, kept: Counter[str]) -> None:
         if any(kept[reason] for reason in (Reason.KEEP, Reason.DISK_FULL, Reason.WRITE_FAILED)):

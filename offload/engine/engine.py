@@ -23,6 +23,7 @@ from offload.engine.timeline import Timeline
 from offload.errors import OffloadError, PendingWarnings
 from offload.storage import check_backend, open_backend, pinned_ram
 from offload.storage.cuda import CudaBackend
+from offload.storage.kvikio.backend import KvikioBackend
 from offload.storage.ram_tier import RamTier
 from offload.storage.scratch import Scratch, location_warning
 
@@ -60,6 +61,12 @@ class Engine:
         """A GPU's backend, once there is one, says more than the CPU's."""
         schedulers = sorted(self._schedulers.items(), key=lambda item: item[0].type == "cpu")
         return schedulers[0][1].route.backend.name if schedulers else self._planned_backend
+
+    @property
+    def library_buffer_bytes(self) -> int:
+        """What a backend's library has taken from the heap, where it looks like the program's memory."""
+        backends = (scheduler.route.backend for scheduler in self._schedulers.values())
+        return sum(backend.host_buffer_bytes for backend in backends if isinstance(backend, KvikioBackend))
 
     @property
     def schedulers(self) -> Mapping[torch.device, DeviceScheduler]:

@@ -183,3 +183,20 @@ def test_auto_is_native_and_tries_nothing_even_where_gpudirect_works(tmp_path, p
     assert not asked
     (advice,) = [row.detail for row in check_directory(str(tmp_path), plain_cuda) if row.check == "gpudirect"]
     assert "backend='kvikio'" in advice
+
+
+def test_its_own_buffers_are_not_taken_for_activations(tmp_path, defaults):
+    # In a new process, since kvikio keeps the buffers that earlier tests have made it allocate.
+    script = """
+        import sys, warnings, torch, offload
+        warnings.simplefilter("error", offload.OffloadWarning)
+        warnings.filterwarnings("ignore", "A step spent most")
+        data_set = [torch.ones(2 << 20) for _ in range(12)]
+        hidden = torch.ones(1 << 16, device="cuda", requires_grad=True)
+        with offload.to_ssd(sys.argv[1], backend="kvikio", min_bytes=0) as ssd:
+            for _ in range(24):
+                hidden = hidden.sin()
+            ssd.flush()
+        assert ssd.stats.bytes_written > 0
+    """
+    run_script(script, tmp_path, cuda=True)

@@ -51,6 +51,13 @@ class KvikioBackend:
             self._files = dict(zip(scratch.drives, files, strict=True))
         # One for each request in flight, so that no request waits for another.
         self._idle_streams: deque[SideStream] = deque()
+        self._streams: list[SideStream] = []
+
+    @property
+    def host_buffer_bytes(self) -> int:
+        """In compatibility mode, kvikio keeps a buffer for each request that was in flight at once."""
+        requests = max(len(self._streams), 1)  # The trial was one.
+        return requests * _CHUNK_BYTES if self.name == Mode.COMPATIBILITY else 0
 
     def write(
         self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
@@ -77,6 +84,7 @@ class KvikioBackend:
             stream = self._idle_streams.pop()
         except IndexError:
             stream = SideStream(self._device)
+            self._streams.append(stream)
         try:
             stream.make_current()
             file, memory = self._files[chunk.drive], as_bytes(storage)[chunk.in_storage]
