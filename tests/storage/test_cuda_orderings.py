@@ -35,6 +35,10 @@ def assert_saved(output, expected, ssd):
 
 
 def test_a_download_follows_the_producer(x, ssd):
+    # The first write sets up the backend, which could outlast the delay.
+    with ssd:
+        _first = (x + 2).sin()
+    ssd.flush()
     delay(torch.cuda.current_stream(), LONG)
     with ssd:
         y = (x + 1).sin()
