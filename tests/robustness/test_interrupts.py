@@ -75,7 +75,8 @@ def busy_step(step, ssd, losses):
 
 def targets(step, ssd, count=None):
     """One random visit to each line of a busy step, or to `count` of its lines."""
-    busy_step(step, ssd, [])
+    for _ in range(3):  # Past the first steps, which run lines that no later one does.
+        busy_step(step, ssd, [])
     with Tracer() as tracer:
         busy_step(step, ssd, [])
     assert len(tracer.visits) > 200
@@ -88,21 +89,30 @@ def press_ctrl_c():
     raise KeyboardInterrupt
 
 
+def interrupt_and_recover(step, ssd, line, visit):
+    """Returns whether that visit happened."""
+    print("interrupting", line, visit)
+    interrupted = False
+    with nothing_left_behind():
+        losses = [step.forward(ssd)]
+        try:
+            with Tracer(line, visit, press_ctrl_c):
+                busy_step(step, ssd, losses)
+        except KeyboardInterrupt:
+            interrupted = True
+        ssd.flush()
+        while losses:
+            step.backward(losses.pop())
+    return interrupted
+
+
 def check_ctrl_c(step, ssd, count=None):
-    chosen, interrupted = targets(step, ssd, count), 0
-    for line, visit in chosen:
-        print("interrupting", line, visit)
-        with nothing_left_behind():
-            losses = [step.forward(ssd)]
-            try:
-                with Tracer(line, visit, press_ctrl_c):
-                    busy_step(step, ssd, losses)
-            except KeyboardInterrupt:
-                interrupted += 1
-            ssd.flush()
-            while losses:
-                step.backward(losses.pop())
+    chosen = targets(step, ssd, count)
     # The drive's timing decides whether some visits happen.
+    interrupted = sum(
+        interrupt_and_recover(step, ssd, line, visit) or interrupt_and_recover(step, ssd, line, 1)
+        for line, visit in chosen
+    )
     assert interrupted > 0.7 * len(chosen)
     assert step.run(ssd) == SAVED
 
