@@ -176,10 +176,10 @@ def test_read_buffers_never_overlap_and_freed_neighbours_merge():
         assert all(address % _native.PAGE == 0 for address, _ in ranges)
         assert all(begin + size <= after for (begin, size), (after, _) in itertools.pairwise(ranges))
     live.clear()
-    # Only a slab whose ranges have all merged again has room for both.
+    # These fill the slab to its last page, which they can only if all its ranges have merged again.
     half = (32 << 20) - _native.PAGE
-    halves = [pool.take(half) for _ in range(2)]
-    assert [buffer.address for buffer in halves] == [first, first + half]
+    pieces = [pool.take(size) for size in (half, half, 2 * _native.PAGE)]
+    assert [piece.address - first for piece in pieces] == [0, half, 2 * half]
 
 
 def test_releasing_read_buffers_wipes_only_those_that_are_not_in_use():
