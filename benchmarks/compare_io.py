@@ -18,14 +18,14 @@ from typing import Any
 
 import torch
 
+from offload.api.offloader import shared_offloader
 from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, positive_size
 from offload.cli.output import print_table, progress, say
-from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
 from offload.errors import OffloadError
-from offload.offloader import Offloader
+from offload.options import Config
 from offload.paths import resolve_directories
 from offload.sizes import format_size
 from offload.storage.native import as_bytes
@@ -71,7 +71,7 @@ def through_to_ssd(data: torch.UntypedStorage, folder: Path) -> RoundTrip:
         tensors = [original.clone() for original in reversed(originals)]
         link = torch.ones(1, requires_grad=True)
         began = time.perf_counter()
-        with Offloader(Config((str(folder),))) as ssd:
+        with shared_offloader(Config((str(folder),))) as ssd:
             for original in originals:
                 link = Carry.apply(link, tensors.pop(), original if verify else None)
         ssd.flush()

@@ -16,11 +16,11 @@ from offload.autograd.hooks import Hooks
 from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
 from offload.cli.output import print_table, progress, say
-from offload.config import Config
 from offload.engine.counters import Counters
-from offload.engine.engine import engine_for
 from offload.engine.machine import describe_device, require_space, synchronize
 from offload.errors import OffloadError
+from offload.options import Config
+from offload.run.run import shared_run
 
 FACTOR = 10
 MOST_GROWTH = 12
@@ -62,7 +62,7 @@ class Stopwatch:
 def run_chain(case: Case, count: int, config: Config, device: torch.device) -> Sample:
     """Each sine saves its input."""
     counters, stopwatch, held = Counters(), Stopwatch(), []
-    hooks = Hooks(engine_for(config), config.min_bytes, counters)
+    hooks = Hooks(shared_run(config), counters)
     hidden = torch.randn(elements_of(case, config), device=device, requires_grad=True).clone()
     with saved_tensors_hooks(stopwatch.timed(hooks.pack), stopwatch.timed(hooks.unpack)):
         for _ in range(count):

@@ -13,9 +13,9 @@ from offload.benchmark.training import Run, compare_all, count_steps
 from offload.benchmark.workloads import Llama
 from offload.cli.arguments import add_directories, add_rounds
 from offload.cli.output import print_table, progress, say
-from offload.config import Config
 from offload.engine.machine import require_space
 from offload.errors import OffloadError
+from offload.options import Config
 from offload.sizes import format_size
 
 VARIANTS = ("plain", "offload")

@@ -17,9 +17,9 @@ from offload.benchmark.workloads import Llama
 from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
 from offload.cli.comparison import Comparison
 from offload.cli.output import progress, say
-from offload.config import Config
 from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
+from offload.options import Config
 
 RIVALS = ("checkpoint", "checkpoint+save-on-cpu", "checkpoint+offload", "recompute=all_but_attention")
 HEAD_WIDTH = 128

@@ -18,9 +18,9 @@ from offload.benchmark.trainer import Setup, Trainer
 from offload.benchmark.workloads import Llama
 from offload.cli.arguments import add_directories, available_device, positive_count, positive_size
 from offload.cli.output import print_table, say
-from offload.config import Config
 from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
+from offload.options import Config
 from offload.sizes import format_size
 from offload.storage.free_memory import host_memory
 

@@ -22,8 +22,8 @@ from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Llama, Workload
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds
 from offload.cli.output import format_seconds, print_table, progress, say
-from offload.config import Config
 from offload.engine.machine import describe_device
+from offload.options import Config
 from offload.planning.hardware import measure_drives
 from offload.planning.profile import StepProfile
 from offload.planning.recorder import Step

@@ -22,9 +22,9 @@ from offload.benchmark import probes
 from offload.benchmark.workloads import Llama, Task
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_count
 from offload.cli.output import print_table, say
-from offload.config import Config, Level, ModelConfig
 from offload.engine.devices import open_device
 from offload.engine.machine import describe_device, synchronize
+from offload.options import Config, Level, ModelConfig
 from offload.planning.hardware import measure_drives
 from offload.planning.profile import StepProfile
 from offload.planning.replay import Storage, replay

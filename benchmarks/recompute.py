@@ -17,9 +17,9 @@ from offload.benchmark.workloads import Llama
 from offload.cli.arguments import add_directories, add_options, add_rounds
 from offload.cli.comparison import Comparison
 from offload.cli.output import print_table, progress, say
-from offload.config import Config, Level
 from offload.engine.machine import describe_device
 from offload.errors import OffloadError
+from offload.options import Config, Level
 from offload.sizes import format_size, parse_size
 
 CPU = torch.device("cpu")

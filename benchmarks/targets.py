@@ -17,9 +17,9 @@ from offload.benchmark.training import Run, compare_all, count_steps
 from offload.benchmark.workloads import Llama, ResNet50, Workload
 from offload.cli.arguments import add_directories, add_rounds
 from offload.cli.output import format_seconds, print_table, progress, say
-from offload.config import Config
 from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
+from offload.options import Config
 from offload.sizes import format_size
 
 CPU = torch.device("cpu")

@@ -21,9 +21,9 @@ from offload.benchmark.training import compare_all, count_steps
 from offload.benchmark.workloads import Llama, Task
 from offload.cli.arguments import add_directories, add_rounds, positive_count
 from offload.cli.output import print_table, progress, say
-from offload.config import Config
 from offload.engine.machine import describe_device
 from offload.errors import OffloadError
+from offload.options import Config
 
 CPU = torch.device("cpu")
 ROW, TILE = 256, 2048

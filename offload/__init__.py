@@ -1,15 +1,19 @@
 """Move PyTorch's saved activations to NVMe and back, with the same gradients bit for bit."""
 
-from offload.attach import Attachment, attach
-from offload.autograd.report import Report
-from offload.errors import OffloadError, OffloadWarning
-from offload.offloader import Offloader, to_ssd
+from offload import migrations
+from offload.api.attachment import Attachment, attach
+from offload.api.offloader import Offloader, to_ssd
+from offload.api.verification import Verification, verify
+from offload.errors import ConfigError, OffloadError, OffloadWarning
 from offload.planning import Plan, plan
+from offload.report.report import Report
 from offload.stats import Stats
-from offload.verify import Verification, verify
+
+migrations.register_format_1_names()
 
 __all__ = [
     "Attachment",
+    "ConfigError",
     "OffloadError",
     "OffloadWarning",
     "Offloader",

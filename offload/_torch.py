@@ -407,6 +407,17 @@ def innermost_hooks() -> tuple[Hook, Hook] | None:
     return hooks
 
 
+pop_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+
+
+def pinned_bytes() -> int:
+    """What torch's allocator of pinned memory has handed out."""
+    if not torch.cuda.is_initialized():
+        return 0
+    stats = torch.cuda.host_memory_stats()
+    return int(stats.get("active_bytes.current", stats.get("allocated_bytes.current", 0)))
+
+
 def not_intercepted() -> contextlib.AbstractContextManager[None]:
     guard: contextlib.AbstractContextManager[None] = _C._DisableTorchDispatch()
     return guard

@@ -1,8 +1,16 @@
 """The package's errors and warnings."""
 
+import os
+import sys
+import sysconfig
 import warnings
 from collections import deque
 from collections.abc import Hashable
+from types import FrameType
+from typing import NamedTuple
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 
 class OffloadError(RuntimeError):
@@ -14,32 +22,59 @@ class OffloadWarning(UserWarning):
 
 
 class ConfigError(OffloadError, ValueError):
-    """An option or directory that can't be used."""
+    """An option, model or directory that can't be used. The message names it and says what is expected."""
 
 
 class UnknownOptionError(ConfigError, TypeError):
     """Also a TypeError, as for any unexpected keyword argument."""
 
 
+class _Line(NamedTuple):
+    file: str
+    number: int
+    module: str
+
+
+def _innermost_line_outside(folders: tuple[str, ...]) -> _Line | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(folders):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    return _Line(frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", ""))
+
+
 class PendingWarnings:
-    """Warnings to be given once each.
+    """Warnings to be given once each, at the line of the user's code that is running.
 
     They are queued first, because a warning can raise or run user code, and neither belongs under a lock.
     """
 
     def __init__(self) -> None:
+        self.queued: deque[tuple[Hashable, str]] = deque()
         self._seen: set[Hashable] = set()
-        self._queued: deque[str] = deque()
+        # For a GPU's backward, whose thread has none of the user's code on its stack.
+        self._created_at = _innermost_line_outside(_LIBRARIES) or _innermost_line_outside((_PACKAGE,))
 
     def add(self, topic: Hashable, message: str) -> None:
         if topic not in self._seen:
             self._seen.add(topic)
-            self._queued.append(message)
+            self.queued.append((topic, message))
+
+    def take_over(self, shared: "PendingWarnings") -> None:
+        """Moves its queue here. It forgets those warnings, so that whoever meets them next is told too."""
+        while warning := shared._next():
+            shared._seen.discard(warning[0])
+            self.add(*warning)
 
     def emit(self) -> None:
-        while self._queued:
-            try:
-                message = self._queued.popleft()
-            except IndexError:  # Another thread was quicker.
-                return
-            warnings.warn(message, OffloadWarning, stacklevel=2)
+        while warning := self._next():
+            line = _innermost_line_outside(_LIBRARIES) or self._created_at or _Line(_PACKAGE, 0, "offload")
+            # With no registry, Python doesn't hide the same warning about a second model.
+            warnings.warn_explicit(warning[1], OffloadWarning, *line)
+
+    def _next(self) -> tuple[Hashable, str] | None:
+        try:
+            return self.queued.popleft() if self.queued else None
+        except IndexError:  # Another thread was quicker.
+            return None

@@ -62,13 +62,22 @@ def test_it_offloads_until_it_is_removed(tmp_path, model):
     assert vars(model) == attributes
 
 
-def test_handles_can_be_removed_in_any_order(tmp_path, model):
+def test_a_newer_attach_replaces_the_older(tmp_path, model):
+    attributes = dict(vars(model))
     first, second = (attach(model, tmp_path, min_bytes=0) for _ in range(2))
     first.remove()
     step(model, tmp_path)
     second.remove()
     step(model, tmp_path)
     assert (first.stats.bytes_written, second.stats.bytes_written) == (0, SAVED_BYTES)
+    assert vars(model) == attributes
+
+
+def test_as_a_context_manager(tmp_path, model):
+    with attach(model, tmp_path, min_bytes=0) as handle:
+        step(model, tmp_path)
+    step(model, tmp_path)
+    assert handle.stats.bytes_read == SAVED_BYTES
 
 
 def test_a_deep_copy_uses_its_own_weights_and_the_same_handle(tmp_path, model):

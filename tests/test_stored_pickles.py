@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import offload
-from offload.config import Config
+from offload.options import Config
 from tests.harness.parity import KIB, chain, gradients, leaf
 
 
@@ -42,3 +42,22 @@ def test_the_lightning_callback():
     callback = load("lightning_callback")
     assert callback.state_dict() == {"total_bytes_written": 12345.0}
     assert callback.stats.bytes_written == 0
+
+
+def test_the_trainers_callback():
+    pytest.importorskip("transformers")
+    callback = load("trainer_callback")
+    assert callback._settings == ("/tmp/offload-format-1", {"recompute": "all", "memory": "8GiB"}, False)
+    assert callback.report is None
+
+
+def test_a_report_and_a_verification():
+    report, verification = load("report"), load("verification")
+    assert (type(report), type(verification)) == (offload.Report, offload.Verification)
+    assert "Sequential (all)" in str(report)
+    assert str(verification).startswith("Equal: the loss and all gradients (6)")
+
+
+def test_the_old_names_hide_no_public_function():
+    load("verification")
+    assert callable(offload.verify)

@@ -17,6 +17,17 @@ jobs:
       - uses: actions/checkout@v4
       - run: .ci/run
 
+  oldest-and-newest-torch:
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.11", "2.16"]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/check_torch.sh ${{ matrix.torch }}
+
   wheels:
     if: startsWith(github.ref, 'refs/tags/')
     strategy:

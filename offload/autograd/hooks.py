@@ -3,7 +3,7 @@
 import itertools
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,13 +17,12 @@ from offload._torch import (
     never_compiled,
     without_torch_function,
 )
-from offload.autograd.advice import Advisor
 from offload.autograd.origin import watch_data_swaps
-from offload.autograd.recorder import StepRecorder, recorder_of
-from offload.autograd.rules import is_weight, reason_to_keep, tells_position
+from offload.autograd.rules import is_weight, reason_to_keep, shows_progress
 from offload.autograd.saved import KeptTensor, SavedView
 from offload.autograd.subclasses import SavedWithAttributes, SavedWrapper, is_unfinished_collective
-from offload.engine.counters import Counters
+from offload.engine.block import Block
+from offload.engine.counters import BlockStats, Counters
 from offload.engine.engine import Engine
 from offload.stats import Reason
 
@@ -33,16 +32,27 @@ Saved = KeptTensor | SavedView | SavedWithAttributes | SavedWrapper
 _orders = itertools.count()
 
 
+class HookListener(Protocol):
+    """The run, as the hooks know it."""
+
+    engine: Engine
+    watches_tensors: bool
+    """Whether it wants `before_save`, `after_save` and `before_restore`, which take time."""
+
+    def before_save(self, storage: torch.UntypedStorage, order: int, caller: FrameType | None) -> None: ...
+    def after_save(self, block: BlockStats) -> None: ...
+    def before_restore(self, block: Block, order: int) -> None: ...
+    def tensor_unpacked(self, block_bytes: int, caller: FrameType | None) -> None: ...
+    def give_warnings(self) -> None: ...
+
+
 class Hooks:
-    def __init__(
-        self, engine: Engine, min_bytes: int, counters: Counters, recorder: StepRecorder | None = None
-    ) -> None:
+    def __init__(self, run: HookListener, counters: Counters) -> None:
         watch_data_swaps()
-        self.engine = engine
-        self.recorder = recorder or recorder_of(engine)
-        self.advisor = Advisor(engine, counters, self.recorder)
-        self._min_bytes = min_bytes
+        self.engine = run.engine
         self.counters = counters
+        self._run = run
+        self._min_bytes = run.engine.config.min_bytes
 
     @never_compiled
     def pack(self, tensor: torch.Tensor) -> Saved:
@@ -87,9 +97,13 @@ class Hooks:
         if dense is None or self.engine.inherited:
             return self._keep(tensor, Reason.UNSUPPORTED)
         order = next(_orders)
+        if is_watched := self._run.watches_tensors:
+            self._run.before_save(storage, order, sys._getframe(1).f_back)
         block = self.engine.save(storage, order, self.counters)
-        if self.recorder.active:
-            self.recorder.saved(block.stats, tensor.nbytes, order, sys._getframe(1).f_back)
+        if is_watched:
+            self._run.after_save(block.stats)
+        if self.engine.warnings.queued:
+            self._run.give_warnings()
         return SavedView(tensor, dense, block, order)
 
     def _pack_wrapper(self, tensor: torch.Tensor) -> KeptTensor | SavedWrapper:
@@ -106,7 +120,7 @@ class Hooks:
         if type(elements) is int:
             self.counters.bytes_kept[reason] += elements * tensor.element_size()
         self.engine.release_finished()
-        return KeptTensor(tensor, next(_orders) if tells_position(elements) else -1)
+        return KeptTensor(tensor, next(_orders) if shows_progress(elements) else -1)
 
     def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
         if isinstance(saved, KeptTensor):
@@ -121,7 +135,7 @@ class Hooks:
 
     def _unpack_kept(self, saved: KeptTensor) -> torch.Tensor:
         if saved.order >= 0:
-            self.advisor.unpacked(0, None)
+            self._run.tensor_unpacked(0, None)
             self.engine.follow(saved.order, self.counters)
         return saved.get()
 
@@ -131,9 +145,9 @@ class Hooks:
     def _unpack_view(self, saved: SavedView, caller: FrameType | None) -> torch.Tensor:
         block = saved.block
         saved.check_version()
-        self.advisor.unpacked(block.nbytes, caller)
-        if self.recorder.active:
-            self.recorder.look(saved.nbytes, False, saved.order)
+        self._run.tensor_unpacked(block.nbytes, caller)
+        if self._run.watches_tensors and not self.engine.inherited:
+            self._run.before_restore(block, saved.order)
         if saved.origin.swapped is not None:
             self.engine.follow(saved.order, self.counters)
             return saved.origin.swapped

@@ -32,7 +32,7 @@ def is_weight(tensor: torch.Tensor) -> bool:
     return tensor.is_leaf and tensor.requires_grad
 
 
-def tells_position(elements: int | torch.SymInt) -> bool:
+def shows_progress(elements: int | torch.SymInt) -> bool:
     """Whether unpacking a tensor of this size shows how far backward has come, and so what to prefetch.
 
     A recomputed tensor is newer than anything around it, and an empty one is a checkpoint's own marker.

@@ -1,7 +1,5 @@
 """What autograd holds in place of a saved tensor."""
 
-import math
-
 import torch
 
 from offload._torch import Dense, detach_with_version, negative_view, plain_dispatch, version_of
@@ -50,10 +48,6 @@ class SavedView:
         self._geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
         self._version = version_of(tensor)
         self._witness = version_witness(tensor)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self._geometry[1]) * self._dtype.itemsize
 
     def check_version(self) -> None:
         if version_of(self._witness) != self._version:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
+from offload.api.patch import patching
 from offload.benchmark.trainer import Setup
 from offload.benchmark.variants import TorchSave, Variant, variant_named
 from offload.benchmark.worker import Worker
-from offload.config import ModelConfig
-from offload.model.patch import patching
+from offload.options import ModelConfig
 
 _COUNTED = "_offload_counted"
 

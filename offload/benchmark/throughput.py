@@ -7,9 +7,9 @@ import torch
 from torch import UntypedStorage
 
 from offload.benchmark.rounds import take_turns
-from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.errors import OffloadError
+from offload.options import Config
 
 # A round moves this much, so that the queues fill, in no more than so many tensors, so that it ends.
 _ROUND_BYTES = 256 << 20

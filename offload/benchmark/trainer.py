@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from offload.benchmark import probes
 from offload.benchmark.variants import Moved, moved_by, variant_named
 from offload.benchmark.workloads import Task, Workload
-from offload.config import Config
 from offload.engine.machine import synchronize
+from offload.options import Config
 
 
 @dataclass(frozen=True)

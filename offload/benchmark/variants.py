@@ -6,16 +6,16 @@ import resource
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
-from offload.attach import Attachment, attach
-from offload.config import OPTIONS, Config, ModelConfig, parse_with_model
+from offload.api.attachment import Attachment, attach
+from offload.api.offloader import Offloader, shared_offloader
 from offload.errors import ConfigError
-from offload.offloader import Offloader
+from offload.options import OPTIONS, Config, ModelConfig, parse_with_model
 
 Saver = contextlib.AbstractContextManager[object]
 """Entered around one forward pass."""
@@ -81,7 +81,7 @@ def _on_cpu(config: Config, model: nn.Module) -> Saver:
 
 
 def _to_ssd(config: Config, model: nn.Module) -> Saver:
-    return Offloader(config)
+    return shared_offloader(config)
 
 
 class Variant(NamedTuple):
@@ -118,7 +118,7 @@ class Variant(NamedTuple):
             None if self.options is None else attach(model, config.directories, **self._all_options(config))
         )
 
-    def _all_options(self, config: Config) -> dict[str, object]:
+    def _all_options(self, config: Config) -> dict[str, Any]:
         defaults = Config(config.directories)
         shared = {
             name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(defaults, name)

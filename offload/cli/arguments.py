@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from offload.config import BACKENDS, RECOMPUTE_CHOICES
+from offload.options import ALL_OPTIONS
 from offload.sizes import parse_size
 
 DIRECTORY_HELP = "a folder on the SSD (default: $OFFLOAD_DIR, else one in the user's cache)"
+_MOST_ROUNDS = 10_000
 
 
 def add_directories(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +21,11 @@ def add_directories(parser: argparse.ArgumentParser) -> None:
 
 def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
     text = f"how often to measure, after warming up (default: {default})"
-    parser.add_argument("--rounds", type=positive_count, default=default, metavar="N", help=text)
+    parser.add_argument("--rounds", type=count_up_to(_MOST_ROUNDS), default=default, metavar="N", help=text)
 
 
 def positive_count(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
+    if not text.isdecimal() or not text.strip("0"):
         raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number above zero")
     return int(text)
 
@@ -59,21 +60,10 @@ def available_device(text: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
-OPTION_HELP = {
-    "memory": "a target for the step's peak: a size, a share such as 90%%, or auto",
-    "recompute": f"what layers compute again in backward: {', '.join(RECOMPUTE_CHOICES)}",
-    "tile": "run MLPs, norms and the loss head in tiles; --tile=N sets the tokens in a tile",
-    "layers": "the classes of the repeated layers, with commas (default: found)",
-    "keep": "saved activations that may stay on the device: a size, or auto",
-    "host": "pinned RAM for the newest activations that leave a GPU",
-    "disk": "a cap on scratch space",
-    "min_bytes": "smaller storages stay in memory",
-    "backend": f"what carries the bytes: {', '.join(BACKENDS)}",
-    "checksum": "verify what comes back: true or false",
-    "max_write_rate": "a cap on writes, such as 500MB/s",
-    "trace": "a file for a timeline that Perfetto opens",
-    "enabled": "false turns offloading off",
-}
+def help_for(option: str) -> str:
+    """In the style of argparse, which also takes `%` for a placeholder."""
+    text = ALL_OPTIONS[option].help
+    return (text[0].lower() + text[1:]).removesuffix(".").replace("%", "%%")
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -81,4 +71,4 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     for name in names:
         flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name == "tile" else {}
-        parser.add_argument(*flags, help=OPTION_HELP[name], **bare)
+        parser.add_argument(*flags, help=help_for(name), **bare)

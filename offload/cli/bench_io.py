@@ -19,9 +19,9 @@ from offload.benchmark.throughput import (
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_size
 from offload.cli.output import print_json, print_table, progress, say
 from offload.cli.plots import plot_throughput
-from offload.config import BACKENDS
 from offload.engine.machine import best_device, describe_machine, require_space
 from offload.errors import OffloadError
+from offload.options import BACKENDS
 from offload.paths import resolve_directories
 from offload.sizes import format_size
 from offload.storage.scratch import location_warning

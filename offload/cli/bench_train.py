@@ -14,30 +14,32 @@ from offload.benchmark.training import allocator_settings, compare, count_steps,
 from offload.benchmark.variants import VARIANTS, variant_named
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained
 from offload.cli.arguments import (
-    OPTION_HELP,
     add_directories,
     add_options,
     add_rounds,
     available_device,
-    positive_count,
+    count_up_to,
+    help_for,
 )
 from offload.cli.comparison import Comparison
 from offload.cli.output import print_json, progress, say
 from offload.cli.plots import plot_training
-from offload.config import BACKENDS, Config
 from offload.engine.machine import best_device, describe_device, describe_machine, require_space
 from offload.errors import ConfigError
+from offload.options import BACKENDS, Config
 from offload.storage import check_backend
 
 _SCHEMA = 1
 _BUILT_IN: dict[str, Any] = {"transformer": BuiltInTransformer, "cnn": BuiltInCnn}
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+# With a limit, far above what any machine trains, so that a slip is refused before anything is built.
 _SIZES = {
-    "batch": "sequences or images in a step",
-    "length": "tokens in a sequence, or pixels along an image's side",
-    "layers": "layers of a built-in model",
-    "width": "hidden size or channels of a built-in model",
+    "batch": ("sequences or images in a step", 1 << 20),
+    "length": ("tokens in a sequence, or pixels along an image's side", 1 << 24),
+    "layers": ("layers of a built-in model", 10_000),
+    "width": ("hidden size or channels of a built-in model", 1 << 16),
 }
+_MOST_THREADS = 1024
 _SHARED_OPTIONS = ("keep", "host", "disk", "min_bytes", "checksum", "max_write_rate")
 _LEANEST = "recompute=all"
 _DEFAULT_VARIANT = "recompute=all_but_attention"
@@ -50,8 +52,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="transformer",
         help="transformer (default), cnn, or the Hugging Face name or folder of a causal language model",
     )
-    for name, meaning in _SIZES.items():
-        parser.add_argument(f"--{name}", type=positive_count, metavar="N", help=meaning)
+    for name, (meaning, limit) in _SIZES.items():
+        parser.add_argument(f"--{name}", type=count_up_to(limit), metavar="N", help=meaning)
     parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
     parser.add_argument(
         "--variant",
@@ -61,14 +63,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "the first is the baseline (default: all of those)",
     )
     for name in ("recompute", "memory"):
-        parser.add_argument(f"--{name}", action="append", help=f"{OPTION_HELP[name]}; each adds a variant")
+        parser.add_argument(f"--{name}", action="append", help=f"{help_for(name)}; each adds a variant")
     add_options(parser, ("tile", *_SHARED_OPTIONS))
     parser.add_argument("--backend", choices=BACKENDS, help="what carries offload's bytes (default: auto)")
     parser.add_argument(
         "--device", type=available_device, help="cpu, cuda or cuda:N (default: a GPU, if any)"
     )
     parser.add_argument(
-        "--threads", type=positive_count, metavar="N", help="compute threads (default: torch's)"
+        "--threads", type=count_up_to(_MOST_THREADS), metavar="N", help="compute threads (default: torch's)"
     )
     add_rounds(parser, default=7)
 

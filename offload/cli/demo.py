@@ -9,9 +9,9 @@ from offload.benchmark.training import Run, allocator_settings, compare_all, cou
 from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli.arguments import DIRECTORY_HELP
 from offload.cli.output import format_seconds, print_table, progress, say
-from offload.config import Config
 from offload.engine.machine import best_device, describe_device, require_space
 from offload.errors import OffloadError
+from offload.options import Config
 from offload.sizes import format_size
 
 _WORKLOAD = BuiltInTransformer()

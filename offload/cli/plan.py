@@ -14,8 +14,8 @@ import torch
 from offload.cli.arguments import add_directories, add_options, count_up_to
 from offload.cli.output import print_json, say
 from offload.cli.plots import check_plot
-from offload.config import Config, parse_with_model
 from offload.errors import ConfigError
+from offload.options import Config, parse_with_model
 from offload.planning.bandwidth import Bandwidth
 from offload.planning.gpus import GPUS, find_gpu, gpu_in_this_machine
 from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable

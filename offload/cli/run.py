@@ -7,16 +7,17 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from offload.cli.arguments import OPTION_HELP, add_directories, add_options
-from offload.config import ALL_OPTIONS, parse_with_model
+from offload.cli.arguments import add_directories, add_options
 from offload.errors import ConfigError
 from offload.integrations._any_script import ModelFinder
+from offload.integrations._session import wants_report
+from offload.options import ALL_OPTIONS, parse_with_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     add_directories(parser)
-    add_options(parser, OPTION_HELP)
+    add_options(parser, ALL_OPTIONS)
     parser.add_argument(
         "--no-report", dest="report", action="store_const", const=False, help="print no report"
     )
@@ -65,6 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 def prepare(arguments: argparse.Namespace) -> None:
     """Raises now if the options or the script are wrong, and sets `sys.path` as Python would."""
     parse_with_model(arguments.directories, _options_of(arguments))
+    wants_report(arguments.report)
     if not arguments.command:
         raise ConfigError("run needs a script, or -m and a module")
     name = arguments.command[0]

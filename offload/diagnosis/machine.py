@@ -6,10 +6,10 @@ import torch
 
 from offload import _native
 from offload._torch import self_check
-from offload.config import Config
 from offload.diagnosis.finding import Finding, Status
 from offload.engine.drive_speed import BackendTimer
 from offload.errors import OffloadError
+from offload.options import Config
 from offload.storage.extras import DALI, KVIKIO, Extra
 
 _CPU = torch.device("cpu")

@@ -4,9 +4,9 @@ import errno
 
 import torch
 
-from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.errors import OffloadError
+from offload.options import Config
 
 # Each size is tried only if the one before was quick, so that a slow drive doesn't make a slow command.
 _SIZES = (1 << 20, 16 << 20, 128 << 20)

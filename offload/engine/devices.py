@@ -23,20 +23,6 @@ def wait_for(transfer: Transfer) -> None:
         pass
 
 
-class PeakWatch:
-    """Finds the highest usage between two looks, without resetting the peak counter that users rely on."""
-
-    def __init__(self, device: "Device") -> None:
-        self._device = device
-        self._known_peak = device.usage().peak
-
-    def look(self) -> Usage:
-        """Its `peak` is since the last look. That is exact if it was a record, and otherwise just `now`."""
-        now, peak = self._device.usage()
-        is_record, self._known_peak = peak > self._known_peak, peak
-        return Usage(now, peak if is_record else now)
-
-
 class Device:
     """The CPU, where an operation has finished when its call returns. All work is on stream 0."""
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import UntypedStorage
 
-from offload.config import Config
 from offload.engine.devices import open_device, wait_for
 from offload.errors import OffloadError, PendingWarnings
+from offload.options import Config
 from offload.storage import Transfer, check_backend, open_backend
 from offload.storage.native import as_bytes
 from offload.storage.scratch import Scratch

@@ -1,34 +1,29 @@
-"""What all offloaders with equal settings share: scratch space, and a scheduler for each device."""
+"""Scratch space, and a scheduler for each device. It knows blocks and drives, and no model or step."""
 
 import atexit
 import os
 import threading
 import weakref
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
 from offload._torch import self_check
-from offload.config import Config, misspelt_variables
 from offload.engine.block import Block, State
 from offload.engine.counters import Counters
-from offload.engine.devices import Device, open_device
+from offload.engine.devices import open_device
 from offload.engine.keep import AutoKeep, Budget
 from offload.engine.route import FailureReporter, Route
 from offload.engine.scheduler import DeviceScheduler
 from offload.engine.streams import watch_record_stream
-from offload.engine.target import MemoryTarget
 from offload.engine.timeline import Timeline
 from offload.errors import OffloadError, PendingWarnings
+from offload.options import Config
 from offload.storage import check_backend, open_backend, pinned_ram
 from offload.storage.cuda import CudaBackend
 from offload.storage.kvikio.backend import KvikioBackend
 from offload.storage.ram_tier import RamTier
-from offload.storage.scratch import Scratch, location_warning
-
-# A fresh `to_ssd` in every step must find its engine again, but engines for old settings must not pile up.
-_ENGINES_KEPT = 4
+from offload.storage.scratch import Scratch
 
 
 class Engine:
@@ -36,7 +31,7 @@ class Engine:
         self_check()
         self._planned_backend = check_backend(config)
         self.warnings = PendingWarnings()
-        self.forwards = 0
+        """Of drives and backends. The run that meets them takes them over."""
         self.inherited = False
         """In a forked child, where its threads and files don't exist."""
         self.config = config
@@ -49,8 +44,7 @@ class Engine:
             pinned_ram.pin(self._ram, self.warnings)
         watch_record_stream()
         self.trace = Timeline.at(config.trace) if config.trace else None
-        for doubt in _doubts_about(config):
-            self.warnings.add(doubt, doubt)
+        _all_engines.add(self)
 
     @property
     def writes_finished(self) -> int:
@@ -81,20 +75,14 @@ class Engine:
         room = sum(drive.room() for drive in self._scratch.drives)
         return room if self.config.disk is None else min(room, self.config.disk)
 
-    def forward_begins(self) -> None:
-        if self.config.memory is not None:
-            self.release_finished()
-            for target in self._targets():
-                target.forward_begins()
+    def live_bytes(self) -> int:
+        """Of the saved storages that some graph still needs, in memory or not."""
+        self.release_finished()
+        return sum(scheduler.policy.live_bytes for scheduler in self._schedulers.values())
 
     def backward_begins(self, keeps_graph: bool) -> None:
         for scheduler in self._schedulers.values():
             scheduler.policy.backward_begins(keeps_graph)
-
-    def backward_ends(self) -> None:
-        self.release_finished()
-        for target in self._targets():
-            target.backward_ends()
 
     def save(self, storage: torch.UntypedStorage, order: int, counters: Counters) -> Block:
         block = Block.of(storage)
@@ -102,7 +90,6 @@ class Engine:
             block = self.scheduler_for(storage.device).add(storage, order, counters)
         else:
             block.owner.add_again(block, order)
-        self.warnings.emit()
         return block
 
     def restore(self, block: Block, order: int, counters: Counters) -> torch.UntypedStorage:
@@ -119,22 +106,17 @@ class Engine:
         for scheduler in self._schedulers.values():
             if scheduler is not but:
                 scheduler.follow(cursor, counters)
-        self.warnings.emit()
 
     def flush(self) -> None:
         for scheduler in self._schedulers.values():
             scheduler.flush()
-        self.report()
 
-    def report(self) -> None:
-        """At a pause between passes: brings the trace up to date, and gives any warnings."""
-        self.release_finished()
+    def save_trace(self) -> None:
         if self.trace:
             try:
                 self.trace.save()
             except OSError as error:
                 self.warnings.add("trace", f"Can't write the trace to {self.trace.path}: {error.strerror}.")
-        self.warnings.emit()
 
     def release_finished(self) -> None:
         for scheduler in self._schedulers.values():
@@ -152,16 +134,9 @@ class Engine:
     def _open_scheduler(self, device: torch.device) -> DeviceScheduler:
         config, route = self.config, self._open_route(device)
         paced = open_device(device, drives=len(self._scratch.drives))
-        # In training on a GPU, the target is for the GPU.
-        is_sideline = device.type == "cpu" and bool(self._schedulers)
-        if config.memory is not None and not is_sideline:
-            return schedule_to_target(paced, route, MemoryTarget(paced, config.memory, self.warnings))
+        # Under `memory`, the run's target takes over on the devices that train.
         fixed = config.memory is None and config.keep != "auto"
         return DeviceScheduler(paced, route, Budget(int(config.keep)) if fixed else AutoKeep(paced))
-
-    def _targets(self) -> list[MemoryTarget]:
-        budgets = (scheduler.budget for scheduler in self._schedulers.values())
-        return [budget for budget in budgets if isinstance(budget, MemoryTarget)]
 
     def _open_route(self, device: torch.device) -> Route:
         backend = open_backend(self.config, device, self._scratch, self.warnings)
@@ -174,43 +149,26 @@ class Engine:
         return Route(backend, failures, max_rate, tier)
 
 
-def schedule_to_target(device: Device, route: Route, target: MemoryTarget) -> DeviceScheduler:
-    scheduler = DeviceScheduler(device, route, target)
-    target.policy, target.release_buffers = scheduler.policy, route.backend.release_buffers
-    target.forward_begins()
-    return scheduler
-
-
-def _doubts_about(config: Config) -> Iterator[str]:
-    yield from misspelt_variables()
-    yield from filter(None, map(location_warning, config.directories))
-    if config.host and not torch.cuda.is_available():
-        yield "`host` has no effect without a GPU. For CPU training, use `keep`."
-
-
 _lock = threading.Lock()
-_engines: weakref.WeakValueDictionary[Config, Engine] = weakref.WeakValueDictionary()
-_recent: deque[Engine] = deque(maxlen=_ENGINES_KEPT)
+_shared_engines: weakref.WeakValueDictionary[Config, Engine] = weakref.WeakValueDictionary()
+_all_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
 _live_schedulers: weakref.WeakSet[DeviceScheduler] = weakref.WeakSet()
 
 
-def engine_for(config: Config) -> Engine:
+def shared_engine(config: Config) -> Engine:
+    """One for equal settings, so that `keep` and the order of prefetches span all of their graphs."""
     with _lock:
-        engine = _engines.get(config) or _engines.setdefault(config, Engine(config))
-        if engine in _recent:
-            _recent.remove(engine)
-        _recent.append(engine)
-        return engine
+        return _shared_engines.get(config) or _shared_engines.setdefault(config, Engine(config))
 
 
 def _disown_engines() -> None:
     global _lock
     _lock = threading.Lock()
-    for engine in list(_engines.values()):
+    for engine in list(_all_engines):
         engine.inherited = True
         engine._schedulers = {}
-    _engines.clear()
-    _recent.clear()
+    _shared_engines.clear()
+    _all_engines.clear()
     _live_schedulers.clear()
 
 

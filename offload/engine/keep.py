@@ -1,4 +1,4 @@
-"""How much a scheduler may hold in memory: a fixed `keep`, or `keep="auto"`. See also target.py."""
+"""How much a scheduler may hold in memory: a fixed `keep`, or `keep="auto"`."""
 
 from offload.engine.devices import Device
 from offload.engine.policy import Policy
@@ -17,7 +17,7 @@ class Budget:
     def __init__(self, keep: int = 0) -> None:
         self.keep = keep
 
-    def adjust(self, policy: Policy, nbytes: int, saving: bool) -> None:
+    def adjust(self, policy: Policy, nbytes: int) -> None:
         """A block of `nbytes` is about to be saved, or to be used by backward."""
 
 
@@ -30,7 +30,7 @@ class AutoKeep(Budget):
         self._bytes_until_stale = 0
         self._stale_at = 0.0
 
-    def adjust(self, policy: Policy, nbytes: int, saving: bool) -> None:
+    def adjust(self, policy: Policy, nbytes: int) -> None:
         self._bytes_until_stale -= nbytes
         if self._bytes_until_stale <= 0 or self._device.clock() >= self._stale_at:
             memory = self._device.memory()

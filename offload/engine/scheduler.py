@@ -123,7 +123,7 @@ class DeviceScheduler:
     @_step
     def _add(self, storage: UntypedStorage, order: int, counters: Counters) -> tuple[Block, int]:
         block = Block(storage, self.device.current_stream(), counters, self)
-        self._poll(block.nbytes, True, counters)
+        self._poll(block.nbytes, counters)
         started = self._push_out(self.policy.push_out_for_new_block())
         if self.route.tier:
             self.route.tier.make_room(self.policy.bytes_still_to_leave)
@@ -140,7 +140,7 @@ class DeviceScheduler:
             self._is_free(entry)  # If it was let go since the last poll, it no longer counts as in use.
         self.policy.unpacked(entry, order)
         found = self._storage_or_read(block)
-        self._poll(block.nbytes, False, counters)
+        self._poll(block.nbytes, counters)
         return found, self._advance(order, counters)
 
     @_step
@@ -150,7 +150,7 @@ class DeviceScheduler:
 
     @_step
     def _follow(self, cursor: int, counters: Counters) -> int:
-        self._poll(0, False, counters)
+        self._poll(0, counters)
         return self._advance(cursor, counters)
 
     @_step
@@ -231,8 +231,8 @@ class DeviceScheduler:
                     self._keep_after_failure(block, entry, error)
         return started
 
-    def _poll(self, nbytes: int, saving: bool, counters: Counters) -> None:
-        self.budget.adjust(self.policy, nbytes, saving)
+    def _poll(self, nbytes: int, counters: Counters) -> None:
+        self.budget.adjust(self.policy, nbytes)
         if self.policy.poll(self._is_free):
             self._note_peak(counters)
 

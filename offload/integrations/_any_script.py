@@ -11,13 +11,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from offload._torch import keywords_of_module_call, never_compiled
-from offload.attach import Attachment
-from offload.config import ModelConfig
+from offload.api.attachment import Attachment
 from offload.errors import ConfigError
 from offload.integrations._session import Session
-from offload.model.hugging_face import is_pretrained_model
-from offload.model.patch import entry_points
+from offload.model.hugging_face import entry_points
 from offload.model.wrapping import Forward
+from offload.options import ModelConfig
 from offload.paths import Directories, is_first_rank
 
 # Global module hooks slow every call down. By this step, all of a script's models will have been seen.
@@ -73,7 +72,7 @@ class ModelFinder:
         self._attached.update(module.modules())
         attachment = self._attach(module, self._session)
         attachment.has_been_in_training_mode = module.training
-        attachment._bypass_alarm.disarm()
+        attachment._disarm_alarm()
         if self._first_call is not None:
             return
         # This call has already looked `forward` up, so the wrappers' work is done here.
@@ -82,7 +81,7 @@ class ModelFinder:
         contexts.enter_context(self._session.offloader)
         if attachment._patch:
             kwargs = keywords_of_module_call()
-            contexts.enter_context(attachment._patch.calling(args, kwargs, is_pretrained_model(module)))
+            contexts.enter_context(attachment._patch.calling(module, args, kwargs))
 
     @never_compiled
     def _after_forward(self, module: nn.Module, *_: object) -> None:

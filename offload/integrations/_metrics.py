@@ -1,6 +1,6 @@
 """The `offload/` metrics that every trainer logs."""
 
-from offload.offloader import Offloader
+from offload.api.offloader import Offloader
 from offload.stats import Stats
 
 TOTAL_WRITTEN = "offload/total_bytes_written"

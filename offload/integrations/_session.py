@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from offload.attach import Attachment
-from offload.config import parse_switch, parse_with_model
+from offload.api.attachment import Attachment
+from offload.api.offloader import open_offloader
 from offload.errors import ConfigError
-from offload.model.patch import entry_points
-from offload.offloader import offloader_for_model
+from offload.model.hugging_face import entry_points
+from offload.options import parse_switch, parse_with_model
 from offload.paths import Directories
 
 
@@ -20,7 +20,7 @@ class Session:
     def __init__(self, path: Directories, options: Mapping[str, object], report: object = None) -> None:
         config, self.for_model = parse_with_model(path, options)
         self.enabled = config.enabled
-        self.offloader = offloader_for_model(config, self.for_model)
+        self.offloader = open_offloader(config, self.for_model)
         self._prints_report = wants_report(report)
         self._model: nn.Module | None = None
         self._attachment: Attachment | None = None
@@ -39,10 +39,10 @@ class Session:
 
     def print_report(self, is_first_rank: bool, training_ended: bool = False) -> None:
         """Once, as soon as it is final."""
-        hooks = self.offloader._hooks
-        if not (self._prints_report and is_first_rank and hooks):
+        run = self.offloader._run
+        if not (self._prints_report and is_first_rank and run):
             return
-        if (training_ended or hooks.recorder.is_finished) and (report := self.offloader.report):
+        if (training_ended or run.report_is_final) and (report := run.report):
             self._prints_report = False
             print(f"offload: report of the first steps\n{report}", file=sys.stderr, flush=True)
 

@@ -4,12 +4,20 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from offload.autograd.report import Report
-from offload.config import parse_with_model
 from offload.errors import ConfigError
 from offload.integrations._metrics import TOTAL_WRITTEN, Meter
 from offload.integrations._session import Session, wants_report
+from offload.options import (
+    File,
+    Layers,
+    Size,
+    Switch,
+    explains_unknown_keywords,
+    given_options,
+    parse_with_model,
+)
 from offload.paths import Directories
+from offload.report.report import Report
 from offload.stats import Stats
 
 
@@ -21,10 +29,34 @@ class OffloadCallback(TrainerCallback):
     Args:
         path: Where saved activations go: one directory for each drive.
         report: Print a report after the first steps, on rank 0. By default it does.
-        **options: Those of `offload.attach`.
+        memory, recompute, tile, layers, keep, host, disk, min_bytes, backend, checksum, max_write_rate,
+            trace, enabled: As for `offload.attach`.
+
+    Raises:
+        ConfigError: An option is wrong, or competes with one of the trainer's.
     """
 
-    def __init__(self, path: Directories = None, *, report: bool | None = None, **options: object) -> None:
+    @explains_unknown_keywords
+    def __init__(
+        self,
+        path: Directories = None,
+        *,
+        report: Switch = None,
+        memory: Size = None,
+        recompute: str | None = None,
+        tile: Switch | int = None,
+        layers: Layers = None,
+        keep: Size = None,
+        host: Size = None,
+        disk: Size = None,
+        min_bytes: Size = None,
+        backend: str | None = None,
+        checksum: Switch = None,
+        max_write_rate: Size = None,
+        trace: File = None,
+        enabled: Switch = None,
+    ) -> None:
+        options = given_options(locals())
         parse_with_model(path, options)  # To fail before the model and the data are loaded.
         self._settings = path, options, wants_report(report)
         self._session: Session | None = None
@@ -37,6 +69,7 @@ class OffloadCallback(TrainerCallback):
 
     @property
     def report(self) -> Report | None:
+        """What the peak of the latest training's first steps was made of, or `None` before them."""
         return self._session.offloader.report if self._session else None
 
     def on_train_begin(

@@ -10,9 +10,9 @@ from typing import Any
 from axolotl.integrations.base import BasePlugin
 from pydantic import create_model
 
-from offload.config import ALL_OPTIONS
 from offload.errors import ConfigError
 from offload.integrations.transformers import OffloadCallback
+from offload.options import ALL_OPTIONS
 
 __all__ = ["OffloadPlugin"]
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from offload.autograd.report import Report
-from offload.config import parse_with_model
+from offload.api.offloader import to_ssd
 from offload.integrations._metrics import TOTAL_WRITTEN, Meter
 from offload.integrations._session import Session, wants_report
-from offload.offloader import to_ssd
+from offload.migrations import LIGHTNING_CALLBACK_FORMAT_1_DEFAULTS
+from offload.options import given_options, parse_with_model
+from offload.report.report import Report
 from offload.stats import Stats
 
 __all__ = ["OffloadCallback"]
@@ -40,10 +41,6 @@ class OffloadCallback(Callback):
         report: Print a report after the first steps, on rank 0. By default it does.
     """
 
-    # Pickles from before these existed lack them.
-    _prints_report = True
-    _session: Session | None = None
-
     def __init__(
         self,
         path: str | Path | list[str | Path] | None = None,
@@ -63,25 +60,11 @@ class OffloadCallback(Callback):
         layers: str | list[Any] | None = None,
         report: bool | None = None,
     ) -> None:
-        options = {
-            "min_bytes": min_bytes,
-            "keep": keep,
-            "host": host,
-            "disk": disk,
-            "backend": backend,
-            "checksum": checksum,
-            "max_write_rate": max_write_rate,
-            "trace": trace,
-            "enabled": enabled,
-            "memory": memory,
-            "recompute": recompute,
-            "tile": tile,
-            "layers": layers,
-        }
         self._path = path
-        self._options = {name: value for name, value in options.items() if value is not None}
+        self._options = given_options(locals())
         self._enabled = parse_with_model(path, self._options)[0].enabled
         self._prints_report = wants_report(report)
+        self._session: Session | None = None
         self._offloader = to_ssd(enabled=False)
         self._meter = Meter(self._offloader)
         self._batch = contextlib.ExitStack()
@@ -135,6 +118,9 @@ class OffloadCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_session": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(LIGHTNING_CALLBACK_FORMAT_1_DEFAULTS | state)
 
     def state_dict(self) -> dict[str, Any]:
         return {"total_bytes_written": self._total_written} if self._enabled else {}

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import Trainer, TrainingArguments
 
-from offload.autograd.report import Report
-from offload.config import ALL_OPTIONS, parse_with_model
 from offload.errors import ConfigError, OffloadWarning
 from offload.integrations._trainer_callback import OffloadCallback, refuse_conflicts
+from offload.options import ALL_OPTIONS, parse_with_model
 from offload.paths import resolve_directories
+from offload.report.report import Report
 from offload.stats import Stats
 
 __all__ = [
@@ -33,8 +33,13 @@ else:
     _Arguments = _Trainer = object
 
 
-def _flag(description: str, **for_argparse: object) -> Any:
-    return field(default=None, kw_only=True, metadata={"help": description, **for_argparse})
+def _flag(option: str, **for_argparse: object) -> Any:
+    text = (
+        "Print a report after the first steps."
+        if option == "report"
+        else ALL_OPTIONS[option].help.replace("%", "%%")
+    )
+    return field(default=None, kw_only=True, metadata={"help": text, **for_argparse})
 
 
 @dataclass
@@ -50,26 +55,20 @@ class OffloadArgumentsMixin(_Arguments):
         kw_only=True,
         metadata={"help": "Where saved activations go: one directory for each drive.", "nargs": "+"},
     )
-    offload_min_bytes: int | str | None = _flag("Smaller storages stay in memory.")
-    offload_keep: int | str | None = _flag("Saved activations that may stay on a device: a size, or auto.")
-    offload_host: int | str | None = _flag("Pinned RAM for the newest activations that leave a GPU.")
-    offload_disk: int | str | None = _flag("Cap on each process's scratch space.")
-    offload_backend: str | None = _flag("What carries the bytes: auto, native, kvikio or dali.")
-    offload_checksum: bool | None = _flag("Verify what comes back.", nargs="?", const=True)
-    offload_max_write_rate: int | str | None = _flag("Cap on each process's writes, such as 500MB/s.")
-    offload_trace: str | None = _flag("File for a timeline that Perfetto opens.")
-    offload_enabled: bool | None = _flag(
-        "False overrides offload_dir. True without it uses the default directory.", nargs="?", const=True
-    )
-    offload_memory: int | str | None = _flag(
-        "Target for the step's peak: a size, a share such as 90%%, or auto."
-    )
-    offload_recompute: str | None = _flag("none, cheap, all_but_attention, all, or auto for the fastest mix.")
-    offload_tile: int | str | None = _flag(
-        "Tile MLPs, norms and the loss: true, or tokens in a tile.", nargs="?", const="true"
-    )
-    offload_layers: list[str] | str | None = _flag("The classes of the repeated layers, with commas.")  # noqa: RUF009
-    offload_report: bool | None = _flag("Print a report after the first steps.", nargs="?", const=True)
+    offload_min_bytes: int | str | None = _flag("min_bytes")
+    offload_keep: int | str | None = _flag("keep")
+    offload_host: int | str | None = _flag("host")
+    offload_disk: int | str | None = _flag("disk")
+    offload_backend: str | None = _flag("backend")
+    offload_checksum: bool | None = _flag("checksum", nargs="?", const=True)
+    offload_max_write_rate: int | str | None = _flag("max_write_rate")
+    offload_trace: str | None = _flag("trace")
+    offload_enabled: bool | None = _flag("enabled", nargs="?", const=True)
+    offload_memory: int | str | None = _flag("memory")
+    offload_recompute: str | None = _flag("recompute")
+    offload_tile: int | str | None = _flag("tile", nargs="?", const="true")
+    offload_layers: list[str] | str | None = _flag("layers")  # noqa: RUF009
+    offload_report: bool | None = _flag("report", nargs="?", const=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()  # type: ignore[no-untyped-call]
@@ -178,7 +177,7 @@ def _is_requested(args: OffloadArgumentsMixin) -> bool:
     return bool(_parse_options(args).get("enabled", args.offload_dir is not None))
 
 
-def _given_options(args: OffloadArgumentsMixin) -> dict[str, object]:
+def _given_options(args: OffloadArgumentsMixin) -> dict[str, Any]:
     return {name: value for name in ALL_OPTIONS if (value := getattr(args, f"offload_{name}")) is not None}
 
 
@@ -192,7 +191,7 @@ def _parse_options(args: OffloadArgumentsMixin) -> dict[str, object]:
     options = {}
     for name, value in _given_options(args).items():
         try:
-            options[name] = ALL_OPTIONS[name](value)
+            options[name] = ALL_OPTIONS[name].parse(value)
         except ValueError as error:
             raise ConfigError(f"offload_{name}={value!r}: {error}") from None
     return options

@@ -1,1 +1,1 @@
-"""What needs the user's model: finding its layers, recomputation, tiles and the memory target."""
+"""What recomputation and tiles share: finding layers, wrapping `forward` and saving state."""

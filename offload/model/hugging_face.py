@@ -14,6 +14,11 @@ def is_pretrained_model(module: nn.Module) -> bool:
     return _descends_from(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def entry_points(model: nn.Module) -> list[nn.Module]:
+    """The model, and the transformers models inside it, which trainers often call directly."""
+    return [module for module in model.modules() if module is model or is_pretrained_model(module)]
+
+
 def is_cache(value: object) -> bool:
     """A key-value cache. The keyword that carries one differs between versions."""
     return _descends_from(value, "transformers.cache_utils", "Cache")
@@ -25,7 +30,7 @@ def copy_cache(value: Any) -> Any:
         return type(value)(map(copy_cache, value))
     if type(value) is dict:
         return {key: copy_cache(item) for key, item in value.items()}
-    if not _is_part_of_cache(value):
+    if not is_part_of_cache(value):
         return value
     twin = copy.copy(value)
     vars(twin).update(copy_cache(vars(value)))
@@ -35,7 +40,7 @@ def copy_cache(value: Any) -> Any:
 def tensors_in_cache(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif _is_part_of_cache(value):
+    elif is_part_of_cache(value):
         yield from tensors_in_cache(vars(value))
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
@@ -67,7 +72,7 @@ def _refuse_update(*_: object, **__: object) -> NoReturn:
     )
 
 
-def _is_part_of_cache(value: object) -> bool:
+def is_part_of_cache(value: object) -> bool:
     kinds = type(value).__mro__
     return any(kind.__module__ == "transformers.cache_utils" for kind in kinds) and hasattr(value, "__dict__")
 

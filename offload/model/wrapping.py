@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -12,6 +13,8 @@ Forward = Callable[..., Any]
 Around = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 """Gets the module, its own forward, and the call's arguments."""
 
+_our_methods: weakref.WeakSet[Forward] = weakref.WeakSet()
+
 
 class Wrapping:
     """Sends calls of `module.forward` to `around`, inside the module's hooks, until `remove` is called.
@@ -21,7 +24,7 @@ class Wrapping:
 
     def __init__(self, module: nn.Module, around: Around, attribute: str = "forward") -> None:
         self.around: Around | None = around
-        self._module = module
+        self.module = module
         self._attribute = attribute
         self._replaced = vars(module).get(attribute)
         forward = getattr(module, attribute)
@@ -35,12 +38,25 @@ class Wrapping:
 
     def remove(self) -> None:
         self.around = None
-        attributes = vars(self._module)
+        attributes = vars(self.module)
         # If someone has wrapped `forward` again, ours has to stay beneath theirs, and only passes calls on.
         if attributes.get(self._attribute) is self._wrapper:
             del attributes[self._attribute]
             if self._replaced is not None:
                 attributes[self._attribute] = self._replaced
+
+
+def unwrap_copy(module: nn.Module) -> None:
+    """Takes off the wrappers that a deep copy shares with its original, which keeps them."""
+    attributes = vars(module)
+    while True:
+        forward = attributes.get("forward")
+        if isinstance(forward, _Wrapper):
+            attributes["forward"] = forward.__wrapped__
+        elif isinstance(forward, MethodType) and forward.__func__ in _our_methods:
+            attributes["forward"] = MethodType(forward.__func__.__wrapped__, module)  # type: ignore[attr-defined]
+        else:
+            return
 
 
 def _wrap_method(method: Forward, wrapping: Wrapping) -> Forward:
@@ -51,26 +67,30 @@ def _wrap_method(method: Forward, wrapping: Wrapping) -> Forward:
         return wrapping.around(module, functools.partial(method, module), args, kwargs)
 
     forward.__name__ = "forward"
+    _our_methods.add(forward)
     return forward
 
 
 class _Wrapper:
     """For a `forward` that is no method of the module, such as another library's wrapper."""
 
+    __wrapped__: Forward
+
     def __init__(self, forward: Forward, wrapping: Wrapping, module: nn.Module) -> None:
         functools.update_wrapper(self, forward, updated=())
-        self._forward = forward
         self._wrapping = wrapping
         self._module = module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._wrapping.around is None:
-            return self._forward(*args, **kwargs)
-        return self._wrapping.around(self._module, self._forward, args, kwargs)
+            return self.__wrapped__(*args, **kwargs)
+        return self._wrapping.around(self._module, self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":
-        return _Wrapper(copy.deepcopy(self._forward, memo), self._wrapping, copy.deepcopy(self._module, memo))
+        return _Wrapper(
+            copy.deepcopy(self.__wrapped__, memo), self._wrapping, copy.deepcopy(self._module, memo)
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A saved model must load on a machine that has neither this package nor the directory.
-        return functools.partial, (self._forward,)
+        return functools.partial, (self.__wrapped__,)

@@ -4,20 +4,33 @@ from collections.abc import Callable
 
 import torch
 
+from offload.options import File, Layers, Size, Switch, explains_unknown_keywords, given_options
 from offload.paths import Directories
 from offload.planning.report import Plan
 
 __all__ = ["Plan", "plan"]
 
 
+@explains_unknown_keywords
 def plan(
     step: Callable[[], torch.Tensor],
     path: Directories = None,
     *,
-    memory: int | str | None = None,
-    drive_speed: int | str | None = None,
+    memory: Size = None,
+    drive_speed: Size = None,
     tbw: float | None = None,
-    **options: object,
+    recompute: str | None = None,
+    tile: Switch | int = None,
+    layers: Layers = None,
+    keep: Size = None,
+    host: Size = None,
+    disk: Size = None,
+    min_bytes: Size = None,
+    backend: str | None = None,
+    checksum: Switch = None,
+    max_write_rate: Size = None,
+    trace: File = None,
+    enabled: Switch = None,
 ) -> Plan:
     """Estimates memory, time and drive wear for each way of running `step`, and recommends one.
 
@@ -32,9 +45,20 @@ def plan(
         memory: What the device has in all. By default, what is free now plus the weights.
         drive_speed: Of each drive, such as "3GB/s". By default it is measured.
         tbw: The terabytes that each drive is rated to write.
-        **options: Those of `attach`. Without a `keep`, the plan finds the largest that fits. A level for
-            `recompute` leaves out the other levels, and `tile` applies to the rows for `recompute`.
+        recompute: A level leaves out the other levels.
+        tile, layers: As for `attach`. They apply to the rows for `recompute`.
+        keep: As for `to_ssd`. By default the plan finds the largest that fits.
+        host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
+
+    Returns:
+        An estimate for each way to run the step, and the one that is recommended.
+
+    Raises:
+        ConfigError: An option is wrong, or `step` is no function.
+        OffloadError: `step` doesn't return a loss, or the drives can't be measured.
     """
+    options = given_options(locals() | {"memory": None})  # Here it means all of the device's, not a target.
+
     from offload.planning.step import plan_step  # It loads much of torch that training never needs.
 
     return plan_step(step, path, memory, drive_speed, tbw, options)

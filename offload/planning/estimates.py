@@ -6,15 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from offload.config import Level
-from offload.engine.headroom import UNLIMITED
-from offload.engine.target import MemoryTarget
-from offload.model.mix import Cost, LayerCosts, Transport, choose_mix, extra_bytes
-from offload.model.tuner import TOLLS
+from offload.budget.headroom import NO_GROWTH, UNLIMITED
+from offload.budget.mix import Transport, choose_mix, growth_of
+from offload.budget.target import MemoryTarget
+from offload.budget.tuner import SECONDS_PER_BYTE
+from offload.options import Level
 from offload.planning.hardware import Hardware
 from offload.planning.replay import Keep, Outcome, Replay, Storage, replay, replay_plain
 from offload.planning.simulated_storage import Curve
 from offload.planning.trace import Trace
+from offload.recompute.levels import Cost, LayerCosts
 
 _KEEP_STEPS = 64
 _SECONDS_A_DAY = 24 * 3600
@@ -128,16 +129,16 @@ class Estimator:
         assert self._traces.with_mix is not None
         run, costs, hardware = self._measured_run(frugal), _layer_costs(self._traces.levels), self._hardware
         assert run.target is not None
-        run.target.forward_begins()
+        run.begin_step()
         disk, bus = hardware.path_to_disk, hardware.bus
-        toll = 2 * disk.toll or TOLLS[frugal.device.type]
+        toll = 2 * disk.toll or SECONDS_PER_BYTE[frugal.device.type]
         transport = Transport(
             disk.write_speed, toll, hardware.ram if bus else 0, bus.write_speed if bus else 1
         )
-        mix = choose_mix(costs, run.target.moments, run.target.room, transport)
+        mix = choose_mix(costs, run.target.samples, run.target.room, transport)
         trace = self._traces.levels[mix[0]] if len(set(mix)) == 1 else self._traces.with_mix(mix)
         for _ in range(2):
-            outcome = run.step(trace, lambda target: target.expect(extra_bytes(costs, mix)))
+            outcome = run.step(trace, lambda target: target.expect(growth_of(costs, mix)))
         counts = Counter(level.value for level in mix)
         return replace(self._estimate(name, outcome), recompute="auto", mix=dict(counts))
 
@@ -204,7 +205,7 @@ class Estimator:
 
 
 def _saves_the_same(target: MemoryTarget) -> None:
-    target.expect([0])
+    target.expect(NO_GROWTH)
 
 
 def _layer_costs(levels: Mapping[Level, Trace]) -> list[LayerCosts]:

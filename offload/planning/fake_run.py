@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offload.config import Config, Level, ModelConfig
+from offload.api.patch import ModelPatch
 from offload.errors import ConfigError, OffloadError
+from offload.model.calls import in_tile
 from offload.model.layers import find_layers
-from offload.model.patch import ModelPatch, set_mix
-from offload.model.stored_results import in_tile
+from offload.options import Config, Level, ModelConfig
 from offload.planning.estimates import Traces
 from offload.planning.job import Job, with_training_state
 from offload.planning.models import add_lora, first_line, import_transformers
 from offload.planning.recorder import record
 from offload.planning.simulated_gpu import ChunkedLoss, SimulatedGpu, flash_attention
 from offload.planning.trace import Trace
+from offload.recompute.levels import FixedLevels
 
 _ATTENTION = "offload_plan"
 
@@ -38,7 +39,9 @@ class FakeRun:
         if job.tile and not self._layers:
             raise ConfigError(f"--tile: {job.name} has no repeated layers")
         settings = ModelConfig(recompute="all", tile=job.tile)
-        self._patch = None if self._patched is None else ModelPatch(self._patched, settings)
+        self._patch = (
+            None if self._patched is None else ModelPatch(self._patched, find_layers(self._patched), settings)
+        )
         self._is_warm = False
 
     def traces(self, batch: int, seq: int) -> Traces:
@@ -61,8 +64,8 @@ class FakeRun:
         if not self._is_warm:  # A layer's first call is inspected, and not typical.
             self._is_warm = True
             self.trace_mix(Level.ALL, 1, 16)
-        set_mix([self._patch], mix)
-        return self._trace(self._patched, self._patch.layers, batch, seq, labels)
+        self._patch.recomputer.chooser = FixedLevels([mix] if isinstance(mix, Level) else mix)
+        return self._trace(self._patched, list(self._patch.layers), batch, seq, labels)
 
     def _trace_checkpointed(self, batch: int, seq: int) -> Trace | None:
         if not self._model.supports_gradient_checkpointing:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
+from offload.options import Config
 from offload.planning.bandwidth import Bandwidth
 from offload.sizes import format_size, parse_large_size
 from offload.storage.scratch import location_warning

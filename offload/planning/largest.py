@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from offload.config import Level
 from offload.errors import OffloadError
+from offload.options import Level
 from offload.planning.estimates import Estimate, Estimator, Traces
 from offload.planning.hardware import Hardware
 from offload.planning.trace import Compute, Event, Trace

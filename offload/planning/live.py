@@ -10,10 +10,10 @@ import torch
 from torch import UntypedStorage
 
 from offload._torch import Operator, innermost_hooks, not_intercepted
+from offload.api.offloader import Offloader
 from offload.engine.machine import synchronize
 from offload.errors import OffloadWarning
-from offload.model.snapshot import Snapshot
-from offload.offloader import Offloader
+from offload.model.reachable import Snapshot
 from offload.planning.recorder import Fetch, Step, record, tensors_in
 from offload.planning.trace import Trace
 from offload.storage.native import as_bytes
@@ -21,9 +21,7 @@ from offload.storage.native import as_bytes
 _TIMED_RUNS = 3
 
 # The engine's advice on trial runs that the user never asked for. The plan says it better.
-_ADVICE = (
-    "A step spent most|Nothing was offloaded|Of .* of saved|About .* of activations|.* is not recomputed"
-)
+_ADVICE = "A step spent most|Nothing was offloaded|Of .* of saved|About .* of activations"
 
 
 class Timing(NamedTuple):

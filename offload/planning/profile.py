@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from offload.config import Config, Level, ModelConfig
+from offload.api.offloader import open_offloader
+from offload.api.patch import patching
 from offload.engine.devices import open_device
-from offload.engine.engine import Engine
 from offload.errors import ConfigError
-from offload.model.patch import patching, set_mix
-from offload.offloader import Offloader
+from offload.options import Config, Level, ModelConfig
 from offload.planning.estimates import Traces
 from offload.planning.hardware import usable
 from offload.planning.live import LiveStep
@@ -19,21 +18,16 @@ from offload.planning.models import first_line
 from offload.planning.recorder import Step
 from offload.planning.replay import replay_plain
 from offload.planning.trace import Trace
+from offload.recompute.levels import FixedLevels
 from offload.sizes import format_size
-
-
-class _TrialOffloader(Offloader):
-    """An engine gives each warning once. With one of its own, trials leave those to the user's run."""
-
-    def _open_engine(self) -> Engine:
-        return Engine(self._config)
 
 
 class StepProfile:
     def __init__(
         self, step: Step, config: Config, memory: int | None = None, for_model: ModelConfig | None = None
     ) -> None:
-        ssd = _TrialOffloader(replace(config, keep=0, memory=None, host=0, trace=None, enabled=True))
+        # With a run of their own, the trials leave the warnings to the user's.
+        ssd = open_offloader(replace(config, keep=0, memory=None, host=0, trace=None, enabled=True))
         self._live = LiveStep(step, ssd, config.min_bytes)
         self.for_model = for_model or ModelConfig()
         trace = self._live.trace(self._layers())
@@ -109,8 +103,10 @@ class StepProfile:
 
     @contextlib.contextmanager
     def _patched(self, mix: Level | Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:
+        levels = FixedLevels([mix] if isinstance(mix, Level) else mix)
         with patching(self._live.models, replace(self.for_model, recompute="all", tile=tile)) as patches:
-            set_mix(patches, mix)
+            for patch in patches:
+                patch.recomputer.chooser = levels
             yield [layer for patch in patches for layer in patch.layers]
 
     def _can_run_plainly(self, trace: Trace) -> bool:

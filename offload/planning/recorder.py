@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch import Operator, intercepted_by, is_plain, is_recomputing
-from offload.autograd.rules import reason_to_keep, tells_position
+from offload.autograd.rules import reason_to_keep, shows_progress
 from offload.errors import ConfigError
 from offload.planning.trace import Allocate, Compute, Drop, Event, LayerBoundary, Pack, Release, Trace, Unpack
 
@@ -54,7 +54,7 @@ class _Stored:
 class _Saved:
     order: int
     rebuild: Callable[[], Tensor]
-    tells_position: bool = True
+    shows_progress: bool = True
 
 
 def record(step: Step, machine: Machine, min_bytes: int, layers: Sequence[nn.Module] = ()) -> Trace:
@@ -131,14 +131,14 @@ class _Recorder:
             else:
                 self.events.append(Pack(order, None))
                 kept = tensor if tensor.is_leaf else tensor.detach()  # An output would form a cycle.
-                saved = _Saved(order, lambda: kept, tells_position(tensor.numel()))
+                saved = _Saved(order, lambda: kept, shows_progress(tensor.numel()))
         finally:
             self._in_hook = False
         weakref.finalize(saved, self.events.append, Drop(order))
         return saved
 
     def unpack(self, saved: _Saved) -> Tensor:
-        if saved.tells_position:
+        if saved.shows_progress:
             self.events.append(Unpack(saved.order))
         self._in_hook = True
         try:

@@ -7,19 +7,19 @@ from typing import Literal
 
 from torch import UntypedStorage
 
+from offload.budget.headroom import UNLIMITED
+from offload.budget.target import MemoryTarget
 from offload.engine.block import Block
 from offload.engine.counters import Counters
 from offload.engine.devices import open_device
-from offload.engine.engine import schedule_to_target
-from offload.engine.headroom import UNLIMITED
 from offload.engine.keep import AutoKeep, Budget
 from offload.engine.route import FailureReporter, Route
 from offload.engine.scheduler import DeviceScheduler
-from offload.engine.target import MemoryTarget
 from offload.errors import PendingWarnings
 from offload.planning.bandwidth import Bandwidth
 from offload.planning.simulated_storage import Curve, SimulatedBackend, SimulatedDevice
 from offload.planning.trace import Allocate, Compute, Drop, LayerBoundary, Pack, Release, Trace, Unpack
+from offload.run.sampler import MemorySampler
 from offload.storage.ram_pool import RamPool, Slab
 from offload.storage.ram_tier import RamTier, SharedRam
 from offload.storage.scratch import Scratch
@@ -77,14 +77,15 @@ class Replay:
             ram = SharedRam(RamPool([Slab(SimpleNamespace(address=0), storage.host)]))
             tier = RamTier(self._backend, ram, storage.host, 0, failures.write_failed)
         route = Route(self._backend, failures, tier=tier)
-        self.target: MemoryTarget | None = None
-        if keep is None:
-            self.target = MemoryTarget(self._device, memory, PendingWarnings())
-            self._scheduler = schedule_to_target(self._device, route, self.target)
-        else:
-            budget = AutoKeep(self._device) if keep == "auto" else Budget(keep)
-            self._scheduler = DeviceScheduler(self._device, route, budget)
+        budget = AutoKeep(self._device) if keep == "auto" else Budget(keep or 0)
+        self._scheduler = DeviceScheduler(self._device, route, budget)
+        self.target = MemoryTarget(self._scheduler, memory) if keep is None else None
+        self._sampler = MemorySampler(self._device)
         self._peaks: list[int] = []
+
+    def begin_step(self) -> None:
+        if self.target:
+            self.target.step_begins(self._sampler.sample())
 
     def step(self, trace: Trace, on_begin: Callable[[MemoryTarget], None] = lambda target: None) -> Outcome:
         device, backend = self._device, self._backend
@@ -97,10 +98,12 @@ class Replay:
         self._in_use: dict[int, UntypedStorage] = {}
         self._saved: dict[int, tuple[Block, int, int]] = {}
         self._layers = 0
+        self.begin_step()
         if self.target:
-            self.target.forward_begins()
             on_begin(self.target)
         self._play(trace)
+        if self.target:
+            self.target.backward_began()
         seconds = device.time.now
         self._in_use.clear()
         self._saved.clear()
@@ -153,6 +156,9 @@ class Replay:
         if block := Block.of(storage):
             self._scheduler.add_again(block, order)
         else:
+            if self.target:
+                self.target.block_is_coming(self._sizes[number])
+            self._sample(self._sizes[number])
             block = self._scheduler.add(storage, order, self._counters)
         self._saved[order] = block, number, self._layers
 
@@ -162,12 +168,18 @@ class Replay:
             return
         block, number, layers = self._saved[order]
         self._set_layers(layers)
+        self._sample(block.nbytes)
         self._in_use[number] = self._scheduler.fetch(block, order, self._counters)
+
+    def _sample(self, nbytes: int) -> None:
+        if self.target and self._sampler.is_due(nbytes, self.target.bytes_per_sample):
+            self._scheduler.release_finished()
+            self.target.sampled(self._sampler.sample(), nbytes)
 
     def _set_layers(self, count: int) -> None:
         if self.target:
-            # A real run also looks inside the layers. Here the peak between two looks is known instead.
-            self.target.look(0, saving=True, force=True)
+            # A real run also samples inside the layers. Here the peak between two samples is known instead.
+            self.target.sampled(self._sampler.sample(), 0)
             self._device.allocated.peak = self._device.allocated.nbytes
-            self.target.look(0, saving=True, force=True)
+            self.target.sampled(self._sampler.sample(), 0)
             self.target.layers = count

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import torch
 
-from offload.config import Config, parse_with_model
 from offload.engine.machine import describe_device
 from offload.errors import ConfigError
+from offload.options import Config, parse_with_model
 from offload.paths import Directories
 from offload.planning.advice import recommend
 from offload.planning.bandwidth import Bandwidth

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from offload.config import Config
 from offload.errors import ConfigError, PendingWarnings
+from offload.options import Config
 from offload.storage.cpu import CpuBackend
 from offload.storage.cuda import CudaBackend
 from offload.storage.dali.backend import DaliBackend

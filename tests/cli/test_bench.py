@@ -26,8 +26,8 @@ from offload.benchmark.worker import OutOfMemory, Worker
 from offload.benchmark.workloads import BuiltInCnn, Pretrained
 from offload.cli import main
 from offload.cli.comparison import Comparison
-from offload.config import Config
 from offload.engine.drive_speed import BackendTimer, random_storages
+from offload.options import Config
 from offload.sizes import parse_size
 from offload.storage.native import as_bytes
 

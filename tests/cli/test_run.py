@@ -137,3 +137,9 @@ def test_bad_input(words, message, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", ["", *sys.path])
     assert main(["run", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_bad_report_variable_is_refused_before_the_script_starts(capsys, monkeypatch):
+    monkeypatch.setenv("OFFLOAD_REPORT", "nah")
+    assert main(["run", "train.py"]) == 1
+    assert capsys.readouterr().err == "offload: OFFLOAD_REPORT='nah': expected true or false\n"

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import offload
 from tests.exactness.scenarios import IN_PLACE_ERROR, NBYTES, assert_same_error, finish, fresh
 from tests.harness import standin
-from tests.harness.parity import assert_parity, assert_same_bits, gradients
+from tests.harness.parity import CACHE_BYPASSES_HOOKS, assert_parity, assert_same_bits, gradients
 
 WIDTH = 32
 DEPTH = 3
@@ -84,6 +84,7 @@ def test_a_change_in_place_raises_in_compiled_code_too(tmp_path):
 
 
 def checkpointed_selectively(model, x, **options):
+    options = CACHE_BYPASSES_HOOKS | options
     products = [torch.ops.aten.addmm.default]
     contexts = functools.partial(create_selective_checkpoint_contexts, products)
     hidden = x.view(-1, WIDTH) + 1

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from offload.config import Config
 from offload.engine.devices import open_device, wait_for
 from offload.errors import PendingWarnings
+from offload.options import Config
 from offload.storage import open_backend
 from offload.storage.extras import DALI, KVIKIO
 from offload.storage.native import as_bytes

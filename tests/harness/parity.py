@@ -13,6 +13,9 @@ MIB = 1 << 20
 ALSO_UNFLUSHED = False
 """A flush makes the counts exact, but skips the races of a real step. The exactness tests run both ways."""
 
+CACHE_BYPASSES_HOOKS = {"respect_saved_tensors_hooks": False} if torch.__version__ >= (2, 14) else {}
+"""For selective checkpointing. It is all that older versions do, and from 2.16 it has to be asked for."""
+
 
 def bits(tensor):
     """Unlike values, bytes tell -0.0 from 0.0 and make NaN equal to itself."""

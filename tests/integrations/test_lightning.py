@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import offload
-from offload.config import ALL_OPTIONS
 from offload.integrations.lightning import OffloadCallback
+from offload.options import ALL_OPTIONS
 from tests.harness.parity import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")

@@ -15,12 +15,12 @@ require("transformers", "accelerate")
 from transformers import HfArgumentParser
 
 from offload import OffloadError, OffloadWarning
-from offload.config import ALL_OPTIONS, Config
 from offload.integrations.transformers import (
     OffloadArgumentsMixin,
     OffloadTrainer,
     OffloadTrainingArguments,
 )
+from offload.options import ALL_OPTIONS, Config
 from tests.integrations import language_model
 
 

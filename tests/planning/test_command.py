@@ -6,9 +6,9 @@ import sys
 import pytest
 import torch
 
+from offload.api.offloader import to_ssd
 from offload.cli import main
-from offload.config import Config
-from offload.offloader import to_ssd
+from offload.options import Config
 from offload.planning.fake_run import FakeRun
 from offload.planning.gpus import GPUS, MATH_EFFICIENCY
 from offload.planning.job import Job

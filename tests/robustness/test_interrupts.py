@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import offload
+from offload.api.offloader import Offloader
 from offload.engine.devices import CudaDevice, Device
-from offload.offloader import Offloader
 from tests.harness.leaks import nothing_left_behind
 from tests.robustness.steps import SAVED, Step
 

@@ -1,0 +1,192 @@
+"""`attach`: offloading for a loop that someone else wrote, and all the options that need the model."""
+
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from offload.api.bypass import BypassAlarm
+from offload.api.offloader import Offloader, open_offloader
+from offload.api.patch import ModelPatch
+from offload.errors import ConfigError
+from offload.model.hugging_face import entry_points
+from offload.model.layers import choose_layers
+from offload.model.wrapping import Forward, Wrapping, unwrap_copy
+from offload.options import (
+    File,
+    Layers,
+    ModelConfig,
+    Size,
+    Switch,
+    explains_unknown_keywords,
+    given_options,
+    parse_with_model,
+)
+from offload.paths import Directories
+from offload.report.report import Report
+from offload.stats import Stats
+
+
+class _Nesting(threading.local):
+    inside = False
+
+
+class Attachment:
+    """The handle that `attach` returns. As a context manager, it calls `remove()` at the end of its block."""
+
+    def __init__(
+        self, module: nn.Module, offloader: Offloader, for_model: ModelConfig, entries: Sequence[nn.Module]
+    ) -> None:
+        """Calls of the `entries` run inside the offloader. With none, the caller enters it."""
+        run = offloader._run
+        # First, so that a model with no layers keeps its earlier attachment.
+        layers = choose_layers(module, for_model.layers) if run and for_model.changes_model else []
+        _detach_all_from(module)
+        self._module = weakref.ref(module)
+        self._offloader = offloader
+        self._nesting = _Nesting()
+        self._patch = ModelPatch(module, layers, for_model, run) if layers else None
+        self._wrappings = [Wrapping(entry, self._around_forward) for entry in entries]
+        self._bypass_alarm = BypassAlarm(module, run) if run and entries else None
+        if run:
+            run.inventory.add_model(module, layers)
+        _attachments.add(self)
+
+    @property
+    def stats(self) -> Stats:
+        """A frozen snapshot of the counters, over every forward so far."""
+        return self._offloader.stats
+
+    @property
+    def report(self) -> Report | None:
+        """What the peak of the first steps was made of, and what would help. `None` before a backward."""
+        return self._offloader.report
+
+    def remove(self) -> None:
+        """Leaves the module as it was. Backward still works on the graphs that exist.
+
+        `stats` and `report` stay readable, and a second call does nothing.
+        """
+        self._disarm_alarm()
+        while self._wrappings:
+            self._wrappings.pop().remove()
+        if self._patch:
+            self._patch.remove()
+        self._patch = None
+        _attachments.discard(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+    def _release(self, modules: set[nn.Module]) -> None:
+        """Leaves these modules to a newer attachment."""
+        if self._module() in modules:
+            self.remove()
+        if self._patch and modules.issuperset(self._patch.layers):
+            self._patch.remove()
+        for wrapping in reversed([*(self._patch.wrappings if self._patch else ()), *self._wrappings]):
+            if wrapping.module in modules:
+                wrapping.remove()
+
+    def _disarm_alarm(self) -> None:
+        if self._bypass_alarm:
+            self._bypass_alarm.disarm()
+
+    def _around_forward(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._nesting.inside or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        self._disarm_alarm()
+        self._nesting.inside = True
+        try:
+            with self._offloader:
+                output = forward(*args, **kwargs)  # By name, so that the run doesn't take it for a leak.
+            return output
+        finally:
+            self._nesting.inside = False
+
+
+_attachments: weakref.WeakSet[Attachment] = weakref.WeakSet()
+
+
+def _detach_all_from(model: nn.Module) -> None:
+    modules = set(model.modules())
+    for attachment in list(_attachments):
+        attachment._release(modules)
+    for module in modules:
+        unwrap_copy(module)
+
+
+@explains_unknown_keywords
+def attach(
+    module: nn.Module,
+    path: Directories = None,
+    *,
+    memory: Size = None,
+    recompute: str | None = None,
+    tile: Switch | int = None,
+    layers: Layers = None,
+    keep: Size = None,
+    host: Size = None,
+    disk: Size = None,
+    min_bytes: Size = None,
+    backend: str | None = None,
+    checksum: Switch = None,
+    max_write_rate: Size = None,
+    trace: File = None,
+    enabled: Switch = None,
+) -> Attachment:
+    """Runs each forward of `module` inside `to_ssd`, until `remove()` is called.
+
+        handle = offload.attach(model, "/mnt/nvme", memory="20GiB", recompute="auto")
+        train(model)
+        print(handle.report)
+
+    It replaces any earlier `attach` of the module or its parts. A deep copy of the module is offloaded too,
+    under the same handle. A pickled one loads as a plain module.
+
+    A size is a number of bytes, or text such as "8GiB". An option left at `None` comes from
+    `$OFFLOAD_<NAME>`, else from its default.
+
+    Args:
+        module: The model.
+        path: A directory, or a sequence with one per drive, created if missing. `None` means `$OFFLOAD_DIR`,
+            else a folder in the user's cache.
+        memory: Target for the step's peak: a size, a share such as "90%", or "auto". It sets `keep`.
+        recompute: What the repeated layers compute again in backward: "none" (the default), "cheap",
+            "all_but_attention", "all", or "auto" for the fastest mix within `memory`.
+        tile: Run MLPs, norms and the loss head a tile of tokens at a time: `True`, or the tokens in a tile.
+            Results are then equal up to rounding.
+        layers: The repeated layers, as modules, classes or the names of classes. By default they are found.
+        keep: Saved activations that may stay on each device: a size, or "auto". By default none.
+        host: Pinned RAM for the newest activations that leave a GPU. By default none.
+        disk: Cap on the process's scratch space. What doesn't fit stays in memory.
+        min_bytes: Smaller storages stay in memory. By default 256 KiB.
+        backend: What carries the bytes: "auto" (the default), "native", "kvikio" or "dali".
+        checksum: Verify what comes back from the drive. By default, wherever it passes through the host.
+        max_write_rate: Cap on the process's writes, such as "500MB/s".
+        trace: File for a timeline that Perfetto opens.
+        enabled: `False` turns offloading off.
+
+    Returns:
+        A handle with `stats`, `report` and `remove()`. It is also a context manager.
+
+    Raises:
+        ConfigError: An option is wrong, a directory can't be used, or the model has no repeated layers.
+        OffloadError: The backend can't run here. Backward raises it too, where it can't be exact.
+    """
+    options = given_options(locals())
+    if not isinstance(module, nn.Module):
+        raise ConfigError(f"attach needs a torch.nn.Module first, and got {type(module).__name__}")
+    if getattr(module.forward, "__func__", None) is nn.Module.forward:
+        raise ConfigError(f"{type(module).__name__} has no forward; attach the module that calls its parts")
+    if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+        raise ConfigError("DataParallel computes on threads of its own; use DistributedDataParallel")
+    config, for_model = parse_with_model(path, options)
+    entries = entry_points(module) if for_model.changes_model else [module]
+    return Attachment(module, open_offloader(config, for_model), for_model, entries)

@@ -1,0 +1,255 @@
+"""`verify`: shows that offloading leaves the gradients of a user's own step as they are."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+
+from offload._torch import sequence_number_of
+from offload.api.offloader import Offloader, open_offloader
+from offload.api.patch import patching
+from offload.errors import OffloadError
+from offload.model.reachable import Snapshot, bytes_of, local_part
+from offload.options import (
+    File,
+    Layers,
+    ModelConfig,
+    Size,
+    Switch,
+    explains_unknown_keywords,
+    given_options,
+    parse_with_model,
+)
+from offload.paths import Directories
+from offload.sizes import format_size
+from offload.stats import Stats
+
+Step = Callable[[], torch.Tensor]
+Outcome = Literal["equal", "different", "nondeterministic", "nothing_offloaded"]
+
+# Before offloading is blamed, the step must repeat itself this often without it.
+_REPEATS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What `verify` found. True only if bytes came back from the disk and every gradient was equal."""
+
+    outcome: Outcome
+    """`"different"` is a fault of offloading. `"nondeterministic"`: the step differs from itself."""
+
+    first_difference: str | None
+    """`"the loss"`, or the name of the parameter nearest to the loss whose gradient differs."""
+
+    gradients: int
+    """How many were compared."""
+
+    stats: Stats
+    """Of the offloaded run."""
+
+    distance_from_untiled: float | None = None
+    """With `tile`: the largest difference in the loss or a gradient, relative to its norm."""
+
+    def __bool__(self) -> bool:
+        return self.outcome == "equal"
+
+    def __str__(self) -> str:
+        moved = f"{format_size(self.stats.bytes_read)} went to disk and back"
+        match self.outcome:
+            case "equal":
+                text = f"Equal: the loss and all gradients ({self.gradients}) match bit for bit; {moved}."
+                if self.distance_from_untiled is not None:
+                    text += f" Tiles move them by at most {self.distance_from_untiled:.1e} of their norm."
+                return text
+            case "different":
+                return (
+                    f"Different: offloading changes the result, first at {self.first_difference}; {moved}. "
+                    "Without offloading, the step repeats itself exactly. If a side stream or a raw pointer "
+                    "writes to a saved tensor, call `record_stream` on it, or hold it until backward. "
+                    "Otherwise, please report this."
+                )
+            case "nondeterministic":
+                return (
+                    "Not deterministic: two runs without offloading already differ, first at "
+                    f"{self.first_difference}. Give the step a fixed batch, and try "
+                    "torch.use_deterministic_algorithms(True)."
+                )
+            case "nothing_offloaded":
+                kept = ", ".join(f"{why} {format_size(size)}" for why, size in self.stats.bytes_kept.items())
+                cause = f"Kept in memory: {kept}." if kept else "Offloading is off, or saw no saved tensor."
+                return f"Nothing offloaded: no bytes came back from the disk, so nothing is shown. {cause}"
+
+
+@explains_unknown_keywords
+def verify(
+    step: Step,
+    path: Directories = None,
+    *,
+    memory: Size = None,
+    recompute: str | None = None,
+    tile: Switch | int = None,
+    layers: Layers = None,
+    keep: Size = None,
+    host: Size = None,
+    disk: Size = None,
+    min_bytes: Size = 0,
+    backend: str | None = None,
+    checksum: Switch = None,
+    max_write_rate: Size = None,
+    trace: File = None,
+    enabled: Switch = None,
+) -> Verification:
+    """Runs `step` and its backward with and without offloading, and compares the results bit for bit.
+
+        report = offload.verify(lambda: model(batch).loss, "/mnt/nvme")
+        assert report, str(report)
+
+    `step()` runs a forward on a fixed batch and returns the loss. It is called twice, or up to five times
+    if results differ, and must fit in memory without offloading. Every run starts from the gradients, module
+    buffers and random generators as they are now, and that is how they are left.
+
+    To test as much as possible, `min_bytes` defaults to 0, and everything that may leave memory does so
+    before backward. With `tile`, both runs use the same tiles, and one more shows the distance from untiled
+    training.
+
+    Args:
+        step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
+        path: As for `to_ssd`.
+        memory, recompute, tile, layers: As for `attach`. They apply to the models that `step` refers to.
+        keep, host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
+
+    Returns:
+        What was found. It is true only if all results were equal and bytes came back from the disk.
+
+    Raises:
+        ConfigError: An option is wrong, or `step` refers to no model that it could apply to.
+        OffloadError: `step` doesn't return a loss that leads to gradients.
+    """
+    config, for_model = parse_with_model(path, given_options(locals()))
+    ssd, no_offloading = open_offloader(config, for_model), open_offloader(replace(config, enabled=False))
+    snapshot = Snapshot(step)
+    only_tiles = replace(for_model, recompute="none")
+
+    def run(offloader: Offloader, settings: ModelConfig, keep_values: bool = False) -> list[_Result]:
+        with patching(snapshot.models, settings, offloader._run):
+            return _run(step, snapshot, offloader, keep_values)
+
+    plain = run(no_offloading, only_tiles, keep_values=bool(for_model.tile))
+    with patching(snapshot.models, for_model, ssd._run):
+        difference = _first_difference(plain, _run(step, snapshot, ssd))
+        if for_model.recompute == "auto":  # The first step only measures.
+            difference = difference or _first_difference(plain, _run(step, snapshot, ssd))
+
+    outcome: Outcome = "equal" if ssd.stats.bytes_read else "nothing_offloaded"
+    if difference:
+        outcome = "different"
+        for _ in range(_REPEATS):
+            if own_difference := _first_difference(plain, run(no_offloading, only_tiles)):
+                outcome, difference = "nondeterministic", own_difference
+                break
+    distance = _distance(run(ssd, ModelConfig(), keep_values=True), plain) if for_model.tile else None
+    return Verification(
+        outcome=outcome,
+        first_difference=difference,
+        gradients=len(plain) - 1,
+        stats=ssd.stats,
+        distance_from_untiled=distance,
+    )
+
+
+class _Result(NamedTuple):
+    """A digest, so that no second set of gradients has to fit in memory."""
+
+    name: str
+    digest: bytes
+    values: torch.Tensor | None
+    """On the CPU, and only where asked for."""
+
+
+def _run(step: Step, snapshot: Snapshot, ssd: Offloader, keep_values: bool = False) -> list[_Result]:
+    """The loss, then the gradients, nearest to the loss first."""
+    nodes: list[Node] = []
+    loss: Any
+    try:
+        for leaf in snapshot.leaves:
+            leaf.grad = None
+        with torch.enable_grad(), ssd:
+            loss = step()
+        _check_loss(loss)
+        nodes = _nodes_behind(loss)
+        in_graph = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
+        for leaf in in_graph:
+            snapshot.add_leaf(leaf)
+            leaf.grad = None
+        ssd.flush()
+        loss.backward()
+
+        # Reentrant checkpoints and sharding give gradients to leaves that the graph doesn't show.
+        leaves = {id(leaf): leaf for leaf in (*in_graph, *reversed(snapshot.leaves))}.values()
+        gradients = [
+            _result(snapshot.name_of(leaf), leaf.grad, keep_values)
+            for leaf in leaves
+            if leaf.grad is not None
+        ]
+        if not gradients:
+            raise OffloadError("Backward left no gradient to compare. Does a hook consume them?")
+        return [_result("the loss", loss, keep_values), *gradients]
+    finally:
+        snapshot.restore()
+        # Nodes that Python has seen free each other recursively, so a long graph must go newest first.
+        nodes.sort(key=sequence_number_of)
+        loss = None
+        while nodes:
+            nodes.pop()
+
+
+def _check_loss(loss: object) -> None:
+    if not isinstance(loss, torch.Tensor):
+        raise OffloadError(f"step() must return the loss as a tensor, not {type(loss).__name__}")
+    if loss.numel() != 1:
+        raise OffloadError(f"step() must return a loss with one element, not of shape {list(loss.shape)}")
+    if not loss.requires_grad:
+        raise OffloadError("step() returned a loss that doesn't require a gradient")
+
+
+def _nodes_behind(loss: torch.Tensor) -> list[Node]:
+    nodes = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    return nodes
+
+
+def _result(name: str, tensor: torch.Tensor, keep_values: bool) -> _Result:
+    tensor = local_part(tensor)
+    if tensor.layout is not torch.strided:
+        tensor = tensor.values() if tensor.is_nested else tensor.to_dense()
+    digest = hashlib.sha256(bytes_of(tensor).numpy().data).digest()
+    return _Result(name, digest, tensor.to("cpu", copy=True) if keep_values else None)
+
+
+def _distance(untiled: list[_Result], tiled: list[_Result]) -> float:
+    expected = {result.name: result.values for result in untiled}
+    pairs = ((expected.get(result.name), result.values) for result in tiled)
+    return max(
+        float((got.double() - wanted.double()).norm() / wanted.double().norm().clamp(min=1e-30))
+        for wanted, got in pairs
+        if wanted is not None and got is not None
+    )
+
+
+def _first_difference(expected: list[_Result], actual: list[_Result]) -> str | None:
+    # Tiles and checkpoints reorder the graph, so results are matched by what they are.
+    unmatched = Counter((result.name, result.digest) for result in actual)
+    for name, digest, _ in expected:
+        if not unmatched[name, digest]:
+            return name
+        unmatched[name, digest] -= 1
+    return next((name for name, _ in +unmatched), None)

@@ -1,0 +1,105 @@
+"""Chooses each layer's level of recomputation. Pure, so a run and the planner choose alike."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from offload.budget.headroom import Growth, Sample, allowance
+from offload.options import Level
+from offload.recompute.levels import Cost, LayerCosts
+
+# A drive's speed varies, so only this much of it is counted on.
+_USABLE_BANDWIDTH = 0.8
+# A stall is less predictable than recomputation, and so weighs more.
+_STALL_WEIGHT = 2
+_BACKWARD_OVER_FORWARD = 2
+
+
+class Transport(NamedTuple):
+    """What takes the bytes that don't fit."""
+
+    drive_speed: float
+    seconds_per_byte: float
+    """What computation loses for each byte that goes there and back."""
+    ram_bytes: int = 0
+    ram_speed: float = 1.0
+
+
+def choose_mix(
+    layers: Sequence[LayerCosts], samples: Sequence[Sample], room: int, transport: Transport
+) -> list[Level]:
+    """The fastest levels for a step that may grow by `room` bytes.
+
+    Bytes are spent where they save the most time, and among equals on the newest layer, which backward wants
+    first. Of the mixes along that way, the one with the shortest step wins.
+    """
+    mix = [next(iter(layer.levels)) for layer in layers]
+    best_seconds, best = _seconds_lost(layers, mix, samples, room, transport), list(mix)
+    upgrades = [
+        (gain, index, level) for index, layer in enumerate(layers) for gain, level in _upgrades(layer.levels)
+    ]
+    for _, index, level in sorted(upgrades, key=lambda upgrade: upgrade[:2], reverse=True):
+        mix[index] = level
+        seconds = _seconds_lost(layers, mix, samples, room, transport)
+        if seconds <= best_seconds and seconds < math.inf:
+            best_seconds, best = seconds, list(mix)
+    return best
+
+
+def growth_of(layers: Sequence[LayerCosts], mix: Sequence[Level]) -> Growth:
+    costs = [
+        (layer.levels[level], next(iter(layer.levels.values())))
+        for layer, level in zip(layers, mix, strict=True)
+    ]
+    unmovable = (chosen.unmovable_bytes - measured.unmovable_bytes for chosen, measured in costs)
+    movable = (chosen.nbytes - measured.nbytes for chosen, measured in costs)
+    return Growth([0, *itertools.accumulate(unmovable)], [0, *itertools.accumulate(movable)])
+
+
+def _upgrades(levels: Mapping[Level, Cost]) -> Iterator[tuple[float, Level]]:
+    """Steps towards recomputing less, each the best value from the one before, in seconds for a byte."""
+    (_, current), *ahead = levels.items()
+    while ahead := [(level, cost) for level, cost in ahead if cost.seconds < current.seconds]:
+        gains = [(current.seconds - cost.seconds) / max(1, _size(cost) - _size(current)) for _, cost in ahead]
+        level, current = ahead[gains.index(max(gains))]
+        yield max(gains), level
+
+
+def _size(cost: Cost) -> int:
+    return cost.nbytes + cost.unmovable_bytes
+
+
+def _seconds_lost(
+    layers: Sequence[LayerCosts],
+    mix: Sequence[Level],
+    samples: Sequence[Sample],
+    room: int,
+    transport: Transport,
+) -> float:
+    recomputing = sum(layer.levels[level].seconds for layer, level in zip(layers, mix, strict=True))
+    growth = growth_of(layers, mix)
+    if any(growth.applied_to(sample).unmovable > room for sample in samples):
+        return math.inf
+    extra = growth.movable
+    measured = max((sample.movable for sample in samples), default=0)
+    held = allowance(samples, room, growth)
+    moved = max(0, measured + extra[-1] - held)
+
+    # The oldest bytes leave, and none can before its layer has run.
+    clock = drive_done = 0.0
+    unwritten = to_disk = max(0, moved - transport.ram_bytes)
+    speed = transport.drive_speed * _USABLE_BANDWIDTH
+    for index, layer in enumerate(layers):
+        nbytes = min(unwritten, measured // len(layers) + extra[index + 1] - extra[index])
+        drive_done = max(drive_done, clock) + nbytes / speed
+        clock += layer.forward_seconds
+        unwritten -= nbytes
+    stall = max(0.0, drive_done - clock)
+    stall += max(0.0, to_disk / speed - _BACKWARD_OVER_FORWARD * clock - recomputing)
+    if transport.ram_bytes:
+        stall = max(stall, moved / transport.ram_speed - clock)
+    # With no room for a layer's input in flight, computation waits for each write and each read.
+    exposed = max(0.0, 1 - held / max(1, measured // len(layers)))
+    stall = max(stall, exposed * to_disk / transport.drive_speed)
+    return recomputing + moved * transport.seconds_per_byte + _STALL_WEIGHT * stall

@@ -1,0 +1,75 @@
+"""What the wrappers inside a model need to know of the call of the whole model."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from offload._torch import never_compiled
+from offload.errors import OffloadError
+from offload.model.arguments import flatten
+from offload.model.hugging_face import is_cache, is_pretrained_model, mark_unfilled
+
+
+class ModelCall(threading.local):
+    """Each thread has its own."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.has_labels = False
+        self.discards_cache = False
+        """Whether a key-value cache in the layers' arguments is one that nobody asked for."""
+        self.unfilled_caches: list[Any] = []
+        self._inside_transformers = False
+
+    @contextlib.contextmanager
+    def entered(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Around a call of the model, or of a transformers model inside it."""
+        had_labels, was_inside, is_outermost = self.has_labels, self._inside_transformers, self.depth == 0
+        self.has_labels |= any(kwargs.get(name) is not None for name in ("labels", "shift_labels"))
+        if is_outermost:
+            self.discards_cache = True
+        # Inner models are handed `use_cache=True` by outer ones, when it only comes from the configuration.
+        if not was_inside:
+            asks_for_cache = kwargs.get("use_cache") or any(map(is_cache, flatten((args, kwargs))[0]))
+            self.discards_cache &= not asks_for_cache
+        self.depth += 1
+        self._inside_transformers |= is_pretrained_model(module)
+        try:
+            yield
+        finally:
+            self.depth -= 1
+            self.has_labels, self._inside_transformers = had_labels, was_inside
+            if is_outermost:
+                self.discards_cache = False
+                while self.unfilled_caches:
+                    mark_unfilled(self.unfilled_caches.pop())
+
+
+class _InTile(threading.local):
+    active = False
+
+    def __init__(self) -> None:
+        self.visit: Callable[[list[slice]], Iterable[slice]] = iter
+        """The planner replaces this, to simulate a few tiles in place of all."""
+
+
+in_tile = _InTile()
+"""A tiled module recomputes for itself, so none of its operators is stored."""
+
+
+def refuse_compiling() -> None:
+    """Raises if `torch.compile` is tracing the caller."""
+    if torch.compiler.is_compiling():
+        _raise_outside_the_graph()
+
+
+@never_compiled
+def _raise_outside_the_graph() -> None:
+    raise OffloadError(
+        "recompute and tile can't run inside torch.compile, which would trace them away. Compile each layer "
+        "by itself, before attach; or leave them out."
+    )

@@ -1,0 +1,31 @@
+"""What recomputation and tiles tell the run that they work for."""
+
+from collections.abc import Hashable
+from typing import Literal
+
+import torch
+from torch import nn
+
+Technique = Literal["recomputed", "tiled"]
+
+
+class ModelListener:
+    """By itself it ignores everything, as the planner's trial runs want."""
+
+    watches_tensors = False
+    """Whether it wants `layer_tensor`, which takes time."""
+
+    def warn(self, topic: Hashable, message: str) -> None:
+        """Once for each topic."""
+
+    def skipped(self, technique: Technique, module: nn.Module, why: str, warn: bool = False) -> None:
+        """`why` completes "it is not recomputed, because"."""
+
+    def spared(self, technique: Technique, name: str, nbytes: int) -> None:
+        """A call has left `nbytes` of activations unsaved."""
+
+    def layer_begins(self, layer_count: int) -> None:
+        """One of the model's `layer_count` repeated layers is about to run in forward."""
+
+    def layer_tensor(self, device: torch.device, nbytes: int, saving: bool) -> None:
+        """A recomputed layer saves a tensor, or its backward uses one. The engine's hooks see neither."""

@@ -1,0 +1,280 @@
+"""Every option, declared once: those of `to_ssd`, and those that need the model.
+
+The flags and `$OFFLOAD_*` come from here. A test holds the signatures, trainers and reference to it.
+"""
+
+import difflib
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, cast
+
+from offload.errors import ConfigError, UnknownOptionError
+from offload.paths import Directories, resolve_directories, resolve_path
+from offload.sizes import parse_large_size, parse_size
+
+BACKENDS = ("auto", "native", "kvikio", "dali")
+
+_ON = ("true", "yes", "on", "1")
+_OFF = ("false", "no", "off", "0")
+
+# Tokens in a tile. More would not lower any peak, and is likelier to be a slip.
+_MAX_TILE = 1 << 24
+
+_Value = TypeVar("_Value")
+_Parameters = ParamSpec("_Parameters")
+
+# As users write them. `None` means not given.
+Size = int | float | str | None
+Switch = bool | str | None
+File = str | os.PathLike[str] | None
+Layers = str | type | Iterable[object] | None
+
+
+class Level(StrEnum):
+    """What a layer computes again in backward, from the least to the most."""
+
+    NONE = "none"
+    CHEAP = "cheap"
+    ALL_BUT_ATTENTION = "all_but_attention"
+    ALL = "all"
+
+
+_RECOMPUTE_CHOICES = (*(level.value for level in Level), "auto")
+
+
+def parse_switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _ON + _OFF:
+        raise ValueError("expected true or false")
+    return word in _ON
+
+
+def _parse_backend(value: object) -> str:
+    name = str(value).strip().lower()
+    if name not in BACKENDS:
+        raise ValueError(f"expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+def _parse_keep(value: object) -> int | Literal["auto"]:
+    return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value)
+
+
+def parse_memory(value: object) -> int | str:
+    """Bytes, `"auto"`, or a share such as `"90%"`. Raises ValueError with the reason."""
+    text = str(value).strip().lower() if isinstance(value, str | float) else ""
+    if text == "auto":
+        return "auto"
+    if share := re.fullmatch(r"(-?\d+(?:\.\d*)?)\s*%", text):
+        if not 1 <= float(share[1]) <= 100:
+            raise ValueError("expected a share from 1% to 100%")
+        return f"{float(share[1]):g}%"
+    try:
+        return parse_large_size(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. It takes a size such as '20GiB', a share such as '90%', or 'auto'"
+        ) from None
+
+
+def _parse_recompute(value: object) -> str:
+    name = re.sub(r"[- ]", "_", str(value).strip().lower())
+    if name in _OFF:
+        return Level.NONE.value
+    if name not in _RECOMPUTE_CHOICES:
+        raise ValueError(f"expected one of {', '.join(_RECOMPUTE_CHOICES)}")
+    return name
+
+
+def _parse_tile(value: object) -> bool | int:
+    word = quote(value) if isinstance(value, int) else str(value).strip().lower()
+    # 1 is a switch as in other options: tiles of one token are of no use.
+    if word.lower() in (*_ON, *_OFF, "none"):
+        return word.lower() in _ON
+    if not re.fullmatch(r"\d{1,9}k?", word) or not 0 < parse_size(word) <= _MAX_TILE:
+        raise ValueError(f"expected true, false, or the tokens in a tile, up to {_MAX_TILE:,}")
+    return parse_size(word)
+
+
+def _parse_layers(value: object) -> tuple[object, ...]:
+    """Modules, classes or the names of classes. Text can list several, with commas."""
+    if isinstance(value, str):
+        value = re.findall(r"[\w.]+", value)
+    # A ModuleList is a list too.
+    layers = tuple(value) if isinstance(value, Iterable) and not isinstance(value, type) else (value,)
+    if not layers:
+        raise ValueError("it is empty; expected modules of the model, their classes or the classes' names")
+    return layers
+
+
+def _parse_file(value: object) -> str | None:
+    word = str(value).strip().lower()
+    if word in (*_OFF, "none", "null"):
+        return None
+    if word in _ON:
+        raise ValueError("expected the name of a file, such as 'trace.json'")
+    path = resolve_path(value)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("expected the name of a file")
+    return path
+
+
+def _parse_rate(value: object) -> int:
+    if str(value).strip() == "0":
+        raise ValueError("a rate must be above zero; leave it out for no cap")
+    return parse_large_size(value)
+
+
+class Option(NamedTuple):
+    """What the flags, the trainers' fields and `$OFFLOAD_<NAME>` need of an option."""
+
+    parse: Callable[[object], Any]
+    """Raises ValueError with the reason."""
+    help: str
+
+
+def _option(default: object, parse: Callable[[object], _Value], help: str) -> _Value:
+    return cast(_Value, field(default=default, metadata={"option": Option(parse, help)}))
+
+
+@dataclass(frozen=True)
+class Config:
+    """The settings of `to_ssd`, parsed and checked."""
+
+    directories: tuple[str, ...]
+    """Where scratch files go: one absolute path per drive."""
+
+    min_bytes: int = _option(256 << 10, parse_size, "Smaller storages stay in memory.")
+    keep: int | Literal["auto"] = _option(
+        0, _parse_keep, "Saved activations that may stay on each device: a size, or auto."
+    )
+    host: int = _option(0, parse_size, "Pinned RAM for the newest activations that leave a GPU.")
+    disk: int | None = _option(None, parse_size, "Cap on the process's scratch space.")
+    backend: str = _option("auto", _parse_backend, "What carries the bytes: auto, native, kvikio or dali.")
+    checksum: bool | None = _option(None, parse_switch, "Verify what comes back from the drive.")
+    max_write_rate: int | None = _option(None, _parse_rate, "Cap on the process's writes, such as 500MB/s.")
+    trace: str | None = _option(None, _parse_file, "File for a timeline that Perfetto opens.")
+    enabled: bool = _option(True, parse_switch, "False turns offloading off.")
+    memory: int | str | None = _option(
+        None, parse_memory, "Target for the step's peak: a size, a share such as 90%, or auto."
+    )
+
+    def __post_init__(self) -> None:
+        if self.host and self.backend not in ("auto", "native"):
+            raise ConfigError(f"host={self.host} needs the native backend, not backend={self.backend!r}")
+
+    @classmethod
+    def parse(cls, path: Directories, options: Mapping[str, object]) -> "Config":
+        """An option that is missing or `None` comes from `$OFFLOAD_<NAME>`, else from its default."""
+        _refuse_unknown(options, OPTIONS)
+        values = _parse_each(OPTIONS, options)
+        if "memory" in values and "keep" in values:
+            raise ConfigError("memory sets keep, so give only one of them, here or as an $OFFLOAD_ variable")
+        return cls(resolve_directories(path), **values)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The settings that only `attach`, the trainers and `offload run` can take."""
+
+    recompute: str = _option(
+        "none", _parse_recompute, "What layers compute again: none, cheap, all_but_attention, all or auto."
+    )
+    tile: bool | int = _option(
+        False, _parse_tile, "Run MLPs, norms and the loss head in tiles: true, or the tokens in a tile."
+    )
+    layers: tuple[object, ...] | None = _option(
+        None, _parse_layers, "The repeated layers, where the search finds none or the wrong ones."
+    )
+
+    @property
+    def changes_model(self) -> bool:
+        return self.recompute != Level.NONE or bool(self.tile)
+
+
+def _options_of(settings: Any) -> Mapping[str, Option]:
+    return {each.name: each.metadata["option"] for each in fields(settings) if each.metadata}
+
+
+OPTIONS = _options_of(Config)
+MODEL_OPTIONS = _options_of(ModelConfig)
+ALL_OPTIONS = {**OPTIONS, **MODEL_OPTIONS}
+
+
+def given_options(arguments: Mapping[str, object]) -> dict[str, object]:
+    """The options among a function's `locals()`, without those left at `None`."""
+    return {name: value for name in ALL_OPTIONS if (value := arguments.get(name)) is not None}
+
+
+def explains_unknown_keywords(function: Callable[_Parameters, _Value]) -> Callable[_Parameters, _Value]:
+    """A misspelt keyword raises a ConfigError with a suggestion, where Python would give a bare TypeError."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Value:
+        _refuse_unknown(kwargs, known)
+        for name in kwargs.keys() - known.keys():  # Options of `attach` that are `None`, and so not given.
+            del kwargs[name]
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _refuse_unknown(options: Mapping[str, object], known: Container[str]) -> None:
+    for name, value in options.items():
+        if name in MODEL_OPTIONS and name not in known and value is not None:
+            raise ConfigError(f"{name} needs the model: use offload.attach(model, path, {name}=...)")
+        if name not in known and name not in ALL_OPTIONS:
+            raise UnknownOptionError(f"unknown option {name}={quote(value)}: {_suggest(name)}")
+
+
+def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[Config, ModelConfig]:
+    """Like `Config.parse`, for all the options of `attach`."""
+    for_model = ModelConfig(**_parse_each(MODEL_OPTIONS, options))
+    if for_model.layers is not None and not for_model.changes_model:
+        raise ConfigError("layers has no effect without recompute or tile")
+    rest = {name: value for name, value in options.items() if name not in MODEL_OPTIONS}
+    if for_model.recompute == "auto" and "memory" not in _parse_each(OPTIONS, rest):
+        if "keep" in _parse_each(OPTIONS, rest):
+            raise ConfigError("recompute='auto' sets keep; give memory instead")
+        rest["memory"] = "auto"
+    return Config.parse(path, rest), for_model
+
+
+def _parse_each(declared: Mapping[str, Option], options: Mapping[str, object]) -> dict[str, Any]:
+    values = {}
+    for name, option in declared.items():
+        source, value = name, options.get(name)
+        if value is None:
+            source = f"OFFLOAD_{name.upper()}"
+            value = os.environ.get(source) or None
+        if value is not None:
+            try:
+                values[name] = option.parse(value)
+            except ValueError as error:
+                raise ConfigError(f"{source}={quote(value)}: {error}") from None
+    return values
+
+
+def misspelt_variables() -> Iterator[str]:
+    """A message for each near miss. Other software has variables that begin with OFFLOAD_ too."""
+    known = ["DIR", *map(str.upper, ALL_OPTIONS)]
+    for variable in os.environ:
+        name = variable.removeprefix("OFFLOAD_")
+        if name not in (variable, *known) and (close := difflib.get_close_matches(name, known, 1, 0.7)):
+            yield f"${variable} is not a setting: did you mean OFFLOAD_{close[0]}?"
+
+
+def quote(value: object) -> str:
+    """For a message. Python refuses to print an integer of thousands of digits."""
+    return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else repr(value)
+
+
+def _suggest(name: str) -> str:
+    close = difflib.get_close_matches(name, ALL_OPTIONS, n=1)
+    return f"did you mean {close[0]}?" if close else f"the options are {', '.join(ALL_OPTIONS)}"

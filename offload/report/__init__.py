@@ -1,0 +1,1 @@
+"""What a step was made of, and what would help."""

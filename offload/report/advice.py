@@ -1,0 +1,50 @@
+"""The report's last line: the one change that would help most."""
+
+from typing import NamedTuple
+
+from offload.options import ModelConfig
+from offload.report.report import Report
+from offload.sizes import format_size
+
+
+class Situation(NamedTuple):
+    """What the advice has to know besides the report."""
+
+    for_model: ModelConfig | None
+    """`None` under `to_ssd`."""
+    has_target: bool
+    device_bytes: int
+    has_layers: bool
+    layers_have_mlps: bool
+    tiles_reach_loss: bool
+
+
+def advise(report: Report, situation: Situation) -> str:
+    """The first rule that applies."""
+    settings = situation.for_model or ModelConfig()
+
+    def use(option: str) -> str:
+        return f"pass {option}" + ("" if situation.for_model else ", with offload.attach(model, path, ...)")
+
+    use_auto = use('recompute="auto"') if situation.has_layers else 'pass memory="auto"'
+    parts = report.peak_parts
+    moved = sum(report.stored.values()) + sum(report.recomputed.values()) + sum(report.tiled.values())
+    held = sum(report.held_by_others.values())
+    if report.peak_phase == "loss" and not situation.tiles_reach_loss:
+        return "The loss makes the peak, where tiles don't reach it. Compute it for fewer tokens at a time."
+    if report.peak_phase == "loss" and not settings.tile:
+        return f"The loss head makes the peak: {use('tile=True')}."
+    if report.stall_seconds > 0.1 * report.step_seconds and settings.recompute != "auto":
+        return f"The drive can't keep up. To store less, {use_auto}."
+    if held > max(moved, report.peak_bytes / 10):
+        return "Most activations are held by your program: pass use_cache=False, and keep no lists of them."
+    if report.peak_bytes + moved < 0.8 * situation.device_bytes and not situation.has_target:
+        total, available = format_size(report.peak_bytes + moved), format_size(situation.device_bytes)
+        return f"Offloading isn't needed: without it the step takes about {total} of {available}."
+    if report.peak_phase == "optimizer" or parts["activations"] + parts["rest"] < report.peak_bytes / 4:
+        return "Activations don't make the peak. Train fewer weights, use a leaner optimizer, or shard."
+    if not situation.has_target:
+        return f"To spend spare memory on speed, {use_auto}."
+    if situation.layers_have_mlps and not settings.tile:
+        return f"For a lower peak, {use('tile=True')}."
+    return "No setting would help much."

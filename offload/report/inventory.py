@@ -1,0 +1,56 @@
+"""The models and optimizers that a run has met, and the memory that they take."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from offload._torch import local_part_of
+from offload.model.layers import find_layers
+
+
+class Inventory:
+    """It holds them weakly, so that a sweep's models are freed."""
+
+    def __init__(self) -> None:
+        self.layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def add_model(self, model: nn.Module, layers: Sequence[nn.Module] = ()) -> None:
+        if model not in self._models:
+            self._models.add(model)
+            self.layers.update(layers or find_layers(model))
+
+    def weights(self) -> Iterator[Tensor]:
+        for model in list(self._models):
+            yield from model.parameters()
+        for optimizer in list(self.optimizers):
+            yield from (weight for group in optimizer.param_groups for weight in group["params"])
+
+    def weight_bytes(self, device: torch.device | None = None) -> int:
+        """With buffers. Without a `device`, on all of them."""
+        buffers = (buffer for model in list(self._models) for buffer in model.buffers())
+        return _bytes_on(device, [*self.weights(), *buffers])
+
+    def gradient_bytes(self, device: torch.device) -> int:
+        return _bytes_on(device, (weight.grad for weight in self.weights() if weight.is_leaf))
+
+    def optimizer_bytes(self, device: torch.device) -> int:
+        states = (state for optimizer in list(self.optimizers) for state in optimizer.state.values())
+        return _bytes_on(
+            device, (value for each in states if isinstance(each, dict) for value in each.values())
+        )
+
+
+def _bytes_on(device: torch.device | None, values: Iterable[object]) -> int:
+    tensors = {id(value): local_part_of(value) for value in values if isinstance(value, Tensor)}
+    return sum(
+        tensor.nbytes
+        for tensor in tensors.values()
+        if not nn.parameter.is_lazy(tensor)
+        and device in (None, tensor.device)
+        and tensor.layout is torch.strided
+    )

@@ -1,0 +1,245 @@
+"""Follows the first few steps, and makes the report of them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from offload._torch import calling_modules
+from offload.engine.counters import BlockStats
+from offload.engine.devices import open_device
+from offload.engine.engine import Engine
+from offload.model.listener import Technique
+from offload.options import ModelConfig
+from offload.report.advice import Situation, advise
+from offload.report.inventory import Inventory
+from offload.report.report import Phase, Report
+from offload.report.totals import Totals
+from offload.stats import Reason
+from offload.storage.free_memory import Usage
+
+BYTES_PER_SAMPLE = 256 << 10
+
+# The first step is not typical: it has no optimizer state, and `memory` makes it frugal.
+_STEPS = 3
+# Of the step's growth, what the loss must add to be blamed for a peak that comes while it runs.
+_LOSS_SHARE = 0.25
+_CPU = torch.device("cpu")
+
+
+class _Peak(NamedTuple):
+    nbytes: int
+    phase: Phase
+    gradients: int
+    optimizer_state: int
+    activations: int
+
+
+@dataclass
+class _Step:
+    """All that follows the last repeated layer counts as the loss, up to the last layer's backward."""
+
+    gradients: int
+    phase: Phase = "forward"
+    sampled_phase: Phase | None = None
+    in_backward: bool = False
+    last_layer_order: int = -1
+    first_usage: int = 0
+    usage_after_layers: int = 0
+    activations: int = 0
+    peak: _Peak = field(default_factory=lambda: _Peak(0, "forward", 0, 0, 0))
+    saver: str = ""
+    """The class of the module that is saving a tensor."""
+    blocks: dict[BlockStats, str] = field(default_factory=dict)
+    spared: defaultdict[Technique, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+
+class Recorder:
+    def __init__(self, engine: Engine, inventory: Inventory, for_model: ModelConfig | None) -> None:
+        self.active = False
+        self.notes: dict[str, None] = {}
+        self._engine = engine
+        self._inventory = inventory
+        self._for_model = for_model
+        self._report: Report | None = None
+        self._steps_left = _STEPS
+        self._step = _Step(0)
+        self._peak = self._step.peak
+        self._weight_bytes = self._optimizer_bytes = 0
+        self._has_layers = self._layers_have_mlps = self._tiles_reach_loss = False
+
+    @property
+    def is_finished(self) -> bool:
+        return self._steps_left == 0
+
+    @property
+    def phase_has_changed(self) -> bool:
+        """Since the last sample."""
+        return self._step.phase != self._step.sampled_phase
+
+    @property
+    def report(self) -> Report | None:
+        if self._report is None:
+            return None
+        peak = self._peak
+        known = {
+            "weights": self._weight_bytes,
+            "gradients": peak.gradients,
+            "optimizer_state": peak.optimizer_state,
+            "activations": peak.activations,
+        }
+        parts, rest = {}, peak.nbytes
+        for name, nbytes in known.items():
+            parts[name] = min(nbytes, rest)
+            rest -= parts[name]
+        report = replace(
+            self._report,
+            peak_bytes=peak.nbytes,
+            peak_phase=peak.phase,
+            peak_parts=parts | {"rest": rest},
+            notes=tuple(self.notes),
+        )
+        situation = Situation(
+            self._for_model,
+            self._engine.config.memory is not None,
+            open_device(torch.device(report.device)).memory().total,
+            self._has_layers,
+            self._layers_have_mlps,
+            self._tiles_reach_loss,
+        )
+        return replace(report, advice=advise(report, situation))
+
+    def device(self) -> torch.device:
+        """Where training runs."""
+        devices = self._engine.schedulers or (weight.device for weight in self._inventory.weights())
+        return next((device for device in devices if device.type == "cuda"), _CPU)
+
+    def step_begins(self) -> None:
+        if not self.is_finished:
+            self._step = _Step(self._inventory.gradient_bytes(self.device()))
+            self.active = True
+
+    def tensor_is_saved(self, order: int, caller: FrameType | None) -> None:
+        modules, step, loss_caller = calling_modules(caller), self._step, _caller_of_loss(caller)
+        if modules:
+            self._inventory.add_model(modules[-1])
+        layers = self._inventory.layers
+        if loss_caller is None and (not layers or any(module in layers for module in modules)):
+            self._layer_saves(order)
+        elif loss_caller is not None or step.usage_after_layers:
+            step.phase = "loss"
+        self._tiles_reach_loss |= (loss_caller or "").startswith(("transformers.", "offload."))
+        # A Linear says less than the MLP that it is in.
+        owners = [module for module in modules if any(True for _ in module.children())] or modules
+        name = type(owners[0]).__name__ if owners else "outside modules"
+        step.saver = name if loss_caller is None else "the loss"
+
+    def block_saved(self, block: BlockStats) -> None:
+        self._step.blocks.setdefault(block, self._step.saver)
+
+    def tensor_is_used(self, order: int) -> None:
+        step = self._step
+        is_loss = order > step.last_layer_order and step.phase != "backward"
+        step.in_backward, step.phase = True, "loss" if is_loss else "backward"
+
+    def layer_tensor(self, saving: bool) -> None:
+        if saving:
+            self._layer_saves(self._step.last_layer_order)
+        else:
+            self._step.in_backward, self._step.phase = True, "backward"
+
+    def spared(self, technique: Technique, name: str, nbytes: int) -> None:
+        self._step.spared[technique][name] += max(0, nbytes)
+
+    def sampled(self, usage: Usage) -> None:
+        step, activations = self._step, self._activation_bytes()
+        step.first_usage = step.first_usage or usage.now
+        if usage.peak > step.peak.nbytes:
+            is_past = usage.peak > usage.now
+            gradients = self._inventory.gradient_bytes(self.device()) if step.in_backward else step.gradients
+            # What backward used since the last sample has been freed by now.
+            at_peak = max(activations, step.activations) if is_past else activations
+            step.peak = _Peak(usage.peak, self._phase_of(usage), gradients, self._optimizer_bytes, at_peak)
+        if step.phase == "forward" and step.last_layer_order >= 0:
+            step.usage_after_layers = usage.now
+        step.sampled_phase, step.activations = step.phase, activations
+
+    def backward_ends(self, totals: Totals) -> None:
+        step, device, layers = self._step, self.device(), list(self._inventory.layers)
+        self.active = False
+        self._steps_left -= 1
+        self._peak = max(self._peak, step.peak, key=lambda peak: peak.nbytes)
+        self._weight_bytes = self._inventory.weight_bytes(device)
+        self._has_layers = bool(layers)
+        self._layers_have_mlps = any(_has_mlp(layer) for layer in layers)
+        by_reason: defaultdict[Reason | None, Counter[str]] = defaultdict(Counter)
+        while step.blocks:
+            block, saver = step.blocks.popitem()
+            by_reason[block.kept_as][saver] += block.nbytes
+        self._report = Report(
+            device=str(device),
+            peak_bytes=0,
+            peak_phase="forward",
+            peak_parts={},
+            stored=dict(by_reason[None] + by_reason[Reason.HOST]),
+            recomputed=dict(+step.spared["recomputed"]),
+            tiled=dict(step.spared["tiled"]),
+            held_by_others=dict(by_reason[Reason.IN_USE] + by_reason[Reason.FOREIGN]),
+            step_seconds=totals.seconds,
+            stall_seconds=totals.stall_seconds,
+            bytes_written=totals.bytes_written,
+            notes=(),
+            advice="",
+        )
+
+    def optimizer_stepped(self, optimizer: Optimizer, usage: Usage, step_seconds: float) -> None:
+        assert self._report is not None
+        inventory, device = self._inventory, self.device()
+        if not inventory.optimizers:  # With gradient accumulation, its state may be news for a later step.
+            self._steps_left = max(self._steps_left, _STEPS - 1)
+        inventory.optimizers.add(optimizer)
+        self._optimizer_bytes = inventory.optimizer_bytes(device)
+        self._weight_bytes = inventory.weight_bytes(device)
+        if usage.peak > self._peak.nbytes:
+            gradients = inventory.gradient_bytes(device)
+            self._peak = _Peak(usage.peak, "optimizer", gradients, self._optimizer_bytes, 0)
+        self._report = replace(self._report, step_seconds=step_seconds)
+
+    def _layer_saves(self, order: int) -> None:
+        step = self._step
+        step.phase, step.last_layer_order = "forward", max(order, 0)
+        if step.peak.phase == "loss" and not step.in_backward:  # It was something between two layers.
+            step.peak = step.peak._replace(phase="forward")
+
+    def _phase_of(self, usage: Usage) -> Phase:
+        step = self._step
+        is_past = usage.peak > usage.now
+        # A loss outside the block has no samples of its own: it lies between forward's and backward's.
+        in_loss = step.phase == "loss" or (is_past and step.in_backward and step.sampled_phase != "backward")
+        before_loss = step.usage_after_layers or step.first_usage
+        if in_loss and usage.peak - before_loss >= _LOSS_SHARE * (usage.peak - step.first_usage):
+            return "loss"
+        return "backward" if step.in_backward else "forward"
+
+    def _activation_bytes(self) -> int:
+        scheduler = self._engine.schedulers.get(self.device())
+        return scheduler.policy.held_bytes + scheduler.policy.resident_bytes if scheduler else 0
+
+
+def _caller_of_loss(caller: FrameType | None) -> str | None:
+    """If one of torch's losses saves the tensor, the name of the Python module that called it."""
+    if caller is None or caller.f_globals.get("__name__") != "torch.nn.functional":
+        return None
+    if not any(word in caller.f_code.co_name for word in ("loss", "cross_entropy", "log_softmax", "kl_div")):
+        return None
+    while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith("torch."):
+        caller = caller.f_back
+    return str(caller.f_globals.get("__name__", ""))
+
+
+def _has_mlp(layer: nn.Module) -> bool:
+    return sum(weight.dim() == 2 for weight in layer.parameters()) > 1

@@ -1,0 +1,86 @@
+"""The report of a step: what the peak was made of, where the activations went, and what would help."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from offload.sizes import format_size
+
+Phase = Literal["forward", "loss", "backward", "optimizer"]
+
+_SECONDS_A_DAY = 24 * 3600
+_NAMED_MODULES = 2
+_WHEN = {
+    "forward": "in forward",
+    "loss": "in the loss head",
+    "backward": "in backward",
+    "optimizer": "in the optimizer",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """One of the first training steps. Print it, or read its fields. Sizes are in bytes."""
+
+    device: str
+
+    peak_bytes: int
+    """The highest of the measured steps: resident size on the CPU, and allocated memory on a GPU."""
+
+    peak_phase: Phase
+
+    peak_parts: Mapping[str, int]
+    """`weights`, `gradients`, `optimizer_state`, `activations` and `rest`. They add up to the peak."""
+
+    stored: Mapping[str, int]
+    """Activations that went to the drive or the RAM tier, by the class of the module that saved them."""
+
+    recomputed: Mapping[str, int]
+    tiled: Mapping[str, int]
+
+    held_by_others: Mapping[str, int]
+    """Saved activations that could not leave, because something else held them too."""
+
+    step_seconds: float
+    stall_seconds: float
+    bytes_written: int
+
+    notes: tuple[str, ...]
+    """What could not be recomputed or tiled, and why."""
+
+    advice: str
+    """The one change that would help most."""
+
+    @property
+    def terabytes_per_day(self) -> float:
+        """Written by nonstop training."""
+        return self.bytes_written / self.step_seconds * _SECONDS_A_DAY / 1e12
+
+    def as_dict(self) -> dict[str, Any]:
+        """Ready for `json.dumps`."""
+        return dataclasses.asdict(self) | {"terabytes_per_day": self.terabytes_per_day}
+
+    def __str__(self) -> str:
+        parts = ", ".join(
+            f"{name.replace('_', ' ')} {format_size(size)}" for name, size in self.peak_parts.items()
+        )
+        rows = [
+            ("peak", f"{format_size(self.peak_bytes)} on {self.device}, {_WHEN[self.peak_phase]}"),
+            ("made of", parts),
+            ("stored", _by_module(self.stored)),
+            ("recomputed", _by_module(self.recomputed)),
+            ("tiled", _by_module(self.tiled)),
+            ("held by others", _by_module(self.held_by_others)),
+            ("stalled", f"{self.stall_seconds:.3f} s of a {self.step_seconds:.3f} s step"),
+            ("drive wear", f"{self.terabytes_per_day:.1f} TB written in a day"),
+            *(("note", note) for note in self.notes),
+            ("advice", self.advice),
+        ]
+        return "\n".join(f"{label:<16}{text}" for label, text in rows)
+
+
+def _by_module(sizes: Mapping[str, int]) -> str:
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_NAMED_MODULES]
+    names = ", ".join(f"{name} {format_size(sizes[name])}" for name in largest)
+    return f"{format_size(sum(sizes.values()))} ({names})" if sizes else "nothing"

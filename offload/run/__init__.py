@@ -1,0 +1,1 @@
+"""One training run: its steps, memory samples and warnings."""

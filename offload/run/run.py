@@ -1,0 +1,318 @@
+"""`Run`: the one owner of a training run's steps, memory samples, target, report and warnings."""
+
+import functools
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Hashable
+from types import FrameType
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from offload._torch import after_backward, current_backward, keeps_graph, never_compiled
+from offload.budget.target import MemoryTarget
+from offload.budget.tuner import Tuner
+from offload.engine.block import Block
+from offload.engine.counters import BlockStats, Counters
+from offload.engine.devices import open_device
+from offload.engine.engine import Engine, shared_engine
+from offload.errors import PendingWarnings
+from offload.model.listener import ModelListener, Technique
+from offload.options import Config, ModelConfig
+from offload.recompute.levels import Choice, InputSize, frugal_level
+from offload.report.alerts import Alerts
+from offload.report.inventory import Inventory
+from offload.report.recorder import BYTES_PER_SAMPLE, Recorder
+from offload.report.report import Report
+from offload.run.sampler import MemorySampler
+from offload.run.step import Step
+
+# A fresh `to_ssd` in every step must find its run again, but runs for old settings must not pile up.
+_SHARED_RUNS_KEPT = 4
+
+
+class Run(ModelListener):
+    """Hears from the `with` block, the hooks and the layers, and tells the target, recorder and alerts.
+
+    It holds no model strongly. Its offloaders and graphs hold it, so it ends with the last of those.
+    """
+
+    def __init__(self, config: Config, for_model: ModelConfig | None = None) -> None:
+        """`for_model` is `None` for `to_ssd`. Raises OffloadError if a directory or backend can't be used."""
+        self.warnings = PendingWarnings()
+        self.inventory = Inventory()
+        self._config = config
+        self._for_model = for_model
+        self._recompute = (for_model or ModelConfig()).recompute
+        self._backward = -1
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        # A target sets its schedulers' limits, so it can't share them.
+        self.engine = shared_engine(self._config) if self._config.memory is None else Engine(self._config)
+        self._step = Step()
+        self._samplers: dict[torch.device, MemorySampler] = {}
+        self._targets: dict[torch.device, MemoryTarget | None] = {}
+        self._tuner: Tuner | None = None
+        self._recorder = Recorder(self.engine, self.inventory, self._for_model)
+        self._alerts = Alerts(self.engine, self.inventory, self.warnings)
+        self.watches_tensors = False
+
+    @property
+    def report(self) -> Report | None:
+        return self._recorder.report
+
+    @property
+    def report_is_final(self) -> bool:
+        return self._recorder.is_finished
+
+    def flush(self) -> None:
+        self.engine.flush()
+        self._pause()
+
+    def give_warnings(self) -> None:
+        self.warnings.take_over(self.engine.warnings)
+        self.warnings.emit()
+
+    # Steps
+
+    def forward_begins(self, counters: Counters) -> None:
+        """Several forwards before one backward are one step."""
+        if self.engine.inherited:
+            self._start_engine()
+        if current_backward() != -1:  # A checkpoint around the block runs it again.
+            return
+        if self._step.backward_began or not self._step.has_forward or not self.engine.live_bytes():
+            self._begin_step(Step())
+        self._step.count_in(counters)
+        self._alerts.forward_begins(self._step.totals)
+
+    def forward_ends(self, caller: FrameType | None) -> None:
+        if current_backward() == -1 and not self._step.backward_began:
+            self._alerts.forward_ends(self._step.totals, caller)
+            self._watch_the_loss()
+        self._pause()
+
+    def _begin_step(self, step: Step) -> None:
+        last_step, self._step = self._step, step
+        self._recorder.step_begins()
+        self._update_watching()
+        if self._recorder.active:
+            self._sampler(self._recorder.device()).sample()  # What came before is no part of the report.
+        for device, target in self._targets.items():
+            if target:
+                target.step_begins(self._sampler(device).sample())
+        if self._tuner:
+            self._tuner.step_begins(last_step.totals().stall_seconds)
+
+    def _begin_step_if_last_is_over(self) -> None:
+        """One `with` block can span several steps."""
+        if self._step.backward_began and current_backward() == -1 and not self.engine.live_bytes():
+            self._begin_step(self._step.next())
+
+    def _backward_begins(self) -> None:
+        self._step.backward_began = True
+        self.engine.backward_begins(keeps_graph())
+        self._alerts.backward_begins()
+        for target in filter(None, self._targets.values()):
+            target.backward_began()
+        after_backward(self._backward_ends)
+
+    @never_compiled
+    def _backward_ends(self) -> None:
+        self.engine.release_finished()
+        for device in self._watched_devices():
+            self._sample(device, 0)
+        for target in filter(None, self._targets.values()):
+            target.backward_ends()
+            self._alerts.check_target(target.target, target.peak, target.baseline, target.was_frugal)
+        totals = self._step.totals()
+        if self._recorder.active:
+            self._recorder.backward_ends(totals)
+            _watch_optimizers()
+            _awaiting_optimizer.add(self)
+        self._update_watching()
+        self._alerts.backward_ends(totals)
+        self._pause()
+
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if not self._recorder.active:
+            device = self._recorder.device()
+            usage = self._sampler(device).sample()
+            self._recorder.optimizer_stepped(optimizer, usage, self._step.totals().seconds)
+            if target := self._targets.get(device):
+                self._alerts.check_target(target.target, usage.peak, target.baseline, is_frugal=True)
+
+    def _pause(self) -> None:
+        """Between passes, where there is time for the trace and the warnings."""
+        self.engine.release_finished()
+        self.engine.save_trace()
+        self.give_warnings()
+
+    # From the hooks
+
+    def before_save(self, storage: torch.UntypedStorage, order: int, caller: FrameType | None) -> None:
+        self._begin_step_if_last_is_over()
+        nbytes, target = storage.nbytes(), self._target_on(storage.device)
+        if self._recorder.active:
+            self._recorder.tensor_is_saved(order, caller)
+        if target and Block.of(storage) is None:
+            target.block_is_coming(nbytes)
+        self._sample_if_due(storage.device, nbytes)
+
+    def after_save(self, block: BlockStats) -> None:
+        if self._recorder.active:
+            self._recorder.block_saved(block)
+
+    def before_restore(self, block: Block, order: int) -> None:
+        if self._recorder.active:
+            self._recorder.tensor_is_used(order)
+        for device, scheduler in self.engine.schedulers.items():
+            if scheduler is block.owner:
+                self._sample_if_due(device, block.nbytes)
+
+    def tensor_unpacked(self, block_bytes: int, caller: FrameType | None) -> None:
+        backward = current_backward()
+        if backward == -1:
+            return
+        if backward != self._backward:
+            self._backward = backward
+            self._backward_begins()
+        if block_bytes:
+            self._alerts.block_unpacked(block_bytes, caller)
+
+    # From the layers
+
+    def warn(self, topic: Hashable, message: str) -> None:
+        self.warnings.add(topic, message)
+        self.warnings.emit()
+
+    def skipped(self, technique: Technique, module: nn.Module, why: str, warn: bool = False) -> None:
+        sentence = f"{type(module).__name__} is not {technique}, because {why}."
+        self._recorder.notes[sentence] = None
+        if warn:
+            self.warn(sentence, sentence)
+
+    def spared(self, technique: Technique, name: str, nbytes: int) -> None:
+        if self._recorder.active:
+            self._recorder.spared(technique, name, nbytes)
+
+    def layer_begins(self, layer_count: int) -> None:
+        if self.watches_tensors or not self._recorder.is_finished:
+            self._begin_step_if_last_is_over()
+        self._alerts.layer_begins(layer_count)
+        self.warnings.emit()
+
+    def choose_level(self, device: torch.device, size: InputSize) -> Choice:
+        if self._tuner is None and (target := self._target_on(device)):
+            self._tuner = Tuner(self.engine, device, target, self._recompute)
+        if self._tuner and self._tuner.device == device:
+            return self._tuner.call_begins(size)
+        # Layers on a further GPU keep to that one's target, at the most frugal level.
+        return Choice(frugal_level(self._recompute))
+
+    def layer_ends(self) -> None:
+        if self._tuner:
+            self._tuner.call_ends()
+
+    def layer_tensor(self, device: torch.device, nbytes: int, saving: bool) -> None:
+        if not saving:
+            self.tensor_unpacked(0, None)
+        if self._recorder.active:
+            self._recorder.layer_tensor(saving)
+        self._sample_if_due(device, nbytes)
+
+    # Memory
+
+    def _update_watching(self) -> None:
+        # A `with` block that spans several steps learns from its tensors that the next has begun.
+        self.watches_tensors = self._config.memory is not None or not self._recorder.is_finished
+
+    def _watched_devices(self) -> set[torch.device]:
+        with_target = {device for device, target in self._targets.items() if target}
+        return with_target | {self._recorder.device()} if self._recorder.active else with_target
+
+    def _target_on(self, device: torch.device) -> MemoryTarget | None:
+        if self._config.memory is None or device.type not in ("cpu", "cuda"):
+            return None
+        if device not in self._targets:
+            target = None
+            if device.type == "cuda" or not self._targets:  # In training on a GPU, the target is the GPU's.
+                target = MemoryTarget(self.engine.scheduler_for(device), self._config.memory)
+                target.step_begins(self._sampler(device).sample())
+            self._targets = {**self._targets, device: target}
+        return self._targets[device]
+
+    def _sampler(self, device: torch.device) -> MemorySampler:
+        if device not in self._samplers:
+            self._samplers[device] = MemorySampler(open_device(device))
+        return self._samplers[device]
+
+    def _sample_if_due(self, device: torch.device, nbytes: int) -> None:
+        target = self._targets.get(device)
+        if self._recorder.active and device.type in ("cpu", "cuda"):
+            interval = 0 if self._recorder.phase_has_changed else BYTES_PER_SAMPLE
+        elif target:
+            interval = target.bytes_per_sample
+        else:
+            return
+        if self._sampler(device).is_due(
+            nbytes, min(interval, target.bytes_per_sample) if target else interval
+        ):
+            self._sample(device, nbytes)
+
+    def _sample(self, device: torch.device, nbytes: int) -> None:
+        """An operation on a tensor of `nbytes` is about to run."""
+        self.engine.release_finished()
+        usage = self._sampler(device).sample()
+        if self._recorder.active and device == self._recorder.device():
+            self._recorder.sampled(usage)
+        if target := self._targets.get(device):
+            target.sampled(usage, nbytes)
+
+    def _watch_the_loss(self) -> None:
+        """What runs between the block and backward calls no hook of ours, and may well make the peak."""
+        for device in self._watched_devices():
+            self._sample(device, 0)
+            if (target := self._targets.get(device)) and target.measuring:
+                self._sampler(device).watch_until_next_sample(self.engine.live_bytes)
+
+
+_lock = threading.Lock()
+_shared_runs: weakref.WeakValueDictionary[Config, Run] = weakref.WeakValueDictionary()
+_recent: deque[Run] = deque(maxlen=_SHARED_RUNS_KEPT)
+_awaiting_optimizer: weakref.WeakSet[Run] = weakref.WeakSet()
+
+
+def shared_run(config: Config) -> Run:
+    """The run of all `to_ssd` blocks with these settings."""
+    with _lock:
+        run = _shared_runs.get(config) or _shared_runs.setdefault(config, Run(config))
+        if run in _recent:
+            _recent.remove(run)
+        _recent.append(run)
+        return run
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    @never_compiled
+    def after_step(optimizer: Optimizer, *_: object) -> None:
+        while _awaiting_optimizer:
+            _awaiting_optimizer.pop()._optimizer_stepped(optimizer)
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def _forget_parents_runs() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _shared_runs.clear()
+    _recent.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_runs)

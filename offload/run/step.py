@@ -1,0 +1,41 @@
+"""One training step: its forwards, and the backward passes up to the next forward."""
+
+import time
+from collections import Counter
+
+from offload.engine.counters import Counters
+from offload.report.totals import Totals
+from offload.stats import Stats
+
+
+class Step:
+    def __init__(self) -> None:
+        self.backward_began = False
+        self._began = time.monotonic()
+        # With a fresh `to_ssd` for each forward, a step spans several offloaders.
+        self._counters_at_start: dict[Counters, Stats] = {}
+
+    @property
+    def has_forward(self) -> bool:
+        return bool(self._counters_at_start)
+
+    def count_in(self, counters: Counters) -> None:
+        if counters not in self._counters_at_start:
+            self._counters_at_start[counters] = counters.snapshot("")
+
+    def next(self) -> "Step":
+        """For a `with` block that spans several steps."""
+        step = Step()
+        for counters in list(self._counters_at_start):
+            step.count_in(counters)
+        return step
+
+    def totals(self) -> Totals:
+        """So far."""
+        written, stalled, kept = 0, 0.0, Counter[str]()
+        for counters, before in list(self._counters_at_start.items()):
+            now = counters.snapshot("")
+            written += now.bytes_written - before.bytes_written
+            stalled += now.stall_seconds - before.stall_seconds
+            kept += Counter(now.bytes_kept) - Counter(before.bytes_kept)
+        return Totals(time.monotonic() - self._began, stalled, written, kept)
