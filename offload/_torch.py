@@ -35,7 +35,8 @@ NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 
 _Key = _C.DispatchKey
 _VERSIONING = _Key.ADInplaceOrView
-_PLAIN_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _C.DispatchKeySet(_Key.ADInplaceOrView)
+_VERSIONING_ONLY = _C.DispatchKeySet(_VERSIONING)
+_PLAIN_INCLUDED = _C.DispatchKeySet(_Key.BackendSelect) | _VERSIONING_ONLY
 _PLAIN_EXCLUDED = functools.reduce(
     or_,
     map(
@@ -120,6 +121,7 @@ def _references_when_alone() -> tuple[int, int]:
 
 # Not functions, since the hooks ask these of every tensor.
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+gradient_hooks_of: Callable[[torch.Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
 current_backward: Callable[[], int] = _C._current_graph_task_id
@@ -136,6 +138,32 @@ def plain_dispatch() -> contextlib.AbstractContextManager[None]:
         _PLAIN_INCLUDED, _PLAIN_EXCLUDED
     )
     return guard
+
+
+class unobserved:
+    """Our own bookkeeping: `plain_dispatch`, and no function mode sees it either."""
+
+    def __enter__(self) -> None:
+        self._guards = plain_dispatch(), without_torch_function()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+
+
+def swapping_data() -> contextlib.AbstractContextManager[None]:
+    """Like `plain_dispatch`, for `detach` and `.data = ...` alone, which `observe_data_assignment` misses."""
+    guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
+        _VERSIONING_ONLY, _PLAIN_EXCLUDED
+    )
+    return guard
+
+
+def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
+    if tensors:
+        _C._autograd._unsafe_set_version_counter(tuple(tensors), tuple(versions))
 
 
 def detach_with_version(tensor: torch.Tensor) -> torch.Tensor:
@@ -266,7 +294,8 @@ def observe_data_assignment(observer: Callable[[torch.Tensor], None]) -> None:
         observer(tensor)
         return is_compatible.decompose(tensor, data)
 
-    _register(is_compatible, kernel, "AutogradCPU", "AutogradCUDA")
+    # Inference mode skips autograd's keys.
+    _register(is_compatible, kernel, "AutogradCPU", "AutogradCUDA", "BackendSelect")
 
 
 def _register(overload: Operator, kernel: Callable[..., Any], *keys: str) -> None:
@@ -289,6 +318,12 @@ class _Interceptor(TorchDispatchMode):
         """Or code under `torch.compile` would silently run uncompiled, and give other bits."""
         return True
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`never_compiled` does that, with no import of Dynamo and no wrapper around each operator."""
+        return False
+
+    @never_compiled
     def __torch_dispatch__(
         self, func: Operator, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
@@ -325,14 +360,62 @@ def is_mutating(operator: Operator) -> bool:
     return hasattr(operator, "_schema") and bool(operator._schema.is_mutable)
 
 
+def arguments_by_name(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """With their defaults."""
+    parameters = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)}
+    return {parameter.name: parameter.default_value for parameter in parameters} | given | dict(kwargs)
+
+
 def written_arguments(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    parameters = operator._schema.arguments
-    given = {parameter.name: value for parameter, value in zip(parameters, args, strict=False)} | dict(kwargs)
-    return [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
+    given = arguments_by_name(operator, args, kwargs)
+    return [
+        given[each.name]
+        for each in operator._schema.arguments
+        if each.alias_info and each.alias_info.is_write
+    ]
 
 
 def is_random(operator: Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s in force, outermost first. The default device is one."""
+    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def _setting(getter: str, setter: str, *key: str) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
+    if not hasattr(_C, getter):
+        return []
+    return [(functools.partial(getattr(_C, getter), *key), functools.partial(getattr(_C, setter), *key))]
+
+
+KERNEL_SETTINGS = [
+    *(
+        setting
+        for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable", "fa3", "fa4")
+        for setting in _setting(f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}")
+    ),
+    *(
+        setting
+        for name in ("sdp_priority_order", "cudnn_enabled", "cudnn_deterministic", "mkldnn_enabled")
+        for setting in _setting(f"_get_{name}", f"_set_{name}")
+    ),
+    *(
+        setting
+        for key in (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
+        for setting in _setting("_get_fp32_precision_getter", "_set_fp32_precision_setter", *key)
+    ),
+]
+"""A getter and a setter for each switch that chooses a kernel, such as those of `sdpa_kernel`."""
 
 
 def keeps_graph() -> bool:
@@ -383,6 +466,11 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 def call_attribute(module: torch.nn.Module) -> str:
     """The attribute to wrap: `forward`, or after `module.compile()` the compiled call that replaces it."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By `module.compile()` or `torch.compile(module)`."""
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def makes_only_new_tensors(operator: Operator) -> bool:

@@ -18,7 +18,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import offload
-from offload.model.reachable import bytes_of
+from offload.api.verification import bytes_of
 from offload.sizes import format_size
 
 Outcome = list[object]

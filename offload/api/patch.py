@@ -9,7 +9,7 @@ from torch import nn
 
 from offload._torch import call_attribute
 from offload.errors import ConfigError
-from offload.model.calls import ModelCall
+from offload.model.calls import ModelCall, refuse_compiling
 from offload.model.hugging_face import entry_points, own_checkpointing_off
 from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
@@ -31,7 +31,9 @@ class ModelPatch:
         self._call = ModelCall()
         self._recomputes = config.recompute != Level.NONE
         listener, chooser = run or ModelListener(), run or FixedLevels([frugal_level(config.recompute)])
-        self.recomputer = Recomputer(self._call, listener, chooser, len(layers), self._recomputes)
+        places = {module: name for name, module in model.named_modules()}
+        names = {layer: places[layer] for layer in layers}
+        self.recomputer = Recomputer(names, self._call, listener, chooser, self._recomputes)
         self._tiler = Tiler(self._call, listener, config.tile) if config.tile else None
         self.wrappings = self._tiler.install(model, layers) if self._tiler else []
         """Innermost first."""
@@ -59,6 +61,7 @@ class ModelPatch:
     def _around_entry(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
+        refuse_compiling()
         with self.calling(module, args, kwargs):
             return forward(*args, **kwargs)
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.autograd.graph import Node
 
-from offload._torch import sequence_number_of
+from offload._torch import local_part_of, sequence_number_of
 from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import patching
 from offload.errors import OffloadError
-from offload.model.reachable import Snapshot, bytes_of, local_part
+from offload.model.reachable import Reachable
 from offload.options import (
     File,
     Layers,
@@ -109,8 +109,8 @@ def verify(
         assert report, str(report)
 
     `step()` runs a forward on a fixed batch and returns the loss. It is called twice, or up to five times
-    if results differ, and must fit in memory without offloading. Every run starts from the gradients, module
-    buffers and random generators as they are now, and that is how they are left.
+    if results differ, and must fit in memory without offloading. Every run starts from the gradients, modules
+    and random generators as they are now, and that is how they are left.
 
     To test as much as possible, `min_bytes` defaults to 0, and everything that may leave memory does so
     before backward. With `tile`, both runs use the same tiles, and one more shows the distance from untiled
@@ -131,18 +131,18 @@ def verify(
     """
     config, for_model = parse_with_model(path, given_options(locals()))
     ssd, no_offloading = open_offloader(config, for_model), open_offloader(replace(config, enabled=False))
-    snapshot = Snapshot(step)
+    reachable = Reachable(step)
     only_tiles = replace(for_model, recompute="none")
 
     def run(offloader: Offloader, settings: ModelConfig, keep_values: bool = False) -> list[_Result]:
-        with patching(snapshot.models, settings, offloader._run):
-            return _run(step, snapshot, offloader, keep_values)
+        with patching(reachable.models, settings, offloader._run):
+            return _run(step, reachable, offloader, keep_values)
 
     plain = run(no_offloading, only_tiles, keep_values=bool(for_model.tile))
-    with patching(snapshot.models, for_model, ssd._run):
-        difference = _first_difference(plain, _run(step, snapshot, ssd))
+    with patching(reachable.models, for_model, ssd._run):
+        difference = _first_difference(plain, _run(step, reachable, ssd))
         if for_model.recompute == "auto":  # The first step only measures.
-            difference = difference or _first_difference(plain, _run(step, snapshot, ssd))
+            difference = difference or _first_difference(plain, _run(step, reachable, ssd))
 
     outcome: Outcome = "equal" if ssd.stats.bytes_read else "nothing_offloaded"
     if difference:
@@ -170,28 +170,31 @@ class _Result(NamedTuple):
     """On the CPU, and only where asked for."""
 
 
-def _run(step: Step, snapshot: Snapshot, ssd: Offloader, keep_values: bool = False) -> list[_Result]:
+def _run(step: Step, reachable: Reachable, ssd: Offloader, keep_values: bool = False) -> list[_Result]:
+    with reachable.undone():
+        return _results_of(step, reachable, ssd, keep_values)
+
+
+def _results_of(step: Step, reachable: Reachable, ssd: Offloader, keep_values: bool) -> list[_Result]:
     """The loss, then the gradients, nearest to the loss first."""
     nodes: list[Node] = []
     loss: Any
     try:
-        for leaf in snapshot.leaves:
-            leaf.grad = None
         with torch.enable_grad(), ssd:
             loss = step()
         _check_loss(loss)
         nodes = _nodes_behind(loss)
         in_graph = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
         for leaf in in_graph:
-            snapshot.add_leaf(leaf)
+            reachable.add_leaf(leaf)
             leaf.grad = None
         ssd.flush()
         loss.backward()
 
         # Reentrant checkpoints and sharding give gradients to leaves that the graph doesn't show.
-        leaves = {id(leaf): leaf for leaf in (*in_graph, *reversed(snapshot.leaves))}.values()
+        leaves = {id(leaf): leaf for leaf in (*in_graph, *reversed(reachable.leaves))}.values()
         gradients = [
-            _result(snapshot.name_of(leaf), leaf.grad, keep_values)
+            _result(reachable.name_of(leaf), leaf.grad, keep_values)
             for leaf in leaves
             if leaf.grad is not None
         ]
@@ -199,7 +202,6 @@ def _run(step: Step, snapshot: Snapshot, ssd: Offloader, keep_values: bool = Fal
             raise OffloadError("Backward left no gradient to compare. Does a hook consume them?")
         return [_result("the loss", loss, keep_values), *gradients]
     finally:
-        snapshot.restore()
         # Nodes that Python has seen free each other recursively, so a long graph must go newest first.
         nodes.sort(key=sequence_number_of)
         loss = None
@@ -228,11 +230,17 @@ def _nodes_behind(loss: torch.Tensor) -> list[Node]:
 
 
 def _result(name: str, tensor: torch.Tensor, keep_values: bool) -> _Result:
-    tensor = local_part(tensor)
+    tensor = local_part_of(tensor.detach())
     if tensor.layout is not torch.strided:
         tensor = tensor.values() if tensor.is_nested else tensor.to_dense()
     digest = hashlib.sha256(bytes_of(tensor).numpy().data).digest()
     return _Result(name, digest, tensor.to("cpu", copy=True) if keep_values else None)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the CPU. Unlike values, bytes tell -0.0 from 0.0 and make NaN equal to itself."""
+    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return dense.view(-1).view(torch.uint8)
 
 
 def _distance(untiled: list[_Result], tiled: list[_Result]) -> float:

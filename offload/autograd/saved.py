@@ -1,8 +1,17 @@
 """What autograd holds in place of a saved tensor."""
 
+from collections.abc import Iterable
+
 import torch
 
-from offload._torch import Dense, detach_with_version, negative_view, plain_dispatch, version_of
+from offload._torch import (
+    Dense,
+    detach_with_version,
+    negative_view,
+    plain_dispatch,
+    swapping_data,
+    version_of,
+)
 from offload.autograd.origin import origin_of
 from offload.engine.block import Block
 
@@ -75,6 +84,7 @@ class SavedView:
                 view = view.conj()
             if self._dense.negative:
                 view = negative_view(view)
+        with swapping_data():
             # On the original's version counter, so that changes made during backward are caught too.
             tensor = self._witness.detach()
             tensor.data = view
@@ -93,10 +103,18 @@ class SavedView:
 
 def version_witness(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor that shares the version counter of `tensor`, but not its memory."""
-    with plain_dispatch():
+    with swapping_data():
         witness = tensor.detach()
         witness.data = _NO_DATA
     return witness
+
+
+def version_witnesses(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    with swapping_data():
+        witnesses = [tensor.detach() for tensor in tensors]
+        for witness in witnesses:
+            witness.data = _NO_DATA
+    return witnesses
 
 
 def modified_in_place(description: str, tensor: torch.Tensor, expected: int) -> RuntimeError:

@@ -1,52 +1,120 @@
-"""The arguments of a layer's call, taken apart so that their tensors can be saved and brought back."""
+"""A call's arguments and context variables as they were, with the tensors taken out to be saved."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextvars
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from offload._torch import tree_flatten, tree_unflatten
-from offload.model.hugging_face import copy_cache, is_cache
+from offload.model.caches import EmptiedTensor
+from offload.model.contents import is_plain_object, items_in
+from offload.model.generators import is_generator
+from offload.model.hugging_face import is_part_of_cache
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_ATOMS = frozenset({type(None), bool, int, float, str})
+# A tensor this small is a counter or a time step, which programs change in place.
+_COUNTER_ELEMENTS = 16
+# An argument may be an object with further objects in it, but not the way to all of a trainer.
+_OBJECT_DEPTH = 2
 
-class _Slot(NamedTuple):
-    position: int
+
+class _Slot:
+    """The place of a tensor."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, position: int) -> None:
+        self.position = position
 
 
 class Arguments:
-    """Positional, keyword and nested arguments, without their tensors. Caches are as at the call."""
+    """The first run gets the caller's own objects. A later one gets copies, so its writes reach nobody."""
 
-    def __init__(self, leaves: Sequence[Any], structure: Any) -> None:
-        self.leaves = leaves
-        self._structure = structure
+    def __init__(self, call: Call) -> None:
+        self.tensors: list[Tensor] = []
+        """For the caller to save, and then to clear."""
+        self.generators: list[Any] = []
+        self.modules: list[nn.Module] = []
+        self._call = _Copier(self._take_out).copy(call, _OBJECT_DEPTH)
+        # What a variable collects, such as the model's hidden states, must not stay with the graph.
+        self._variables = _Copier(self._take_out).copy(dict(contextvars.copy_context()), 0)
 
-    @classmethod
-    def split(cls, call: Call) -> tuple["Arguments", list[Tensor]]:
-        leaves, structure = flatten(call)
-        # A tensor that is passed twice must be one object again: attention modules test `query is key`.
-        tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}
-        slots = {key: _Slot(position) for position, key in enumerate(tensors)}
-        rest = [slots.get(id(leaf)) or _unshared(leaf) for leaf in leaves]
-        return cls(rest, structure), list(tensors.values())
+    def call(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+        """With the context variables as they were, and `tensors` in the places of those taken out."""
 
-    @staticmethod
-    def others_in(call: Call) -> list[Any]:
-        """The arguments that are not tensors, as the layer gets them."""
-        return [leaf for leaf in flatten(call)[0] if not isinstance(leaf, Tensor)]
+        def put_in(leaf: Any) -> Any:
+            if type(leaf) is _Slot:
+                return tensors[leaf.position]
+            return leaf.clone() if type(leaf) is Tensor else leaf
 
-    def join(self, tensors: Sequence[Tensor]) -> Call:
-        leaves = [
-            tensors[leaf.position] if isinstance(leaf, _Slot) else _unshared(leaf) for leaf in self.leaves
-        ]
-        call: Call = tree_unflatten(leaves, self._structure)
-        return call
+        (args, kwargs), context = _Copier(put_in).copy(self._call, _OBJECT_DEPTH), contextvars.Context()
+        for variable, value in _Copier(put_in).copy(self._variables, 0).items():
+            context.run(variable.set, value)
+        return context.run(function, *args, **kwargs)
+
+    def _take_out(self, leaf: Any) -> Any:
+        if not issubclass(type(leaf), Tensor):
+            if is_generator(leaf):
+                self.generators.append(leaf)
+            elif isinstance(leaf, nn.Module):
+                self.modules.append(leaf)
+            return leaf
+        if type(leaf) is Tensor and not leaf.requires_grad and leaf.numel() <= _COUNTER_ELEMENTS:
+            return leaf.clone()
+        if type(leaf) is EmptiedTensor:
+            return leaf
+        self.tensors.append(leaf)
+        return _Slot(len(self.tensors) - 1)
 
 
-def flatten(value: object) -> tuple[list[Any], Any]:
-    return tree_flatten(value, is_leaf=lambda part: not isinstance(part, list | tuple | dict))
+class _Copier:
+    """Copies containers and plain objects, and passes all else through `convert`."""
+
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self._convert = convert
+        # What is passed twice must be one object again: attention modules test `query is key`.
+        self._copies: dict[int, Any] = {}
+
+    def copy(self, value: Any, object_depth: int) -> Any:
+        kind, key = type(value), id(value)
+        if kind in _ATOMS:
+            return value
+        if key in self._copies:
+            return self._copies[key]
+        twin: Any
+        if issubclass(kind, tuple):
+            items = [self.copy(item, object_depth) for item in value]
+            twin = kind(*items) if hasattr(kind, "_fields") else kind(items)
+        elif issubclass(kind, list | dict):
+            twin = self._copies[key] = copy.copy(value)
+            for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(item) not in _ATOMS:
+                    twin[place] = self.copy(item, object_depth)
+        elif kind is set:
+            twin = set(value)
+        elif issubclass(kind, Tensor | _Slot | nn.Module) or is_generator(value):
+            twin = self._convert(value)
+        elif is_part_of_cache(value):
+            twin = self._copy_object(value, object_depth)
+        elif object_depth and is_plain_object(value):
+            twin = self._copy_object(value, object_depth - 1)
+        else:
+            twin = value
+        self._copies[key] = twin
+        return twin
+
+    def _copy_object(self, value: Any, object_depth: int) -> Any:
+        twin = self._copies[id(value)] = copy.copy(value)
+        if twin is not value:  # An enum's member is its own copy.
+            vars(twin).update({name: self.copy(item, object_depth) for name, item in vars(value).items()})
+        return twin
 
 
-def _unshared(leaf: Any) -> Any:
-    return copy_cache(leaf) if is_cache(leaf) else leaf
+def leaves_of(value: object) -> list[Any]:
+    """What is in nested lists, tuples and dicts."""
+    if not isinstance(value, list | tuple | dict):
+        return [value]
+    return [leaf for item in items_in(value) for leaf in leaves_of(item)]

@@ -10,8 +10,8 @@ from torch import nn
 
 from offload._torch import never_compiled
 from offload.errors import OffloadError
-from offload.model.arguments import flatten
-from offload.model.hugging_face import is_cache, is_pretrained_model, mark_unfilled
+from offload.model.arguments import leaves_of
+from offload.model.hugging_face import is_cache, is_pretrained_model
 
 
 class ModelCall(threading.local):
@@ -22,7 +22,6 @@ class ModelCall(threading.local):
         self.has_labels = False
         self.discards_cache = False
         """Whether a key-value cache in the layers' arguments is one that nobody asked for."""
-        self.unfilled_caches: list[Any] = []
         self._inside_transformers = False
 
     @contextlib.contextmanager
@@ -34,7 +33,7 @@ class ModelCall(threading.local):
             self.discards_cache = True
         # Inner models are handed `use_cache=True` by outer ones, when it only comes from the configuration.
         if not was_inside:
-            asks_for_cache = kwargs.get("use_cache") or any(map(is_cache, flatten((args, kwargs))[0]))
+            asks_for_cache = kwargs.get("use_cache") or any(map(is_cache, leaves_of((args, kwargs))))
             self.discards_cache &= not asks_for_cache
         self.depth += 1
         self._inside_transformers |= is_pretrained_model(module)
@@ -45,8 +44,6 @@ class ModelCall(threading.local):
             self.has_labels, self._inside_transformers = had_labels, was_inside
             if is_outermost:
                 self.discards_cache = False
-                while self.unfilled_caches:
-                    mark_unfilled(self.unfilled_caches.pop())
 
 
 class _InTile(threading.local):

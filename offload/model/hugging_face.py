@@ -1,17 +1,15 @@
 """What recomputation has to know about transformers. It is told by types, and never imported here."""
 
 import contextlib
-import copy
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
-from torch import Tensor, nn
-
-from offload.errors import OffloadError
+from torch import nn
 
 
 def is_pretrained_model(module: nn.Module) -> bool:
-    return _descends_from(module, "transformers.modeling_utils", "PreTrainedModel")
+    return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
 def entry_points(model: nn.Module) -> list[nn.Module]:
@@ -21,35 +19,7 @@ def entry_points(model: nn.Module) -> list[nn.Module]:
 
 def is_cache(value: object) -> bool:
     """A key-value cache. The keyword that carries one differs between versions."""
-    return _descends_from(value, "transformers.cache_utils", "Cache")
-
-
-def copy_cache(value: Any) -> Any:
-    """A cache with the same tensors, which can be extended without changing the original."""
-    if type(value) in (list, tuple):
-        return type(value)(map(copy_cache, value))
-    if type(value) is dict:
-        return {key: copy_cache(item) for key, item in value.items()}
-    if not is_part_of_cache(value):
-        return value
-    twin = copy.copy(value)
-    vars(twin).update(copy_cache(vars(value)))
-    return twin
-
-
-def tensors_in_cache(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif is_part_of_cache(value):
-        yield from tensors_in_cache(vars(value))
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in_cache(item)
-
-
-def mark_unfilled(cache: Any) -> None:
-    """Generating from a cache that was left empty would give wrong results in silence."""
-    cache.update = _refuse_update
+    return _is_instance(value, "transformers.cache_utils", "Cache")
 
 
 @contextlib.contextmanager
@@ -65,17 +35,15 @@ def own_checkpointing_off(layers: Iterable[nn.Module]) -> Iterator[None]:
             vars(layer)["gradient_checkpointing"] = True
 
 
-def _refuse_update(*_: object, **__: object) -> NoReturn:
-    raise OffloadError(
-        "This key-value cache is empty: with `recompute`, a training forward fills it only if it is called "
-        "with use_cache=True."
-    )
-
-
 def is_part_of_cache(value: object) -> bool:
-    kinds = type(value).__mro__
-    return any(kind.__module__ == "transformers.cache_utils" for kind in kinds) and hasattr(value, "__dict__")
+    return _is_instance(value, "transformers.cache_utils")
 
 
-def _descends_from(value: object, module: str, name: str) -> bool:
-    return any(kind.__name__ == name and kind.__module__ == module for kind in type(value).__mro__)
+def _is_instance(value: Any, module: str, name: str | None = None) -> bool:
+    kind: Any = type(value)
+    return _descends_from(kind, module, name)
+
+
+@functools.lru_cache(maxsize=1024)
+def _descends_from(kind: type, module: str, name: str | None) -> bool:
+    return any(base.__module__ == module and name in (None, base.__name__) for base in kind.__mro__)

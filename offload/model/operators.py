@@ -2,9 +2,11 @@
 
 import functools
 import re
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
+from typing import Any
 
-from offload._torch import Operator, is_mutating, name_of
+from offload._torch import Operator, arguments_by_name, is_mutating, is_random, name_of
 
 
 class Kind(Enum):
@@ -39,3 +41,18 @@ def kind_of(operator: Operator) -> Kind:
     if kind is not Kind.COLLECTIVE and (is_mutating(operator) or "backward" in name):
         return Kind.OTHER
     return kind
+
+
+def draws_numbers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call takes from a random generator. Attention does so only for dropout."""
+    if kind_of(operator) is not Kind.ATTENTION:
+        return is_random(operator)
+    return bool(arguments_by_name(operator, args, kwargs).get("dropout_p", True))
+
+
+def may_round_differently(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether two calls on a CPU can give other bits: threads add in any order, or the kernel is unknown."""
+    name = name_of(operator)
+    if "put" in name and name.startswith("aten::"):
+        return bool(arguments_by_name(operator, args, kwargs).get("accumulate"))
+    return not name.startswith(("aten::", "prim::", "prims::", "profiler::"))

@@ -4,7 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -13,7 +13,7 @@ Forward = Callable[..., Any]
 Around = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 """Gets the module, its own forward, and the call's arguments."""
 
-_our_methods: weakref.WeakSet[Forward] = weakref.WeakSet()
+_wrappings: weakref.WeakKeyDictionary[Forward, "weakref.ref[Wrapping]"] = weakref.WeakKeyDictionary()
 
 
 class Wrapping:
@@ -46,17 +46,20 @@ class Wrapping:
                 attributes[self._attribute] = self._replaced
 
 
+def wrapping_of(forward: object) -> Wrapping | None:
+    """The wrapping that this `forward` belongs to, if it is ours."""
+    if isinstance(forward, _Wrapper):
+        return forward.wrapping
+    function = forward.__func__ if isinstance(forward, MethodType) else forward
+    return _wrappings[function]() if isinstance(function, FunctionType) and function in _wrappings else None
+
+
 def unwrap_copy(module: nn.Module) -> None:
     """Takes off the wrappers that a deep copy shares with its original, which keeps them."""
     attributes = vars(module)
-    while True:
-        forward = attributes.get("forward")
-        if isinstance(forward, _Wrapper):
-            attributes["forward"] = forward.__wrapped__
-        elif isinstance(forward, MethodType) and forward.__func__ in _our_methods:
-            attributes["forward"] = MethodType(forward.__func__.__wrapped__, module)  # type: ignore[attr-defined]
-        else:
-            return
+    while wrapping_of(forward := attributes.get("forward")):
+        inner = forward.__wrapped__  # type: ignore[union-attr]
+        attributes["forward"] = MethodType(inner, module) if isinstance(forward, MethodType) else inner
 
 
 def _wrap_method(method: Forward, wrapping: Wrapping) -> Forward:
@@ -67,7 +70,7 @@ def _wrap_method(method: Forward, wrapping: Wrapping) -> Forward:
         return wrapping.around(module, functools.partial(method, module), args, kwargs)
 
     forward.__name__ = "forward"
-    _our_methods.add(forward)
+    _wrappings[forward] = weakref.ref(wrapping)
     return forward
 
 
@@ -78,17 +81,17 @@ class _Wrapper:
 
     def __init__(self, forward: Forward, wrapping: Wrapping, module: nn.Module) -> None:
         functools.update_wrapper(self, forward, updated=())
-        self._wrapping = wrapping
+        self.wrapping = wrapping
         self._module = module
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._wrapping.around is None:
+        if self.wrapping.around is None:
             return self.__wrapped__(*args, **kwargs)
-        return self._wrapping.around(self._module, self.__wrapped__, args, kwargs)
+        return self.wrapping.around(self._module, self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":
         return _Wrapper(
-            copy.deepcopy(self.__wrapped__, memo), self._wrapping, copy.deepcopy(self._module, memo)
+            copy.deepcopy(self.__wrapped__, memo), self.wrapping, copy.deepcopy(self._module, memo)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from offload._torch import Operator, innermost_hooks, not_intercepted
 from offload.api.offloader import Offloader
 from offload.engine.machine import synchronize
 from offload.errors import OffloadWarning
-from offload.model.reachable import Snapshot
+from offload.model.reachable import Reachable
 from offload.planning.recorder import Fetch, Step, record, tensors_in
 from offload.planning.trace import Trace
 from offload.storage.native import as_bytes
@@ -43,10 +43,10 @@ class LiveStep:
         self._step = step
         self._ssd = ssd
         self._min_bytes = min_bytes
-        self._snapshot = Snapshot(step)
+        self._reachable = Reachable(step)
         self.layer_kinds: dict[str, None] = {}
         """The classes of the layers that the step really calls."""
-        self.models = self._snapshot.models
+        self.models = self._reachable.models
 
     def trace(self, layers: Sequence[torch.nn.Module] = ()) -> Trace:
         with self._undone(), contextlib.ExitStack() as hooks:
@@ -84,14 +84,9 @@ class LiveStep:
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[None]:
-        try:
-            for leaf in self._snapshot.leaves:
-                leaf.grad = None
-            with torch.enable_grad(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", _ADVICE, OffloadWarning)
-                yield
-        finally:
-            self._snapshot.restore()
+        with self._reachable.undone(), torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _ADVICE, OffloadWarning)
+            yield
 
 
 class _ThisMachine:

@@ -1,171 +1,339 @@
-"""Runs one call of a layer under torch's non-reentrant checkpoint, at a given level of recomputation."""
+"""One call of a layer: a first run that saves only its inputs, and a second run in backward."""
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
 
-from offload._torch import Operator, call_attribute, innermost_hooks, intercepted_by, keeps_graph, version_of
-from offload.autograd.saved import KeptTensor
+from offload._torch import (
+    Operator,
+    after_backward,
+    current_backward,
+    innermost_hooks,
+    intercepted_by,
+    is_compiled,
+    keeps_graph,
+    never_compiled,
+    next_sequence_number,
+)
 from offload.errors import OffloadError
-from offload.model.arguments import Arguments, Call
+from offload.model.arguments import Call, leaves_of
+from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
+from offload.model.conditions import Conditions, Habits
 from offload.model.hugging_face import own_checkpointing_off
 from offload.model.saving import SavedTensors
-from offload.model.side_effects import ModuleState, RandomState
 from offload.model.wrapping import Forward
 from offload.options import Level
-from offload.recompute.inspection import Inspection
+from offload.recompute.inspection import WRITES_INPUT, WRITES_STATE, Inspection, Measurement
+from offload.recompute.saved import CheckPlan, Placeholder, Save, watch_versions
 from offload.recompute.stored_results import StoredResults, stays_in_memory
 
 OnTensor = Callable[[int, bool], None]
 """Is told the size of each tensor that the layer saves (True) or that its backward uses (False)."""
 
+# In a layer's first calls, every saved value is checked.
+_THOROUGH_CALLS = 2
 
-class _Saved:
-    """What autograd holds for one tensor of the layer."""
 
-    __slots__ = ("__weakref__", "fallback", "nbytes", "placeholder")
+@dataclass
+class Findings:
+    """What is known of a layer, in training mode or in evaluation mode."""
 
-    def __init__(self, placeholder: object, nbytes: int) -> None:
-        self.placeholder = placeholder
-        self.nbytes = nbytes
-        self.fallback: Callable[[], Tensor] | None = None
-        """Gives the tensor without recomputing it."""
+    habits: Habits = field(default_factory=Habits)
+    calls: int = 0
+    obstacle: str | None = None
+    """Why it can't safely run twice. It completes "not recomputed, because"."""
+    communicates: bool = False
+    may_round_differently: bool = False
+    saved_bytes: int = 0
+
+
+class _Running(threading.local):
+    inside_layer = False
+    latest: "weakref.ref[RecomputedCall] | None" = None
+    """The call that this thread last ran again."""
+
+
+running = _Running()
+
+
+class _StopEarly(Exception):
+    """The second run has made the last tensor that backward needs."""
 
 
 class RecomputedCall:
-    """The graph keeps this object alive, through the checkpoint's hooks, until the layer's backward ends."""
+    """The graph keeps this object alive, through its hooks, for as long as it needs one of the tensors."""
 
-    def __init__(self, layer: nn.Module, forward: Forward, level: Level, on_tensor: OnTensor | None) -> None:
-        self.obstacle: str | None = None
-        """Set by an inspected run that found the layer unsafe. Its tensors were then saved as usual."""
+    def __init__(
+        self,
+        layer: nn.Module,
+        name: str,
+        forward: Forward,
+        level: Level,
+        findings: Findings,
+        on_tensor: OnTensor | None,
+    ) -> None:
+        self.is_recomputed = True
+        """False if the layer turned out to be unsafe. Its tensors were then saved as usual."""
+        self.measurement: Measurement | None = None
         self._layer = layer
+        self._name = name
         self._forward = forward
         self._level = level
+        self._findings = findings
         self._on_tensor = on_tensor
-        self._outer_hooks = innermost_hooks() or stays_in_memory()
+        self._inspection: Inspection | None = None
+        self._saves: list[Save] | None = []
+        """Held until the first run ends, when we know whether there can be a second."""
+        self._unused: set[int] = set()
+
+    def run(self, call: Call, is_timed: bool) -> Any:
+        findings = self._findings
+        self._conditions = conditions = Conditions(self._layer, call, findings.habits)
+        if findings.calls == 0 or is_timed:
+            self._inspection = Inspection(conditions, findings.habits, is_timed)
+        self._is_on_cpu = not any(
+            each.is_cuda for each in (*conditions.arguments.tensors, *conditions.state.weights[:1])
+        )
+        # Until the layer has been inspected, its kernels aren't known to be deterministic.
+        exact = self._is_on_cpu and findings.calls > 0 and not findings.may_round_differently
         # Compiled code reuses its buffers as it likes.
-        is_compiled = call_attribute(layer) != "forward" or hasattr(layer, "_orig_mod")
-        self.results = StoredResults(level, self._outer_hooks, copy_all=is_compiled)
-        self._first_call: Call | None = None
-        self._inputs: SavedTensors | None = None
-        self.inspection: Inspection | None = None
-
-    def run(self, call: Call, inspect: bool) -> Any:
-        self._arguments, tensors = Arguments.split(call)
-        self._random_state = RandomState({tensor.device for tensor in tensors}, python_too=True)
-        self._module_state = ModuleState(self._layer)
-        self._first_call = call
-        if inspect:
-            self.inspection = Inspection(self._layer, tensors, Arguments.others_in(call))
-        versions = _versions_of(tensors)
-
-        # The checkpoint gets no arguments: we restore the generators, and save the inputs, ourselves.
-        output = checkpoint(self._run_layer, use_reentrant=False, preserve_rng_state=False)
-
-        self._module_state.forward_ended()
-        if self.obstacle is None:
-            if _versions_of(tensors) != versions:
-                raise OffloadError(
-                    f"{type(self._layer).__name__} has changed its input in place, which it didn't at first, "
-                    "so it can't be recomputed. Leave it out with layers=."
-                )
-            # Last, because the second run wants them first, and the engine prefetches from newest to oldest.
-            self._inputs = SavedTensors(*tensors)
+        self.results = StoredResults(
+            self._level, innermost_hooks() or stays_in_memory(), is_compiled(self._layer), exact
+        )
+        try:
+            output = self._run_first(call)
+            self._first_run_ended(output)
+        finally:
+            self._saves = self._inspection = None
+            conditions.arguments.tensors = []
         return output
 
-    def _run_layer(self) -> Any:
-        call, self._first_call = self._first_call, None
-        return self._run_again() if call is None else self._run_first(call)
+    # The first run
 
     def _run_first(self, call: Call) -> Any:
-        hooks = innermost_hooks()
-        assert hooks is not None
-        drop, recompute = hooks
-        # While it isn't known whether the layer can be repeated, its saved tensors are held as well.
-        held: list[tuple[weakref.ref[_Saved], KeptTensor]] = []
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(saved_tensors_hooks(self._pack, self._unpack))
+            if self._inspection or self._level is not Level.ALL:
+                contexts.enter_context(intercepted_by(self._record, plain_only=True))
+            if self._inspection:
+                contexts.enter_context(self._inspection.draw_finder)
+            return _as_layer(self._forward, *call[0], **call[1])
 
-        def pack(tensor: Tensor) -> _Saved:
-            elements = tensor.numel()
-            saved = _Saved(drop(tensor), elements * tensor.element_size() if isinstance(elements, int) else 0)
-            if self.inspection:
-                self.inspection.tensor_saved(tensor)
-                held.append((weakref.ref(saved), KeptTensor(tensor, order=-1)))
-            self.results.tensor_saved()
-            if self._on_tensor and not isinstance(tensor, nn.Parameter):
-                self._on_tensor(saved.nbytes, True)
-            return saved
-
-        def unpack(saved: _Saved) -> Tensor:
-            tensor: Tensor = saved.fallback() if saved.fallback else recompute(saved.placeholder)
-            if self._on_tensor:
-                self._on_tensor(saved.nbytes, False)
-            return tensor
-
-        watched = self.inspection is not None or self._level is not Level.ALL
-        mode = intercepted_by(self._record, plain_only=True) if watched else contextlib.nullcontext()
-        try:
-            with saved_tensors_hooks(pack, unpack), mode:
-                output = self._forward(*call[0], **call[1])
-            self.results.first_run_ended()
-            if self.inspection:
-                self.obstacle = self.inspection.obstacle()
-                self.inspection.first_run_ended()
-                if self.obstacle:
-                    self._save_after_all(held)
-        finally:
-            held.clear()
-        return output
+    @never_compiled
+    def _pack(self, tensor: Tensor) -> Placeholder:
+        assert self._saves is not None
+        placeholder = Placeholder(tensor, len(self._saves))
+        self._saves.append(Save(weakref.ref(placeholder), tensor, next_sequence_number()))
+        if self._inspection:
+            self._inspection.tensor_saved()
+        self.results.tensor_saved()
+        if self._on_tensor and not isinstance(tensor, nn.Parameter):
+            self._on_tensor(placeholder.nbytes, True)
+        return placeholder
 
     def _record(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self.inspection:
-            result, stopwatch = self.inspection.run(operator, args, kwargs)
+        if self._inspection:
+            result, stopwatch = self._inspection.run(operator, args, kwargs)
         else:
             result, stopwatch = operator(*args, **kwargs), None
-        self.results.record(operator, result, stopwatch)
+        self.results.record(operator, args, kwargs, result, stopwatch)
         return result
 
-    def _save_after_all(self, held: Sequence[tuple[weakref.ref[_Saved], KeptTensor]]) -> None:
-        with saved_tensors_hooks(*self._outer_hooks):
-            for reference, kept in held:
-                if saved := reference():
-                    try:
-                        tensors = SavedTensors(kept.get())
-                    except RuntimeError:  # It was changed in place, which is for backward to report.
-                        saved.fallback = kept.get
-                    else:
-                        saved.fallback = functools.partial(_only_one_of, tensors)
+    def _first_run_ended(self, output: Any) -> None:
+        assert self._saves is not None
+        findings, saves = self._findings, self._saves
+        self.results.first_run_ended()
+        live = [(placeholder, save.tensor) for save in saves if (placeholder := save.placeholder())]
+        if self._inspection:
+            self._learn_from(self._inspection, [tensor for _, tensor in live])
+        if self._conditions.changed_inputs():
+            findings.obstacle = WRITES_INPUT
+        elif self._conditions.changed_state():
+            findings.obstacle = WRITES_STATE
+        computed = watch_versions(live)
+        if findings.obstacle or self._conditions.state.is_lazy:
+            self._save_after_all(live)
+            return
+        findings.calls += 1
+        if not live:
+            return
+        self._placeholders = [save.placeholder for save in saves[: live[-1][0].index + 1]]
+        self._plan = CheckPlan.of(saves, computed, thorough=findings.calls <= _THOROUGH_CALLS)
+        exact = self._is_on_cpu and not findings.may_round_differently
+        self._checksums = self._plan.checksums(
+            [save.tensor for save in saves], self._checked_part_of(output), exact
+        )
+        # Last, because the second run wants the inputs first, and the engine prefetches the newest first.
+        self._conditions.first_run_ended()
 
-    def _run_again(self) -> None:
-        if self._inputs is None:
+    def _learn_from(self, inspection: Inspection, saved: Sequence[Tensor]) -> None:
+        inspection.first_run_ended(saved)
+        findings, self.measurement = self._findings, inspection.measurement
+        self.measurement.costly = self.results.costly
+        findings.obstacle = findings.obstacle or inspection.obstacle
+        findings.communicates = inspection.communicates
+        findings.may_round_differently = inspection.may_round_differently
+        findings.saved_bytes = self.measurement.saved_bytes
+
+    def _save_after_all(self, live: Sequence[tuple[Placeholder, Tensor]]) -> None:
+        self.is_recomputed = False
+        self.results.discard()
+        del self._conditions
+        for placeholder, tensor in live:
+            placeholder.kept = SavedTensors(_without_graph(tensor))
+
+    def _checked_part_of(self, output: Any) -> list[Tensor]:
+        outputs = leaves_of(output) if self._plan.needs_output else []
+        return [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+
+    # Backward
+
+    @never_compiled
+    def _unpack(self, placeholder: Placeholder) -> Tensor:
+        if self._saves is not None:
+            self._findings.obstacle = "it runs a backward pass inside its forward"
+            held = self._saves[placeholder.index].tensor
+            placeholder.check_version(held)
+            return held
+        placeholder.check_version(placeholder.witness)
+        if placeholder.kept:
+            return placeholder.kept.get()[0]
+        if placeholder.tensor is None:
+            self._run_again(placeholder.index)
+        tensor = placeholder.tensor
+        assert tensor is not None
+        self._unused.discard(placeholder.index)
+        if keeps_graph():  # Otherwise autograd drops the placeholder.
+            placeholder.tensor = None
+        if self._on_tensor:
+            self._on_tensor(placeholder.nbytes, False)
+        return tensor
+
+    def _run_again(self, wanted: int) -> None:
+        # Backward finishes with one call before the next, so what the last one has left is for another pass.
+        if (latest := running.latest and running.latest()) and latest is not self:
+            latest._drop_tensors()
+        running.latest = weakref.ref(self)
+        tensors, checksums = self._second_run(self._inputs())
+        placeholders = [reference() for reference in self._placeholders]
+        for placeholder, tensor in zip(placeholders, tensors, strict=True):
+            if placeholder is not None:
+                if not placeholder.is_like(tensor):
+                    raise self._error("it saved tensors of other shapes or types")
+                placeholder.tensor = tensor
+
+        # What this pass never asks for may differ, as after an optimizer's step on another part of the layer.
+        self._unused = set(range(len(placeholders))) - {wanted}
+        error = functools.partial(_second_run_differs, self._name, "it computed other values")
+        expect_same(self._checksums, checksums, error, self._unused)
+        for first, second in self.results.replayed:
+            expect_same(first, second, error)
+        if current_backward() == -1:
+            self._drop_tensors(but=wanted)
+        else:
+            after_backward(functools.partial(_drop_tensors_of, weakref.ref(self)))
+
+    def _inputs(self) -> list[Tensor]:
+        try:
+            return self._conditions.inputs()
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            self._check_all_versions()
             raise OffloadError(
-                f"{type(self._layer).__name__} can't be recomputed, because it runs a backward pass inside "
-                "its forward, or its graph has been freed. Leave it out with layers=."
-            )
-        args, kwargs = self._arguments.join(self._inputs.get())
-        if not keeps_graph():
-            self._inputs = None
-        loaded = self.results.load()
-        replay = functools.partial(self.results.replay, loaded)
-        mode = intercepted_by(replay, plain_only=True) if loaded else contextlib.nullcontext()
-        with (
-            self._random_state.rewound(),
-            self._module_state.rewound(),
-            own_checkpointing_off([self._layer]),
-            mode,
-        ):
-            self._forward(*args, **kwargs)
+                f"{self._name} can't be recomputed, because one of its inputs was changed in place after its "
+                "forward. Give it a clone, or leave it out with layers=."
+            ) from error
+
+    def _second_run(self, inputs: list[Tensor]) -> tuple[list[Tensor], Checksums]:
+        tensors: list[Tensor] = []
+        count, stops_early = len(self._placeholders), not self._plan.needs_output
+
+        @never_compiled
+        def collect(tensor: Tensor) -> None:
+            if len(tensors) < count:
+                tensors.append(_without_graph(tensor))
+            if stops_early and len(tensors) == count:
+                raise _StopEarly
+
+        loaded, output = self.results.load(), None
+        with own_checkpointing_off([self._layer]), self._conditions.restored():
+            try:
+                with contextlib.ExitStack() as contexts:
+                    contexts.enter_context(torch.enable_grad())
+                    contexts.enter_context(saved_tensors_hooks(collect, _refuse_unpack))
+                    if loaded:
+                        replay = functools.partial(self.results.replay, loaded)
+                        contexts.enter_context(intercepted_by(replay, plain_only=True))
+                    output = self._conditions.arguments.call(
+                        functools.partial(_as_layer, self._forward), inputs
+                    )
+            except _StopEarly:
+                pass
+            except (OffloadError, torch.OutOfMemoryError, MemoryError):
+                raise
+            except Exception as error:  # The layer's own code, which got by the first time.
+                raise self._error(f"it raised {type(error).__name__}: {error}") from error
+            if len(tensors) != count:
+                raise self._error("it saved fewer tensors")
+            checksums = self._plan.checksums(tensors, self._checked_part_of(output), self._checksums.exact)
+        # The hook outlives this call, in any of the second run's tensors that the layer has let out.
+        collected = tensors.copy()
+        tensors.clear()
+        return collected, checksums
+
+    def _check_all_versions(self) -> None:
+        """Where plain PyTorch would raise, its error is the better one."""
+        for reference in self._placeholders:
+            if placeholder := reference():
+                placeholder.check_version(placeholder.witness)
+
+    def _error(self, what: str) -> OffloadError:
+        return _second_run_differs(self._name, what)
+
+    def _drop_tensors(self, but: int = -1) -> None:
+        for reference in self._placeholders:
+            if (placeholder := reference()) and placeholder.index != but:
+                placeholder.tensor = None
 
 
-def _only_one_of(tensors: SavedTensors) -> Tensor:
-    return tensors.get()[0]
+def _as_layer(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """Layers that it calls, itself included, are parts of this call."""
+    was_inside, running.inside_layer = running.inside_layer, True
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        running.inside_layer = was_inside
 
 
-def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if torch.is_inference(tensor) else version_of(tensor) for tensor in tensors]
+def _without_graph(tensor: Tensor) -> Tensor:
+    """A weight stays itself, since sharding swaps its data."""
+    return tensor if tensor.is_leaf else tensor.detach()
+
+
+def _drop_tensors_of(call: weakref.ref[RecomputedCall]) -> None:
+    if alive := call():
+        alive._drop_tensors()
+
+
+def _refuse_unpack(_: None) -> Tensor:
+    raise OffloadError(
+        "Backward has reached a tensor from a layer's second run, which a hook or a global has kept. Use the "
+        "one from forward, or leave the layer out with layers=."
+    )
+
+
+def _second_run_differs(name: str, what: str) -> OffloadError:
+    return OffloadError(
+        f"{name} ran differently when it was recomputed for backward: {what}. {LIKELY_CAUSES} Keep that as "
+        "it is until backward, or leave the layer out with layers=. This step's gradients are wrong, so "
+        "discard them. An optimizer that is fused into backward, and other ranks, may have seen them already."
+    )

@@ -1,20 +1,24 @@
-"""Watches a layer's first run closely: can it be repeated, and what would each level cost?"""
+"""Watches one call of a layer closely: what does it write and draw, and what would each level cost?"""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from offload._torch import Operator, is_mutating, is_plain, written_arguments
+from offload._torch import Operator, is_mutating, is_plain, name_of, written_arguments
 from offload.autograd.rules import is_weight
-from offload.model.arguments import flatten
-from offload.model.hugging_face import is_cache, tensors_in_cache
-from offload.model.operators import Kind, kind_of
-from offload.model.side_effects import fingerprint, has_changed, is_copied
+from offload.model.arguments import leaves_of
+from offload.model.conditions import Conditions, Habits
+from offload.model.generators import DrawFinder
+from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
+from offload.model.state import is_small
 from offload.options import Level
 from offload.recompute.levels import Cost, LayerCosts
+
+WRITES_INPUT = "it changes its input in place"
+WRITES_STATE = "it changes a weight or a large buffer"
 
 
 class Stopwatch:
@@ -35,104 +39,113 @@ class Stopwatch:
         return float(self._began.elapsed_time(self._ended)) / 1000
 
     def _now(self) -> Any:
-        return (
-            self._stream.record_event(torch.cuda.Event(enable_timing=True))
-            if self._stream
-            else time.perf_counter()
-        )
+        if self._stream is None:
+            return time.perf_counter()
+        return self._stream.record_event(torch.cuda.Event(enable_timing=True))
 
 
-class Inspection:
-    def __init__(self, layer: nn.Module, inputs: Sequence[Tensor], other_arguments: Sequence[Any]) -> None:
-        self.communicates = False
-        self._obstacle: str | None = None
-        self._device = inputs[0].device if inputs else torch.device("cpu")
-        self._timed: list[tuple[Kind, Stopwatch]] = []
-        self._needed_operators = 0
-        self._saved: dict[int, int] = {}
-        self._saved_weights: dict[int, torch.UntypedStorage] = {}
-        self._cast_weight_bytes = 0
-        self._layer = layer
-        self._input_storages = _storages_of(inputs)
-        large_buffers = [buffer for buffer in layer.buffers() if not is_copied(buffer)]
-        self._state_storages = _storages_of([*layer.parameters(), *large_buffers])
-        self._cache_storages = _storages_of(tensors_in_cache(list(filter(is_cache, other_arguments))))
-        objects = (
-            value
-            for value in other_arguments
-            if hasattr(value, "__dict__") and not (is_cache(value) or isinstance(value, nn.Module | type))
-        )
-        self._objects = [(value, fingerprint(value)) for value in objects]
+class CostlyResult(NamedTuple):
+    """One that some level would store."""
 
-    def run(
-        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Any, Stopwatch]:
-        self.communicates |= kind_of(operator) is Kind.COLLECTIVE
-        if is_mutating(operator):
-            self._check_writes(_storages_of(flatten(written_arguments(operator, args, kwargs))[0]))
-        stopwatch = Stopwatch(self._device)
-        result = operator(*args, **kwargs)
-        self._timed.append((kind_of(operator), stopwatch.stop()))
-        return result, stopwatch
+    kind: Kind
+    nbytes: int
+    stopwatch: Stopwatch
 
-    def tensor_saved(self, tensor: Tensor) -> None:
-        """The caller holds it until the run ends, so no two storages get the same id."""
-        self._needed_operators = len(self._timed)
-        if is_plain(tensor) and is_weight(tensor):
-            self._saved_weights |= _storages_of([tensor])
-        elif is_plain(tensor):
-            storage = tensor.untyped_storage()
-            if id(storage) not in self._input_storages and id(storage) not in self._state_storages:
-                self._saved[id(storage)] = storage.nbytes()
 
-    def obstacle(self) -> str | None:
-        """Why a second run would not be like the first. It completes "not recomputed, because"."""
-        for value, before in self._objects:
-            if has_changed(value, before):
-                return f"it changes the {type(value).__name__} that it is given"
-        return self._obstacle
+class Measurement:
+    """The times and sizes of one call. It holds no tensor and no module."""
 
-    def first_run_ended(self) -> None:
-        present = _storages_of(self._layer.parameters()) | self._input_storages
-        self._cast_weight_bytes = sum(
-            s.nbytes() for key, s in self._saved_weights.items() if key not in present
-        )
-        self._saved_weights = {}
-        del self._layer
-        self._input_storages = self._state_storages = self._cache_storages = {}
-        self._objects = []
+    def __init__(self) -> None:
+        self.stopwatches: list[Stopwatch] = []
+        self.needed_operators = 0
+        """A second run stops after this many."""
+        self.costly: list[CostlyResult] = []
+        self.saved_bytes = self.cast_weight_bytes = 0
 
-    def costs(self, costly: Sequence[tuple[Kind, int, Stopwatch]]) -> LayerCosts:
+    def costs(self) -> LayerCosts:
         """Bytes are beyond the layer's inputs, which every level saves."""
-        seconds = [stopwatch.seconds() for _, stopwatch in self._timed]
-        everything = sum(seconds[: self._needed_operators])
+        seconds = [stopwatch.seconds() for stopwatch in self.stopwatches]
+        everything = sum(seconds[: self.needed_operators])
 
-        def storing(results: Sequence[tuple[Kind, int, Stopwatch]]) -> Cost:
-            spared = sum(stopwatch.seconds() for _, _, stopwatch in results)
-            return Cost(sum(nbytes for _, nbytes, _ in results), max(0.0, everything - spared))
+        def storing(results: Sequence[CostlyResult]) -> Cost:
+            spared = sum(result.stopwatch.seconds() for result in results)
+            return Cost(sum(result.nbytes for result in results), max(0.0, everything - spared))
 
         levels = {
             Level.ALL: storing([]),
-            Level.ALL_BUT_ATTENTION: storing([result for result in costly if result[0] is Kind.ATTENTION]),
-            Level.CHEAP: storing(costly),
-            Level.NONE: Cost(self.saved_bytes, 0.0, self._cast_weight_bytes),
+            Level.ALL_BUT_ATTENTION: storing([each for each in self.costly if each.kind is Kind.ATTENTION]),
+            Level.CHEAP: storing(self.costly),
+            Level.NONE: Cost(self.saved_bytes, 0.0, self.cast_weight_bytes),
         }
         return LayerCosts(sum(seconds), levels)
 
-    @property
-    def saved_bytes(self) -> int:
-        return sum(self._saved.values())
 
-    def _check_writes(self, written: Mapping[int, object]) -> None:
-        for storages, obstacle in (
-            (self._input_storages, "it changes its input in place"),
-            (self._state_storages, "it changes a weight or a large buffer"),
-            (self._cache_storages, "it changes a key-value cache in place"),
-        ):
-            if written.keys() & storages.keys():
-                self._obstacle = obstacle
+class Inspection:
+    """It sees every operator, so also writes through `.data`, which bump no version."""
+
+    def __init__(self, conditions: Conditions, habits: Habits, is_timed: bool) -> None:
+        self.obstacle: str | None = None
+        """Why a second run would not be like the first. It completes "not recomputed, because"."""
+        self.communicates = self.may_round_differently = False
+        self.measurement = Measurement()
+        self.draw_finder = DrawFinder()
+        self._conditions = conditions
+        self._habits = habits
+        self._inputs = _by_storage(conditions.arguments.tensors)
+        self._state = _by_storage(conditions.state.large_tensors)
+        self._draws_on_cpu = False
+        self._rebound: set[int] = set()
+        inputs = conditions.arguments.tensors
+        self._timed_device = (inputs[0].device if inputs else torch.device("cpu")) if is_timed else None
+
+    def run(
+        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Stopwatch | None]:
+        self.communicates |= kind_of(operator) is Kind.COLLECTIVE
+        self.may_round_differently |= may_round_differently(operator, args, kwargs)
+        if name_of(operator) == "aten::set_":
+            self._rebound.add(id(args[0]))
+        elif is_mutating(operator):
+            for storage in _by_storage(leaves_of(written_arguments(operator, args, kwargs))):
+                self._before_write(storage)
+        stopwatch = Stopwatch(self._timed_device) if self._timed_device else None
+        result = operator(*args, **kwargs)
+        if stopwatch:
+            self.measurement.stopwatches.append(stopwatch.stop())
+        if draws_numbers(operator, args, kwargs):
+            self._draws_on_cpu |= not any(getattr(each, "is_cuda", False) for each in leaves_of(result))
+        return result, stopwatch
+
+    def tensor_saved(self) -> None:
+        self.measurement.needed_operators = len(self.measurement.stopwatches)
+
+    def first_run_ended(self, saved: Sequence[Tensor]) -> None:
+        habits, state = self._habits, self._conditions.state
+        habits.uses_python_generators = self.draw_finder.may_draw
+        habits.state_with_no_draws = None if self._draws_on_cpu else state
+        # Any other bump may be a write that no operator showed, such as a Triton kernel's.
+        changed = self._conditions.changed_state()
+        habits.bumped_versions |= {id(each) for each in changed if id(each) in self._rebound}
+        lasting = _by_storage([*state.weights, *state.buffers]).keys() | self._inputs.keys()
+        for storage, tensor in _by_storage(saved).items():
+            if storage in lasting:
+                continue
+            if is_weight(tensor):
+                self.measurement.cast_weight_bytes += storage.nbytes()
+            else:
+                self.measurement.saved_bytes += storage.nbytes()
+
+    def _before_write(self, storage: torch.UntypedStorage) -> None:
+        if storage in self._inputs:
+            self.obstacle = WRITES_INPUT
+        elif (tensor := self._state.get(storage)) is None or id(tensor) in self._habits.written_weights:
+            return
+        elif is_small(tensor):
+            self._conditions.values.add(tensor)
+            self._habits.written_weights.add(id(tensor))
+        else:
+            self.obstacle = WRITES_STATE
 
 
-def _storages_of(values: Iterable[object]) -> dict[int, torch.UntypedStorage]:
-    storages = (value.untyped_storage() for value in values if isinstance(value, Tensor) and is_plain(value))
-    return {id(storage): storage for storage in storages}
+def _by_storage(values: Iterable[object]) -> dict[torch.UntypedStorage, Tensor]:
+    return {each.untyped_storage(): each for each in values if isinstance(each, Tensor) and is_plain(each)}

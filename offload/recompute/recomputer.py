@@ -1,55 +1,48 @@
 """Gives each call of a model's layers its level of recomputation."""
 
 import functools
-import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offload._torch import innermost_hooks, is_recomputing, never_compiled, tree_unflatten
-from offload.model.arguments import Call, flatten
+from offload._torch import innermost_hooks, is_recomputing, never_compiled
+from offload.model.arguments import Call, leaves_of
+from offload.model.caches import empty_new_entries, tensors_in
 from offload.model.calls import ModelCall, refuse_compiling
-from offload.model.hugging_face import copy_cache, is_cache
+from offload.model.hugging_face import is_cache
 from offload.model.listener import ModelListener
 from offload.model.wrapping import Forward
 from offload.options import Level
-from offload.recompute.call import RecomputedCall
-from offload.recompute.inspection import Inspection
+from offload.recompute.call import Findings, RecomputedCall, running
+from offload.recompute.inspection import Measurement
 from offload.recompute.levels import Choice, Cost, InputSize, LayerCosts, LevelChooser
-
-
-@dataclass
-class _Findings:
-    """What a layer's first run showed."""
-
-    obstacle: str | None
-    communicates: bool
-    saved_bytes: int
 
 
 class Recomputer:
     def __init__(
         self,
+        names: Mapping[nn.Module, str],
         call: ModelCall,
         listener: ModelListener,
         chooser: LevelChooser,
-        layer_count: int,
         recomputes: bool,
     ) -> None:
+        """`names` has each layer's place in the model. Without `recomputes`, it only follows the calls."""
         self.chooser = chooser
+        self._names = names
         self._call = call
         self._listener = listener
-        self._layer_count = layer_count
         self._recomputes = recomputes
-        self._findings: weakref.WeakKeyDictionary[nn.Module, _Findings] = weakref.WeakKeyDictionary()
+        self._findings: dict[tuple[nn.Module, bool], Findings] = {}
 
     def around_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         refuse_compiling()
+        if running.inside_layer:
+            return forward(*args, **kwargs)
         if _is_inside_checkpoint():
             if self._recomputes:
                 self._listener.skipped("recomputed", layer, "the model checkpoints it already", warn=True)
@@ -58,49 +51,65 @@ class Recomputer:
 
     @never_compiled
     def _run(self, layer: nn.Module, forward: Forward, call: Call) -> Any:
-        leaves, structure = flatten(call)
+        leaves = leaves_of(call)
         device, size = _describe_inputs(leaves)
-        self._listener.layer_begins(self._layer_count)
-        if self._recomputes and any(map(is_cache, leaves)) and self._call.discards_cache:
-            self._call.unfilled_caches += filter(is_cache, leaves)
-            call = tree_unflatten(
-                [copy_cache(leaf) if is_cache(leaf) else leaf for leaf in leaves], structure
-            )
+        unwanted = filter(is_cache, leaves) if self._recomputes and self._call.discards_cache else ()
+        caches = [(cache, tensors_in(cache)) for cache in unwanted]
         del leaves
-
+        self._listener.layer_begins(len(self._names))
         choice = self.chooser.choose_level(device, size)
-        findings = self._findings.get(layer)
-        level = Level.NONE if findings and findings.obstacle else choice.level
-        if level is Level.NONE:
+        findings = self._findings_on(layer)
+        if choice.level is Level.NONE or findings.obstacle:
             output = forward(*call[0], **call[1])
         else:
-            on_tensor = (
-                functools.partial(self._on_tensor, device, choice) if self._listener.watches_tensors else None
-            )
-            recomputed = RecomputedCall(layer, forward, level, on_tensor)
-            output = recomputed.run(call, inspect=findings is None or choice.measure is not None)
-            if inspection := recomputed.inspection:
-                findings = self._note_findings(layer, recomputed, inspection)
-                if choice.measure:
-                    costs = functools.partial(_costs, inspection, recomputed.results.costly, findings)
-                    choice.measure(type(layer).__qualname__, costs)
-                recomputed.inspection = None
-            if findings and not findings.obstacle:
-                spared = findings.saved_bytes - recomputed.results.stored_bytes
-                self._listener.spared("recomputed", f"{type(layer).__name__} ({level})", spared)
+            output = self._run_recomputed(layer, forward, call, device, choice, findings)
+        for cache, earlier in caches:
+            empty_new_entries(cache, earlier)
         self.chooser.layer_ends()
         return output
 
-    def _on_tensor(self, device: torch.device, choice: Choice, nbytes: int, saving: bool) -> None:
-        if choice.resume:
-            choice.resume()
-        self._listener.layer_tensor(device, nbytes, saving)
+    def _run_recomputed(
+        self,
+        layer: nn.Module,
+        forward: Forward,
+        call: Call,
+        device: torch.device,
+        choice: Choice,
+        findings: Findings,
+    ) -> Any:
+        kind = type(layer).__name__
+        name = f"{kind} {self._names[layer]!r}" if self._names.get(layer) else kind
+        on_tensor = (
+            functools.partial(_on_tensor, self._listener, device, choice)
+            if self._listener.watches_tensors
+            else None
+        )
+        recomputed = RecomputedCall(layer, name, forward, choice.level, findings, on_tensor)
+        output = recomputed.run(call, is_timed=choice.measure is not None)
+        if choice.measure and recomputed.measurement:
+            costs = functools.partial(
+                _costs, recomputed.measurement, findings.obstacle, findings.communicates
+            )
+            choice.measure(type(layer).__qualname__, costs)
+        if findings.obstacle:
+            self._listener.skipped("recomputed", layer, findings.obstacle, warn=True)
+        elif recomputed.is_recomputed:
+            spared = findings.saved_bytes - recomputed.results.stored_bytes
+            self._listener.spared("recomputed", f"{kind} ({choice.level})", spared)
+        return output
 
-    def _note_findings(self, layer: nn.Module, call: RecomputedCall, inspection: Inspection) -> _Findings:
-        self._findings[layer] = _Findings(call.obstacle, inspection.communicates, inspection.saved_bytes)
-        if call.obstacle:
-            self._listener.skipped("recomputed", layer, call.obstacle, warn=True)
-        return self._findings[layer]
+    def _findings_on(self, layer: nn.Module) -> Findings:
+        """Side effects that only training has would be missed if evaluation came first."""
+        key = layer, layer.training
+        return self._findings.get(key) or self._findings.setdefault(key, Findings())
+
+
+def _on_tensor(
+    listener: ModelListener, device: torch.device, choice: Choice, nbytes: int, saving: bool
+) -> None:
+    if choice.resume:
+        choice.resume()
+    listener.layer_tensor(device, nbytes, saving)
 
 
 def _is_inside_checkpoint() -> bool:
@@ -119,11 +128,11 @@ def _describe_inputs(leaves: Sequence[Any]) -> tuple[torch.device, InputSize]:
     return tensors[0].device if tensors else torch.device("cpu"), size
 
 
-def _costs(inspection: Inspection, costly: Any, findings: _Findings) -> LayerCosts:
-    costs = inspection.costs(costly)
-    if findings.obstacle:
+def _costs(measurement: Measurement, obstacle: str | None, communicates: bool) -> LayerCosts:
+    costs = measurement.costs()
+    if obstacle:
         return costs._replace(levels={Level.NONE: Cost(0, 0.0)})
-    if findings.communicates:
+    if communicates:
         # Ranks choose alone, and one that ran a collective again without the others would hang.
         return costs._replace(levels={Level.ALL: costs.levels[Level.ALL]})
     return costs

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch import Operator, intercepted_by, is_plain, is_random, name_of
+from offload.model.generators import RandomState, torch_generators
 from offload.model.operators import Kind, kind_of
-from offload.model.side_effects import ModuleState, RandomState
+from offload.model.state import ModuleState, TensorValues, is_small
 from offload.tiling.tiles import ModuleSnapshot
 
 # Two rows of six tokens, against uneven tiles that cut across them.
@@ -39,11 +40,12 @@ def probe(module: nn.Module, forward: Callable[[Tensor], Any], like: Tensor) -> 
     """Compares outputs and gradients with and without tiles. It leaves no trace on the module."""
     if any(map(_is_sharded, module.parameters())):
         return Verdict("its weights are sharded, and ranks may have different numbers of tiles")
-    state = ModuleState(module)
+    state = ModuleState([module])
     try:
-        with RandomState([like.device], python_too=True).rewound(), state.rewound():
+        values = TensorValues(filter(is_small, state.buffers))
+        with RandomState(torch_generators([like.device])).rewound(), state.preserved(), values.rewound():
             verdict = _Trial(module, forward, like).run()
-            if state.forward_ended():
+            if not state.is_current():
                 return Verdict("it keeps something from each call, such as an auxiliary loss")
             return verdict
     except _Rejected as rejection:

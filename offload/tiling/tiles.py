@@ -21,8 +21,8 @@ from offload._torch import (
 )
 from offload.autograd.saved import modified_in_place
 from offload.model.calls import in_tile
+from offload.model.generators import RandomState, torch_generators
 from offload.model.saving import SavedTensors
-from offload.model.side_effects import RandomState
 
 Compute = Callable[[Tensor, slice], Tensor]
 """From a tile of rows, and their place among all rows, to the result's rows."""
@@ -109,7 +109,7 @@ class TiledComputation:
         """Saves only `hidden`. With `placeholder`, forward computes nothing, and returns its result."""
         # Before the computation, so that a checkpoint's second run can stop short of it.
         self._saved: SavedTensors | None = SavedTensors(hidden)
-        self._random_state = RandomState([hidden.device])
+        self._random_state = RandomState(torch_generators([hidden.device]))
         result: Tensor = _Tiled.apply(self, placeholder, hidden, *self._module.trained)
         return result
 

@@ -40,17 +40,6 @@ def test_a_cuda_storage_that_was_read_back_can(ssd, plain_cuda):
     assert ssd.stats.bytes_read == NBYTES
 
 
-def test_a_swap_of_data_in_inference_mode_is_not_followed(ssd):
-    x = fresh()
-    with ssd:
-        hidden = x + 1
-        y = hidden.sin()
-    zeros = torch.zeros(ELEMENTS)
-    with torch.inference_mode():
-        hidden.data = zeros
-    assert torch.equal(*finish(ssd, y, x), (x + 1).cos())
-
-
 def test_a_storage_that_was_freed_raises_where_pytorch_reads_freed_memory(ssd):
     x = fresh()
     with ssd:

@@ -34,6 +34,20 @@ def test_backward_follows_a_swap_of_an_inputs_data(tmp_path, device, make, lives
 
 
 @sizes
+def test_a_swap_inside_inference_mode(tmp_path, unslowed_device, min_bytes):
+    def scenario(ssd):
+        x, zeros = fresh(unslowed_device), torch.zeros(ELEMENTS, device=unslowed_device)
+        with ssd:
+            hidden = x + 1
+            y = hidden.sin().repeat(2).sin()
+        with torch.inference_mode():
+            hidden.data = zeros
+        return finish(ssd, y, x)
+
+    assert assert_same_results(scenario, tmp_path, min_bytes=min_bytes).bytes_read == 2 * NBYTES
+
+
+@sizes
 def test_one_tensor_saved_as_an_output_and_as_an_input(tmp_path, min_bytes):
     def scenario(ssd):
         x = fresh()

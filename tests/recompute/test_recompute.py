@@ -149,9 +149,13 @@ class ChangesInput(Block):
 
 
 class ChangesWeight(Block):
+    def __init__(self, width):
+        super().__init__(width)
+        self.table = nn.Parameter(torch.randn(10_000, width))  # Too large to copy at every call.
+
     def forward(self, hidden):
-        self.out.weight.data.mul_(0.9)
-        return super().forward(hidden)
+        self.table.data.mul_(0.9)
+        return super().forward(hidden + self.table[0])
 
 
 @pytest.mark.parametrize(
@@ -249,7 +253,7 @@ def test_a_cache_is_filled_once_if_asked_for_and_else_refuses_use(tmp_path):
     output.loss.backward()
     assert cache_of(output).get_seq_length(1) == 13
     with pytest.raises(offload.OffloadError, match="use_cache=True"):
-        cache_of(model(**batch)).update(None, None, 0)
+        cache_of(model(**batch)).update(*torch.zeros(2, 2, 2, 1, 8), 0)
     with torch.no_grad():
         assert cache_of(model(**batch)).get_seq_length(1) == 13
 

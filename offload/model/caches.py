@@ -1,0 +1,53 @@
+"""Empties a key-value cache that nobody asked for, which would hold every layer's keys and states.
+
+The layers still get the cache, since without one some models lay attention's inputs out differently, and give
+other bits.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from offload._torch import NO_TORCH_FUNCTION, hollow_tensor
+from offload.errors import OffloadError
+from offload.model.hugging_face import is_part_of_cache
+
+
+class EmptiedTensor(Tensor):
+    """It has the shape of what it replaces, so that the cache's lengths stay right. Reading it raises."""
+
+    __torch_function__ = NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:
+        raise OffloadError(
+            "This key-value cache has been emptied: with `recompute`, a training forward keeps it only if it "
+            "is called with use_cache=True."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"EmptiedTensor(shape={list(self.shape)})"
+
+
+def empty_new_entries(cache: object, earlier: list[Tensor]) -> None:
+    """Of a layer's call that was given the `earlier` tensors. Counters stay."""
+    known = set(map(id, earlier))
+    for container, place in list(_places_of_tensors(vars(cache))):
+        tensor = container[place]
+        if id(tensor) not in known and tensor.dim() > 1:
+            container[place] = hollow_tensor(EmptiedTensor, tensor.shape, like=tensor)
+
+
+def tensors_in(cache: object) -> list[Tensor]:
+    return [container[place] for container, place in _places_of_tensors(vars(cache))]
+
+
+def _places_of_tensors(container: dict[Any, Any] | list[Any]) -> Iterator[tuple[Any, Any]]:
+    for place, item in container.items() if isinstance(container, dict) else enumerate(container):
+        if type(item) is Tensor:
+            yield container, place
+        elif type(item) in (dict, list):
+            yield from _places_of_tensors(item)
+        elif item is not None and is_part_of_cache(item):
+            yield from _places_of_tensors(vars(item))

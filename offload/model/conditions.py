@@ -1,0 +1,125 @@
+"""All that a module's call depends on and that can be put back, so that it can run a second time."""
+
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offload._torch import is_plain, version_of
+from offload.model.arguments import Arguments, Call
+from offload.model.generators import PYTHON_GENERATORS, RandomState, torch_generators
+from offload.model.saving import SavedTensors
+from offload.model.state import ModuleState, TensorValues, is_small
+from offload.model.thread_state import ThreadState
+
+
+@dataclass
+class Habits:
+    """What a close look at one call of a module has shown, for the calls after it."""
+
+    state: ModuleState | None = None
+    """The latest picture, which the next call shares if nothing has changed."""
+    uses_python_generators: bool = True
+    state_with_no_draws: ModuleState | None = None
+    """In this state, it takes nothing from torch's generator for the CPU."""
+    written_weights: set[int] = field(default_factory=set)
+    """The `id`s of small weights that it writes to, which are copied as small buffers are."""
+    bumped_versions: set[int] = field(default_factory=set)
+    """The `id`s of weights whose version it bumps with no write, as PEFT's adapters on experts do."""
+
+
+class Conditions:
+    """Make it just before a call, and call `first_run_ended` just after."""
+
+    def __init__(self, module: nn.Module, call: Call, habits: Habits) -> None:
+        self.arguments = Arguments(call)
+        if habits.state is None or not habits.state.is_current():
+            habits.state = ModuleState([module])
+        self.state = habits.state
+        self.thread = ThreadState()
+        self._states = [self.state]
+        if self.arguments.modules:
+            self._states.append(ModuleState(self.arguments.modules, inside_hooks=False))
+        self._habits = habits
+        copied = [buffer for state in self._states for buffer in state.buffers if is_small(buffer)]
+        copied += [weight for weight in self.state.weights if id(weight) in habits.written_weights]
+        self.values = TensorValues(copied)
+        self._random_state = RandomState(self._generators())
+        self._input_versions = _versions_of(self.arguments.tensors)
+        self._state_versions = _versions_of(self.state.large_tensors)
+        self._inputs: SavedTensors | None = None
+
+    def changed_inputs(self) -> bool:
+        """Whether the call has changed one in place."""
+        return _versions_of(self.arguments.tensors) != self._input_versions
+
+    def changed_state(self) -> list[Tensor]:
+        """The weights and large buffers whose version the call has bumped, and that have no copy."""
+        tensors, habits = self.state.large_tensors, self._habits
+        if (versions := _versions_of(tensors)) == self._state_versions:
+            return []
+        changed = (
+            each
+            for each, now, then in zip(tensors, versions, self._state_versions, strict=True)
+            if now != then
+        )
+        return [each for each in changed if id(each) not in habits.written_weights | habits.bumped_versions]
+
+    def first_run_ended(self) -> None:
+        """Saves the call's tensors through the hooks in force."""
+        has_no_draws = self._habits.state_with_no_draws is self.state and threading.active_count() > 1
+        others_use = [torch.default_generator] if has_no_draws else []
+        if not self._habits.uses_python_generators and threading.active_count() > 1:
+            others_use += [each for each in PYTHON_GENERATORS if each not in self._own_generators()]
+        self._random_state.forget_unused(others_use)
+        tensors, self.arguments.tensors = self.arguments.tensors, []
+        self._requires_grad = [tensor.requires_grad for tensor in tensors]
+        self._inputs = SavedTensors(*tensors)
+
+    def inputs(self) -> list[Tensor]:
+        """Cut off from the graph, so that hooks which a second run puts on them reach nothing.
+
+        Raises autograd's error if one has been changed in place.
+        """
+        assert self._inputs is not None
+        with torch.enable_grad():
+            return list(map(_cut_off, self._inputs.get(), self._requires_grad))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Inside, the modules, the generators and the thread are as at the call. It leaves no trace."""
+        with contextlib.ExitStack() as undo:
+            for state in self._states:
+                undo.enter_context(state.rewound())
+            undo.enter_context(self.values.rewound())
+            undo.enter_context(self._random_state.rewound())
+            undo.enter_context(self.thread.entered())
+            yield
+
+    def _own_generators(self) -> list[Any]:
+        return [*self.arguments.generators, *(each for state in self._states for each in state.generators)]
+
+    def _generators(self) -> list[Any]:
+        devices = {tensor.device for tensor in (*self.arguments.tensors, *self.state.weights[:1])}
+        # With no other thread, whatever moves them is this call, and their states tell.
+        is_alone = threading.active_count() == 1
+        python = PYTHON_GENERATORS if self._habits.uses_python_generators or is_alone else ()
+        return [*torch_generators(devices), *python, *self._own_generators()]
+
+
+def _cut_off(tensor: Tensor, requires_grad: bool) -> Tensor:
+    if not requires_grad or isinstance(tensor, nn.Parameter):
+        return tensor
+    leaf = tensor.detach().requires_grad_()
+    return leaf.view_as(leaf) if is_plain(leaf) else leaf  # Autocast would cache its cast of a leaf.
+
+
+def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(version_of, tensors))
+    except RuntimeError:  # Inference tensors have none, and can't be changed here.
+        return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]

@@ -1,0 +1,54 @@
+"""The settings that a forward runs under: autocast, the choice of kernels, function modes and defaults."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from offload._torch import KERNEL_SETTINGS, function_modes, set_function_modes
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+_SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+    *KERNEL_SETTINGS,
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.get_num_threads, torch.set_num_threads),
+    (_determinism, lambda state: torch.use_deterministic_algorithms(state[0], warn_only=state[1])),
+    (function_modes, set_function_modes),
+]
+
+
+class ThreadState:
+    """Backward runs outside the forward's `with` blocks, and for a GPU on another thread."""
+
+    def __init__(self) -> None:
+        self._values = [get() for get, _ in _SETTINGS]
+        self._autocast = [_autocast_on(device) for device in _AUTOCAST_DEVICES]
+        self._caches_casts = torch.is_autocast_cache_enabled()
+
+    @property
+    def autocasts(self) -> bool:
+        return any(enabled for _, enabled in self._autocast)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Many of these are the whole process's, so only those that differ are touched."""
+        with contextlib.ExitStack() as undo:
+            for (get, set_to), wanted in zip(_SETTINGS, self._values, strict=True):
+                if (present := get()) != wanted:
+                    undo.callback(set_to, present)
+                    set_to(wanted)
+            for device, autocast in zip(_AUTOCAST_DEVICES, self._autocast, strict=True):
+                if _autocast_on(device) != autocast:
+                    undo.enter_context(torch.autocast(device, *autocast, self._caches_casts))
+            yield
+
+
+def _autocast_on(device: str) -> tuple[torch.dtype, bool]:
+    return torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
