@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -496,6 +497,14 @@ def innermost_hooks() -> tuple[Hook, Hook] | None:
 
 
 pop_hooks: Callable[[], None] = _C._autograd._pop_saved_tensors_default_hooks
+push_hooks: Callable[[Hook, Hook], None] = _C._autograd._push_saved_tensors_default_hooks
+
+CHECKPOINT_GENERATOR = next(
+    name
+    for name in ("_checkpoint_without_reentrant_generator_impl", "_checkpoint_without_reentrant_generator")
+    if hasattr(torch.utils.checkpoint, name)
+)
+"""The function in `torch.utils.checkpoint` that a non-reentrant checkpoint looks up when it is called."""
 
 
 def pinned_bytes() -> int:

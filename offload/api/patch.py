@@ -15,6 +15,7 @@ from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
 from offload.model.wrapping import Forward, Wrapping
 from offload.options import Level, ModelConfig
+from offload.recompute.checkpoints import watching_checkpoints
 from offload.recompute.levels import FixedLevels, frugal_level
 from offload.recompute.recomputer import Recomputer
 from offload.run.run import Run
@@ -50,9 +51,11 @@ class ModelPatch:
     def calling(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
         """Around a call of the model, or of a transformers model inside it."""
         is_outermost = self._call.depth == 0
+        takes_over = is_outermost and self._recomputes
         with (
             self._call.entered(module, args, kwargs),
-            own_checkpointing_off(self.layers if is_outermost and self._recomputes else ()),
+            own_checkpointing_off(self.layers if takes_over else ()),
+            watching_checkpoints() if takes_over else contextlib.nullcontext(),
         ):
             yield
         if is_outermost and self._tiler:

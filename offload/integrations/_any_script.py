@@ -65,7 +65,8 @@ class ModelFinder:
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if module in self._attached or not torch.is_grad_enabled():
             return
-        if not any(weight.requires_grad for weight in module.parameters()):
+        # A frozen model too: gradients may flow through it, or into adapters that are patched in.
+        if next(module.parameters(), None) is None:
             return
         # Late, since the script may first choose its GPU and learn its rank.
         self._session = self._session or Session(*self._settings)

@@ -35,6 +35,9 @@ class RandomState:
     def __init__(self, generators: Iterable[Any]) -> None:
         self._states = [(generator, _state_of(generator)) for generator in generators]
 
+    def __bool__(self) -> bool:
+        return bool(self._states)
+
     def forget_unused(self, others_use: Iterable[Any] = ()) -> None:
         """Keeps only the generators that have moved since, unless it was other threads that moved them."""
         self._states = [

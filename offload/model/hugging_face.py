@@ -12,6 +12,11 @@ def is_pretrained_model(module: nn.Module) -> bool:
     return _is_instance(module, "transformers.modeling_utils", "PreTrainedModel")
 
 
+def is_checkpointable_layer(module: nn.Module) -> bool:
+    """One that transformers' own flag would recompute."""
+    return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
+
+
 def entry_points(model: nn.Module) -> list[nn.Module]:
     """The model, and the transformers models inside it, which trainers often call directly."""
     return [module for module in model.modules() if module is model or is_pretrained_model(module)]

@@ -1,17 +1,26 @@
 """Finds a model's repeated layers: the unit of recomputation."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from torch import nn
 
 from offload.errors import ConfigError
+from offload.model.hugging_face import is_checkpointable_layer
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_CONTAINERS = (*_LISTS, nn.Sequential)
+# A stage may project on the way in and out. A block's attention and router take more.
+_PRODUCTS_BESIDE_BLOCKS = 2
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
-    """The members of a list that share a class and have parts. None is inside another."""
-    return list(dict.fromkeys(_repeated_in(model)))
+    """The blocks: members of lists, with parts, whose class recurs. None is inside another.
+
+    A member that is little but a list of blocks itself, such as a stage of a U-Net, gives way to those.
+    """
+    listed = Counter(type(member) for module in model.modules() for member in _listed_in(module))
+    return list(dict.fromkeys(_blocks_in(model, {kind for kind, count in listed.items() if count > 1})))
 
 
 def choose_layers(model: nn.Module, wanted: Sequence[object] | None) -> list[nn.Module]:
@@ -40,17 +49,45 @@ def parts_of(module: nn.Module) -> Iterator[nn.Module]:
         yield from parts_of(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
 
 
-def _repeated_in(module: nn.Module) -> Iterator[nn.Module]:
-    children = list(module.children())
-    kinds = [type(child) for child in children]
-    for child in children:
-        is_block = any(True for _ in child.children()) and not isinstance(
-            child, nn.ModuleList | nn.ModuleDict
-        )
-        if is_block and isinstance(module, _CONTAINERS) and kinds.count(type(child)) > 1:
+def _listed_in(module: nn.Module) -> list[nn.Module]:
+    children = module.children() if isinstance(module, _CONTAINERS) else ()
+    return [child for child in children if not (_is_leaf(child) or isinstance(child, _LISTS))]
+
+
+def _blocks_in(module: nn.Module, recurring: set[type]) -> Iterator[nn.Module]:
+    listed = _listed_in(module)
+    blocks = [member for member in listed if type(member) in recurring]
+    if blocks and isinstance(module, nn.ModuleList):
+        blocks = listed  # A hybrid may have just one layer of a kind.
+    for child in module.children():
+        if is_checkpointable_layer(child) or (child in blocks and not _is_stage(child, recurring)):
             yield child
-        else:
-            yield from _repeated_in(child)
+        elif not _is_leaf(child):
+            yield from _blocks_in(child, recurring)
+
+
+def _is_stage(module: nn.Module, recurring: set[type]) -> bool:
+    if any(map(is_checkpointable_layer, module.modules())):
+        return True
+    lists = [module, *(child for name, child in module.named_children() if "expert" not in name)]
+    members = [member for each in lists for member in _listed_in(each)]
+    # A convolution with its norm and activation is too small to be a block.
+    blocks = [each for each in members if type(each) in recurring and _count_products(each) > 1]
+    beside = _count_products(module) - sum(map(_count_products, members))
+    return bool(blocks) and beside <= _PRODUCTS_BESIDE_BLOCKS
+
+
+def _count_products(module: nn.Module) -> int:
+    """Its linear layers and convolutions."""
+    if _is_leaf(module):
+        return any(nn.parameter.is_lazy(weight) or weight.dim() != 1 for weight in module.parameters())
+    return sum(map(_count_products, module.children()))
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    """A Linear stays one when it gets an adapter or a parametrization."""
+    names = {name for name, _ in module.named_children()}
+    return "base_layer" in names or names <= {"parametrizations"}
 
 
 def _outermost(module: nn.Module, wanted: Sequence[object]) -> Iterator[nn.Module]:

@@ -21,6 +21,15 @@ class ModelListener:
     def skipped(self, technique: Technique, module: nn.Module, why: str, warn: bool = False) -> None:
         """`why` completes "it is not recomputed, because"."""
 
+    def note(self, sentence: str) -> None:
+        """For the report."""
+
+    def covered(self, technique: Technique, module: nn.Module, role: str) -> None:
+        """For the report's counts. A tiled module's role is "MLP", "experts", "norm" or "head".
+
+        A layer is "offered" for recomputation, and perhaps also a recomputed "layer" with stored "attention".
+        """
+
     def spared(self, technique: Technique, name: str, nbytes: int) -> None:
         """A call has left `nbytes` of activations unsaved."""
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
+from torch import Tensor
+
 from offload._torch import Operator, arguments_by_name, is_mutating, is_random, name_of
 
 
@@ -25,12 +27,15 @@ _PATTERNS = {
     # The namespaces of flash-attn's operators can carry a hash, so only their names are matched.
     Kind.ATTENTION: r"aten::_scaled_dot_product_\w+|aten::_(flash|efficient|cudnn)_attention_forward"
     r"|higher_order::flex_attention|.*::_?flash_attn\w*_(forward|fwd)|.*flash_attn.*::(\w+_)?fwd"
-    r"|torch_attn::_varlen_attn",
-    Kind.PRODUCT: r"aten::(mm|addmm|_addmm_activation|_scaled_mm|_grouped_mm|_int_mm|_?convolution)",
+    r"|torch_attn::_varlen_attn|xformers\w*::(flash_fwd|efficient_attention_forward\w*)",
+    Kind.PRODUCT: r"aten::(mm|addmm|_addmm_activation|_scaled_mm|_grouped_mm|_int_mm|_?convolution)"
+    r"|bitsandbytes::(int8_linear_matmul|int8_scaled_mm|gemv_4bit|gemm_4bit)",
     Kind.BATCHED_PRODUCT: r"aten::(bmm|baddbmm)",
     Kind.SOFTMAX: r"aten::_(safe_)?softmax",
     Kind.COLLECTIVE: r"(c10d|_?c10d_functional\w*|_dtensor|fsdp)::.*",
 }
+
+_SHORT_TEXT = 8
 
 
 @functools.cache
@@ -38,9 +43,22 @@ def kind_of(operator: Operator) -> Kind:
     name = name_of(operator)
     kind = next((kind for kind, pattern in _PATTERNS.items() if re.fullmatch(pattern, name)), Kind.OTHER)
     # An operator that writes to its arguments has to run, so there is nothing to gain from its result.
-    if kind is not Kind.COLLECTIVE and (is_mutating(operator) or "backward" in name):
+    # The exception is an `out` argument, which Inductor gives to its products.
+    writes_arguments = is_mutating(operator) and not str(operator).endswith(".out")
+    if kind is not Kind.COLLECTIVE and (writes_arguments or "backward" in name):
         return Kind.OTHER
     return kind
+
+
+def attends_to_short_text(name: str, arguments: Sequence[Any]) -> bool:
+    """Cross-attention over a prompt: its output is as large as any attention's, and takes little time."""
+    tensors = [each for each in arguments if isinstance(each, Tensor) and not each.is_nested]
+    if len(tensors) < 3 or tensors[0].dim() not in (3, 4) or tensors[1].dim() != tensors[0].dim():
+        return False
+    query, key = tensors[:2]
+    # Torch's kernels have the heads before the tokens, and the others after.
+    tokens = -2 if "scaled_dot_product" in name or "flex" in name.lower() or "Compiled" in name else -3
+    return bool(key.shape[tokens] * _SHORT_TEXT <= query.shape[tokens])
 
 
 def draws_numbers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

@@ -54,7 +54,11 @@ class ModuleState:
 
     def is_current(self) -> bool:
         """Whether a new picture would be the same, so that this one can serve again."""
-        return self._contents.is_current() and self._requires_grad == list(map(_REQUIRES_GRAD, self.weights))
+        return (
+            not self.is_lazy
+            and self._contents.is_current()
+            and self._requires_grad == list(map(_REQUIRES_GRAD, self.weights))
+        )
 
     def preserved(self) -> contextlib.AbstractContextManager[None]:
         """What the block does to these modules' attributes, containers and hooks is undone."""

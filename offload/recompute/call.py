@@ -31,6 +31,8 @@ from offload.model.hugging_face import own_checkpointing_off
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.options import Level
+from offload.recompute.attention_functions import attention_functions, handled_by
+from offload.recompute.checkpoints import InnerCheckpoints, watching_checkpoints
 from offload.recompute.inspection import WRITES_INPUT, WRITES_STATE, Inspection, Measurement
 from offload.recompute.saved import CheckPlan, Placeholder, Save, watch_versions
 from offload.recompute.stored_results import StoredResults, stays_in_memory
@@ -53,6 +55,11 @@ class Findings:
     communicates: bool = False
     may_round_differently: bool = False
     saved_bytes: int = 0
+    attention_functions: list[type] = field(default_factory=list)
+    has_several_checkpoints: bool = False
+    """Then they are there to lower its own peak, and stay."""
+    shares_checkpoint: bool = False
+    """The model's checkpoint around it covers more, and would run it a third time if we took it over."""
 
 
 class _Running(threading.local):
@@ -99,6 +106,11 @@ class RecomputedCall:
         self._conditions = conditions = Conditions(self._layer, call, findings.habits)
         if findings.calls == 0 or is_timed:
             self._inspection = Inspection(conditions, findings.habits, is_timed)
+        self._dissolves_checkpoint = not findings.has_several_checkpoints
+        # A kernel may be imported or compiled only by its first call.
+        self._functions = (
+            attention_functions() if findings.calls < _THOROUGH_CALLS else findings.attention_functions
+        )
         self._is_on_cpu = not any(
             each.is_cuda for each in (*conditions.arguments.tensors, *conditions.state.weights[:1])
         )
@@ -123,9 +135,12 @@ class RecomputedCall:
             contexts.enter_context(saved_tensors_hooks(self._pack, self._unpack))
             if self._inspection or self._level is not Level.ALL:
                 contexts.enter_context(intercepted_by(self._record, plain_only=True))
+                contexts.enter_context(handled_by(self._record_function, self._functions))
             if self._inspection:
                 contexts.enter_context(self._inspection.draw_finder)
-            return _as_layer(self._forward, *call[0], **call[1])
+            return run_as_layer(
+                self._forward, self._findings, self._dissolves_checkpoint, *call[0], **call[1]
+            )
 
     @never_compiled
     def _pack(self, tensor: Tensor) -> Placeholder:
@@ -147,10 +162,15 @@ class RecomputedCall:
         self.results.record(operator, args, kwargs, result, stopwatch)
         return result
 
+    def _record_function(self, function: type, forward: Forward, ctx: Any, args: Sequence[Any]) -> Any:
+        is_timed = self._inspection is not None and self._inspection.is_timed
+        return self.results.record_function(function, forward, ctx, args, is_timed)
+
     def _first_run_ended(self, output: Any) -> None:
         assert self._saves is not None
         findings, saves = self._findings, self._saves
         self.results.first_run_ended()
+        self._functions = findings.attention_functions = list(self.results.functions)
         live = [(placeholder, save.tensor) for save in saves if (placeholder := save.placeholder())]
         if self._inspection:
             self._learn_from(self._inspection, [tensor for _, tensor in live])
@@ -273,8 +293,13 @@ class RecomputedCall:
                     if loaded:
                         replay = functools.partial(self.results.replay, loaded)
                         contexts.enter_context(intercepted_by(replay, plain_only=True))
+                        replay_function = functools.partial(self.results.replay_function, loaded)
+                        contexts.enter_context(handled_by(replay_function, self._functions))
                     output = self._conditions.arguments.call(
-                        functools.partial(_as_layer, self._forward), inputs
+                        functools.partial(
+                            run_as_layer, self._forward, self._findings, self._dissolves_checkpoint
+                        ),
+                        inputs,
                     )
             except _StopEarly:
                 pass
@@ -305,13 +330,18 @@ class RecomputedCall:
                 placeholder.tensor = None
 
 
-def _as_layer(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+def run_as_layer(
+    forward: Forward, findings: Findings, dissolves_checkpoint: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     """Layers that it calls, itself included, are parts of this call."""
-    was_inside, running.inside_layer = running.inside_layer, True
+    inner, was_inside = InnerCheckpoints(dissolves_checkpoint), running.inside_layer
     try:
-        return forward(*args, **kwargs)
+        running.inside_layer = True
+        with watching_checkpoints(inner):
+            return forward(*args, **kwargs)
     finally:
         running.inside_layer = was_inside
+        findings.has_several_checkpoints |= inner.count > 1
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Watches one call of a layer closely: what does it write and draw, and what would each level cost?"""
 
+import itertools
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from offload.recompute.levels import Cost, LayerCosts
 WRITES_INPUT = "it changes its input in place"
 WRITES_STATE = "it changes a weight or a large buffer"
 
+_LONGEST_PYTHON_PAUSE = 0.001
+
 
 class Stopwatch:
     """Times work on a device without waiting for it."""
@@ -37,6 +40,14 @@ class Stopwatch:
             return float(self._ended - self._began)
         self._ended.synchronize()
         return float(self._began.elapsed_time(self._ended)) / 1000
+
+    def seconds_since(self, earlier: "Stopwatch") -> float:
+        """From the end of that one to the start of this. Call `seconds` first."""
+        return float(
+            self._began - earlier._ended
+            if self._stream is None
+            else earlier._ended.elapsed_time(self._began) / 1000
+        )
 
     def _now(self) -> Any:
         if self._stream is None:
@@ -65,6 +76,10 @@ class Measurement:
     def costs(self) -> LayerCosts:
         """Bytes are beyond the layer's inputs, which every level saves."""
         seconds = [stopwatch.seconds() for stopwatch in self.stopwatches]
+        # A long pause between two operators is a kernel that the dispatcher doesn't see, such as Triton's.
+        for index, (earlier, later) in enumerate(itertools.pairwise(self.stopwatches)):
+            if (pause := later.seconds_since(earlier)) > _LONGEST_PYTHON_PAUSE:
+                seconds[index] += pause
         everything = sum(seconds[: self.needed_operators])
 
         def storing(results: Sequence[CostlyResult]) -> Cost:
@@ -87,6 +102,7 @@ class Inspection:
         self.obstacle: str | None = None
         """Why a second run would not be like the first. It completes "not recomputed, because"."""
         self.communicates = self.may_round_differently = False
+        self.is_timed = is_timed
         self.measurement = Measurement()
         self.draw_finder = DrawFinder()
         self._conditions = conditions

@@ -1,13 +1,15 @@
 """Gives each call of a model's layers its level of recomputation."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch import innermost_hooks, is_recomputing, never_compiled
+from offload._torch import never_compiled
 from offload.model.arguments import Call, leaves_of
 from offload.model.caches import empty_new_entries, tensors_in
 from offload.model.calls import ModelCall, refuse_compiling
@@ -15,9 +17,14 @@ from offload.model.hugging_face import is_cache
 from offload.model.listener import ModelListener
 from offload.model.wrapping import Forward
 from offload.options import Level
-from offload.recompute.call import Findings, RecomputedCall, running
+from offload.recompute.call import Findings, RecomputedCall, run_as_layer, running
+from offload.recompute.checkpoints import is_inside_checkpoint, is_rerun_for_others, outside_checkpoints
 from offload.recompute.inspection import Measurement
 from offload.recompute.levels import Choice, Cost, InputSize, LayerCosts, LevelChooser
+
+_CHECKPOINTED = "the model checkpoints it already: reentrantly, selectively, or together with other work"
+_ATTENTION_CLASS = re.compile("Attention|Attn|Mamba|DeltaNet")
+_NO_ATTENTION = "it calls no kernel that is known as attention and whose results are worth storing"
 
 
 class Recomputer:
@@ -43,11 +50,22 @@ class Recomputer:
         refuse_compiling()
         if running.inside_layer:
             return forward(*args, **kwargs)
-        if _is_inside_checkpoint():
-            if self._recomputes:
-                self._listener.skipped("recomputed", layer, "the model checkpoints it already", warn=True)
-            return forward(*args, **kwargs)
-        return self._run(layer, forward, (args, kwargs))
+        if is_rerun_for_others(layer):
+            self._findings_on(layer).shares_checkpoint = True
+            with saved_tensors_hooks(
+                lambda _: None, lambda _: torch.empty(0)
+            ):  # We have what backward needs.
+                return forward(*args, **kwargs)
+        if not is_inside_checkpoint():
+            return self._run(layer, forward, (args, kwargs))
+        if self._recomputes and not self._findings_on(layer).shares_checkpoint:
+            with outside_checkpoints(layer) as is_ours:
+                if is_ours:
+                    return self._run(layer, forward, (args, kwargs))
+        if self._recomputes:
+            self._listener.covered("recomputed", layer, "offered")
+            self._listener.skipped("recomputed", layer, _CHECKPOINTED, warn=True)
+        return forward(*args, **kwargs)
 
     @never_compiled
     def _run(self, layer: nn.Module, forward: Forward, call: Call) -> Any:
@@ -57,10 +75,16 @@ class Recomputer:
         caches = [(cache, tensors_in(cache)) for cache in unwanted]
         del leaves
         self._listener.layer_begins(len(self._names))
+        if self._recomputes:
+            self._listener.covered("recomputed", layer, "offered")
         choice = self.chooser.choose_level(device, size)
         findings = self._findings_on(layer)
-        if choice.level is Level.NONE or findings.obstacle:
+        if not self._recomputes:
             output = forward(*call[0], **call[1])
+        elif choice.level is Level.NONE or findings.obstacle:
+            output = run_as_layer(
+                forward, findings, not findings.has_several_checkpoints, *call[0], **call[1]
+            )
         else:
             output = self._run_recomputed(layer, forward, call, device, choice, findings)
         for cache, earlier in caches:
@@ -96,6 +120,11 @@ class Recomputer:
         elif recomputed.is_recomputed:
             spared = findings.saved_bytes - recomputed.results.stored_bytes
             self._listener.spared("recomputed", f"{kind} ({choice.level})", spared)
+            self._listener.covered("recomputed", layer, "layer")
+            if recomputed.results.has_attention:
+                self._listener.covered("recomputed", layer, "attention")
+            elif choice.level is Level.ALL_BUT_ATTENTION and findings.calls <= 2 and _has_attention(layer):
+                self._listener.note(f"{kind}'s attention is recomputed, because {_NO_ATTENTION}.")
         return output
 
     def _findings_on(self, layer: nn.Module) -> Findings:
@@ -112,11 +141,8 @@ def _on_tensor(
     listener.layer_tensor(device, nbytes, saving)
 
 
-def _is_inside_checkpoint() -> bool:
-    hooks = innermost_hooks()
-    return is_recomputing() or (
-        hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-    )
+def _has_attention(layer: nn.Module) -> bool:
+    return any(_ATTENTION_CLASS.search(type(part).__name__) for part in layer.modules())
 
 
 def _describe_inputs(leaves: Sequence[Any]) -> tuple[torch.device, InputSize]:

@@ -1,20 +1,21 @@
 """Stores the results of a layer's costly operators in forward, so that its second run can skip them."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offload._torch import Hook, Operator, detach_with_version, tree_flatten, tree_unflatten
+from offload._torch import Hook, Operator, detach_with_version, name_of, tree_flatten, tree_unflatten
 from offload.autograd.rules import is_weight
 from offload.model.calls import in_tile
 from offload.model.checksums import Checksums
 from offload.model.generators import RandomState, torch_generators
-from offload.model.operators import Kind, draws_numbers, kind_of
+from offload.model.operators import Kind, attends_to_short_text, draws_numbers, kind_of
 from offload.options import Level
+from offload.recompute.attention_functions import Effects
 from offload.recompute.inspection import CostlyResult, Stopwatch
 
 Call = tuple[Operator, int]
@@ -46,6 +47,10 @@ class StoredResults:
     def __init__(self, level: Level, hooks: tuple[Hook, Hook], copy_all: bool, exact: bool) -> None:
         self.costly: list[CostlyResult] = []
         self.stored_bytes = 0
+        self.has_attention = False
+        """Whether the output of an attention is among what is stored."""
+        self.functions: set[type] = set()
+        """The `attention_functions` that the layer has called."""
         self.replayed: list[tuple[Checksums, Checksums]] = []
         """For each result that was handed back, its arguments in the two runs."""
         self._level = level
@@ -55,7 +60,7 @@ class StoredResults:
         self._calls: Counter[Operator] = Counter()
         self._pending: list[_Result] = []
         self._stored: dict[Call, _Result] = {}
-        self._after_softmax = False
+        self._after_softmax = self._in_function = False
 
     def record(
         self,
@@ -66,7 +71,7 @@ class StoredResults:
         stopwatch: Stopwatch | None,
     ) -> None:
         kind = kind_of(operator)
-        if kind in (Kind.OTHER, Kind.COLLECTIVE) or in_tile.active:
+        if kind in (Kind.OTHER, Kind.COLLECTIVE) or in_tile.active or self._in_function:
             return
         if kind is Kind.SOFTMAX:
             # The product before it made attention's scores, which grow with the square of the length.
@@ -74,30 +79,37 @@ class StoredResults:
             if self._after_softmax:
                 self._pending.pop()
             return
-        self._store_needed(scores_too=True)
         # A product may be changed in place later, as PEFT does, through a view with its own version counter.
         # A fused attention's output can't be, since its own backward needs it.
         copy = self._copy_all or kind is not Kind.ATTENTION
-        if kind is Kind.BATCHED_PRODUCT and self._after_softmax:
+        if kind is Kind.ATTENTION and attends_to_short_text(name_of(operator), args):
+            kind = Kind.PRODUCT
+        elif kind is Kind.BATCHED_PRODUCT and self._after_softmax:
             kind = Kind.ATTENTION
-        self._after_softmax = False
-        call = self._next_call(operator)
-        is_stored = self._level is Level.CHEAP or (
-            self._level is Level.ALL_BUT_ATTENTION and kind is Kind.ATTENTION
+        stored = self._add(
+            self._next_call(operator), kind, _read_arguments(args, kwargs), result, stopwatch, copy
         )
-        if not (is_stored or stopwatch or kind is Kind.BATCHED_PRODUCT):
-            return
-        leaves, structure = tree_flatten(result)
-        positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        pending = _Result(call, kind, sum(leaves[index].nbytes for index in positions), stopwatch)
-        self._pending.append(pending)
-        if is_stored:
-            for index in positions:
-                leaves[index] = leaves[index].clone() if copy else detach_with_version(leaves[index])
-            pending.leaves, pending.structure, pending.tensor_positions = leaves, structure, positions
-            if draws_numbers(operator, args, kwargs):
-                pending.random_state = RandomState(_generators_of(leaves[positions[0]].device))
-            self._note_arguments(pending, [*args, *kwargs.values()])
+        if stored and draws_numbers(operator, args, kwargs):
+            stored.random_state = RandomState(_generators_of(args[0].device))
+
+    def record_function(
+        self, function: type, forward: Callable[..., Any], ctx: Any, args: Sequence[Any], is_timed: bool
+    ) -> Any:
+        """Runs the `forward` of one of the `attention_functions`."""
+        device = next((each.device for each in args if isinstance(each, Tensor)), None)
+        if device is None or in_tile.active or self._in_function:
+            return forward(ctx, *args)
+        self.functions.add(function)
+        call, random_state = self._next_call(function), RandomState(_generators_of(device))
+        stopwatch = Stopwatch(device) if is_timed else None
+        returned = self._run_function(forward, ctx, args)
+        random_state.forget_unused()
+        if not random_state and (effects := Effects.of(ctx, args, returned)):
+            kind = Kind.PRODUCT if attends_to_short_text(function.__name__, args) else Kind.ATTENTION
+            # Its output is copied unless it is saved too, which forbids changing it.
+            copy = not all(place in effects.saved for place in effects.outputs if place is not None)
+            self._add(call, kind, args, effects, stopwatch and stopwatch.stop(), copy)
+        return returned
 
     def tensor_saved(self) -> None:
         """A second run stops at the last saved tensor, so only results before one are of any use."""
@@ -126,11 +138,68 @@ class StoredResults:
     def replay(
         self, loaded: dict[Call, _Result], operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if kind_of(operator) is Kind.OTHER or in_tile.active:
+        if kind_of(operator) is Kind.OTHER or in_tile.active or self._in_function:
             return operator(*args, **kwargs)
-        result, arguments = loaded.pop(self._next_call(operator), None), [*args, *kwargs.values()]
+        result = self._take(loaded, operator, _read_arguments(args, kwargs))
+        if result is None:
+            return operator(*args, **kwargs)
+        return kwargs["out"].copy_(result) if "out" in kwargs else result
+
+    def replay_function(
+        self,
+        loaded: dict[Call, _Result],
+        function: type,
+        forward: Callable[..., Any],
+        ctx: Any,
+        args: Sequence[Any],
+    ) -> Any:
+        if not any(isinstance(each, Tensor) for each in args) or in_tile.active or self._in_function:
+            return forward(ctx, *args)
+        effects: Effects | None = self._take(loaded, function, args)
+        return effects.repeat(ctx, args) if effects else self._run_function(forward, ctx, args)
+
+    def _run_function(self, forward: Callable[..., Any], ctx: Any, args: Sequence[Any]) -> Any:
+        """It is stored as a whole, so the operators inside it are not."""
+        self._in_function = True
+        try:
+            return forward(ctx, *args)
+        finally:
+            self._in_function = False
+
+    def _add(
+        self,
+        call: Call,
+        kind: Kind,
+        arguments: Sequence[Any],
+        value: Any,
+        stopwatch: Stopwatch | None,
+        copy: bool,
+    ) -> _Result | None:
+        """Returns the result if this level stores it."""
+        self._store_needed(scores_too=True)
+        self._after_softmax = False
+        is_stored = self._level is Level.CHEAP or (
+            self._level is Level.ALL_BUT_ATTENTION and kind is Kind.ATTENTION
+        )
+        if not (is_stored or stopwatch or kind is Kind.BATCHED_PRODUCT):
+            return None
+        leaves, structure = tree_flatten(value)
+        positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        result = _Result(call, kind, sum(leaves[index].nbytes for index in positions), stopwatch)
+        self._pending.append(result)
+        if not is_stored:
+            return None
+        for index in positions:
+            leaves[index] = leaves[index].clone() if copy else detach_with_version(leaves[index])
+        result.leaves, result.structure, result.tensor_positions = leaves, structure, positions
+        self._note_arguments(result, arguments)
+        return result
+
+    def _take(self, loaded: dict[Call, _Result], operator: Operator, arguments: Sequence[Any]) -> Any:
+        """`None` where it has to be computed. If that gives another result, the layer's check will see it."""
+        result = loaded.pop(self._next_call(operator), None)
         if result is None or _settings_among(arguments) != result.settings:
-            return operator(*args, **kwargs)  # Where that gives another result, the check will see it.
+            return None
         assert result.checksums is not None
         self.replayed.append((result.checksums, self._checksums_of(arguments, result.checked_positions)))
         self._fetch(result)
@@ -170,10 +239,15 @@ class StoredResults:
                     result.leaves[position] = self._pack(result.leaves[position])
                 self._stored[result.call] = result
                 self.stored_bytes += result.nbytes
+                self.has_attention |= result.kind is Kind.ATTENTION
 
     def _next_call(self, operator: Operator) -> Call:
         self._calls[operator] += 1
         return operator, self._calls[operator]
+
+
+def _read_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [*args, *(value for name, value in kwargs.items() if name != "out")]
 
 
 def _settings_among(arguments: Sequence[Any]) -> list[Any]:

@@ -16,6 +16,7 @@ from offload.engine.engine import Engine
 from offload.model.listener import Technique
 from offload.options import ModelConfig
 from offload.report.advice import Situation, advise
+from offload.report.coverage import Coverage
 from offload.report.inventory import Inventory
 from offload.report.report import Phase, Report
 from offload.report.totals import Totals
@@ -62,6 +63,7 @@ class Recorder:
     def __init__(self, engine: Engine, inventory: Inventory, for_model: ModelConfig | None) -> None:
         self.active = False
         self.notes: dict[str, None] = {}
+        self.coverage = Coverage()
         self._engine = engine
         self._inventory = inventory
         self._for_model = for_model
@@ -121,7 +123,7 @@ class Recorder:
     def step_begins(self) -> None:
         if not self.is_finished:
             self._step = _Step(self._inventory.gradient_bytes(self.device()))
-            self.active = True
+            self.coverage, self.active = Coverage(), True
 
     def tensor_is_saved(self, order: int, caller: FrameType | None) -> None:
         modules, step, loss_caller = calling_modules(caller), self._step, _caller_of_loss(caller)
@@ -192,6 +194,7 @@ class Recorder:
             step_seconds=totals.seconds,
             stall_seconds=totals.stall_seconds,
             bytes_written=totals.bytes_written,
+            coverage=str(self.coverage),
             notes=(),
             advice="",
         )

@@ -46,6 +46,9 @@ class Report:
     stall_seconds: float
     bytes_written: int
 
+    coverage: str = ""
+    """How many layers were recomputed and how many modules were tiled, in words."""
+
     notes: tuple[str, ...]
     """What could not be recomputed or tiled, and why."""
 
@@ -74,6 +77,7 @@ class Report:
             ("held by others", _by_module(self.held_by_others)),
             ("stalled", f"{self.stall_seconds:.3f} s of a {self.step_seconds:.3f} s step"),
             ("drive wear", f"{self.terabytes_per_day:.1f} TB written in a day"),
+            *([("covered", self.coverage)] if self.coverage else []),
             *(("note", note) for note in self.notes),
             ("advice", self.advice),
         ]

@@ -193,9 +193,16 @@ class Run(ModelListener):
 
     def skipped(self, technique: Technique, module: nn.Module, why: str, warn: bool = False) -> None:
         sentence = f"{type(module).__name__} is not {technique}, because {why}."
-        self._recorder.notes[sentence] = None
+        self.note(sentence)
         if warn:
             self.warn(sentence, sentence)
+
+    def note(self, sentence: str) -> None:
+        self._recorder.notes[sentence] = None
+
+    def covered(self, technique: Technique, module: nn.Module, role: str) -> None:
+        if self._recorder.active:
+            self._recorder.coverage.add(module, role)
 
     def spared(self, technique: Technique, name: str, nbytes: int) -> None:
         if self._recorder.active:

@@ -1,14 +1,12 @@
 """Every level of `recompute` gives plain training's bits, and recomputes what it says."""
 
 import copy
-import functools
 import io
 import random
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import offload
 from tests.exactness.test_architectures import TRANSFORMERS, build_transformer
@@ -221,24 +219,6 @@ def test_it_takes_over_from_transformers_own_checkpointing(tmp_path, reentrant):
     handle.remove()
     assert model.model.layers[0].gradient_checkpointing
     assert not any("forward" in vars(module) for module in model.modules())
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_model_that_checkpoints_by_hand_is_not_recomputed_twice(tmp_path, reentrant):
-    class Model(nn.Sequential):
-        def forward(self, hidden):
-            return functools.reduce(
-                lambda h, layer: checkpoint(layer, h, use_reentrant=reentrant),
-                self,
-                hidden.clone().requires_grad_(),
-            )
-
-    model, runs = Model(*tower()), []
-    model[1].qkv.register_forward_hook(lambda *_: runs.append(1))
-    attach_flushing(model, tmp_path, recompute="all")
-    with pytest.warns(offload.OffloadWarning, match="checkpoints it already"):
-        LOSS(model).backward()
-    assert len(runs) == 2
 
 
 def cache_of(output):
