@@ -37,6 +37,19 @@ def build(directory: Path, name: str, flags: Sequence[str] = ()) -> Path:
     return library
 
 
+def dependency_on(library: Path) -> list[str]:
+    """Flags for `build` that link to this very file, whatever name it has for itself."""
+    # The linker records a library's own name, so it is shown an empty one whose name is the path.
+    empty = CACHE / f"dependency-{hashlib.sha256(bytes(library)).hexdigest()[:16]}.so"
+    if not empty.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        unfinished = empty.with_suffix(f".{os.getpid()}")
+        command = ["g++", "-shared", "-xc++", os.devnull, f"-Wl,-soname,{library}", "-o", unfinished]
+        subprocess.run(command, check=True)
+        unfinished.rename(empty)
+    return ["-Wl,--no-as-needed", str(empty)]
+
+
 def environment_with(library: Path, base: Mapping[str, str] | None = None) -> dict[str, str]:
     """`base` (by default this process's environment) with `library` preloaded and `tests` importable."""
     environment = dict(os.environ if base is None else base)

@@ -25,6 +25,7 @@ __all__ = [
     "is_loaded",
     "limit_device_memory",
     "occupy",
+    "pose_as_old_driver",
     "registered_bytes",
     "reset",
     "simulate_kernels",
@@ -63,6 +64,11 @@ def hold_side_streams() -> contextlib.AbstractContextManager[None]:
 def fail_host_registration(fails: bool = True) -> None:
     """Make `cuMemHostRegister` report that it is out of memory."""
     controls().standin_fail_registration(fails)
+
+
+def pose_as_old_driver() -> None:
+    """Refuse `cuCtxRecordEvent`, which came with CUDA 12.5."""
+    controls().standin_record_contexts(False)
 
 
 def limit_device_memory(nbytes: int) -> None:

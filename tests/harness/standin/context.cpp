@@ -21,7 +21,10 @@ void require_same_process() {
 }  // namespace
 
 Context::Context(int device)
-    : device(device), default_stream_(device, /*blocking=*/true), streams_{&default_stream_} {}
+    : device(device),
+      all_streams(device, /*blocking=*/false),
+      default_stream_(device, /*blocking=*/true),
+      streams_{&default_stream_} {}
 
 Context& Context::of_device(int device) {
   // Never destroyed: stream threads outlive main().
@@ -52,8 +55,16 @@ std::vector<Stream*> Context::streams() {
   return streams_;
 }
 
+std::vector<Completion> Context::queued_work() {
+  std::vector<Completion> work;
+  for (Stream* stream : streams()) {
+    if (Completion last = stream->last(); !is_reached(last)) work.push_back(std::move(last));
+  }
+  return work;
+}
+
 void Context::drain() {
-  for (Stream* stream : streams()) wait_for(stream->last());
+  for (const Completion& work : queued_work()) wait_for(work);
 }
 
 void Context::reset_brakes() {

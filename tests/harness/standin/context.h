@@ -9,6 +9,9 @@
 namespace standin {
 
 constexpr int kDeviceCount = 2;
+constexpr char kDeviceName[] = "CUDA stand-in";
+constexpr int kComputeCapability = 9;
+constexpr int kGreatestPriority = -3;
 constexpr int kDriverVersion = 13000;
 
 class Context {
@@ -23,6 +26,8 @@ class Context {
   // The null handle means this context's default stream. Any other may belong to any context.
   Stream& stream(CUstream handle);
 
+  // One for each stream: all that is queued at this moment.
+  std::vector<Completion> queued_work();
   void drain();
   void reset_brakes();
 
@@ -30,7 +35,8 @@ class Context {
   std::atomic<bool> active{false};
   std::atomic<long> synchronizations{0};
   std::atomic<long> copies{0};
-  Brake side_brake;  // Acts on every stream but the default one.
+  Brake side_brake;    // Acts on every stream but the default one.
+  Stream all_streams;  // Holds only markers, each of which waits for the work of all other streams.
 
  private:
   friend Completion enqueue(Stream& stream, Work work, Completion after);
@@ -44,6 +50,9 @@ class Context {
 
 // Whether some thread is capturing a graph in global mode, which forbids waits on every other.
 inline std::atomic<bool> capturing{false};
+
+// Whether the driver has `cuCtxRecordEvent`, as from CUDA 12.5.
+inline std::atomic<bool> records_contexts{true};
 
 // Empty `work` is a marker, which keeps its place in the queue and takes no time.
 Completion enqueue(Stream& stream, Work work, Completion after = {});

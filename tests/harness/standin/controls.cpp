@@ -46,7 +46,10 @@ long standin_copies(int device) { return Context::of_device(device).copies; }
 
 void standin_capture(bool on) { capturing = on; }
 
+void standin_record_contexts(bool on) { records_contexts = on; }
+
 void standin_reset() {
+  standin_record_contexts(true);
   standin_capture(false);
   standin_fail_registration(false);
   standin_limit_memory(kDeviceCapacity);

@@ -68,8 +68,9 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return status_of([&] { *device = Context::of_device(ordinal).device; });
 }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
-  return status_of([&] { *value = 0; });
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+  *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? kComputeCapability : 0;
+  return CUDA_SUCCESS;
 }
 
 // Contexts
@@ -178,6 +179,16 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
     Stream& stream = context.stream(handle);
     require(stream.device == event_of(event).device, CUDA_ERROR_INVALID_HANDLE);
     event_of(event).record(enqueue(stream, {}));
+  });
+}
+
+CUresult cuCtxRecordEvent(CUcontext handle, CUevent event) {
+  return status_of([&] {
+    Context& context = Context::of_handle(handle);
+    require(records_contexts, CUDA_ERROR_NOT_SUPPORTED);
+    require(!capturing, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    require(context.device == event_of(event).device, CUDA_ERROR_INVALID_HANDLE);
+    event_of(event).record(context.all_streams.push({context.queued_work(), {}, {}, {}}));
   });
 }
 

@@ -15,6 +15,8 @@ SUPPORTED_TORCH = "2.14.1"
 SUPPORTED_CUDA = "13"
 DEVICE_COUNT = 2
 
+_SOURCES = Path(__file__).parent
+
 Kernel = ctypes.CFUNCTYPE(None, c_long)
 
 _SIGNATURES = {
@@ -32,6 +34,7 @@ _SIGNATURES = {
     "standin_synchronizations": (c_long, [c_int]),
     "standin_copies": (c_long, [c_int]),
     "standin_capture": (None, [c_bool]),
+    "standin_record_contexts": (None, [c_bool]),
     "standin_reset": (None, []),
 }
 
@@ -57,7 +60,12 @@ def why_unavailable() -> str | None:
 def environment(base: Mapping[str, str] | None = None) -> dict[str, str]:
     """The environment for a process that has the stand-in in place of CUDA."""
     flags = [f"-isystem{directory}" for directory in _header_directories()]
-    return preload.environment_with(preload.build(Path(__file__).parent, "libcuda.so.1", flags), base)
+    # It answers to cuFile's name, and leaves all but two calls to NVIDIA's library.
+    real_cufile = preload.dependency_on(_find_in("nvidia", "cu13/lib") / "libcufile.so.0")
+    cufile = preload.build(_SOURCES / "cufile", "libcufile.so.0", [*flags, *real_cufile])
+    driver = preload.build(_SOURCES, "libcuda.so.1", flags)
+    environment = preload.environment_with(driver, preload.environment_with(cufile, base))
+    return {"CUFILE_ENV_PATH_JSON": str(_SOURCES / "cufile" / "cufile.json")} | environment
 
 
 @functools.cache

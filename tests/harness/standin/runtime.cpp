@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <utility>
@@ -97,8 +98,9 @@ cudaError_t cudaDeviceCanAccessPeer(int* can_access, int, int) { return answer(c
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
   *properties = {};
-  std::strcpy(properties->name, "CUDA stand-in");
-  properties->major = 9;
+  std::strcpy(properties->name, kDeviceName);
+  properties->major = kComputeCapability;
+  properties->integrated = std::getenv("STANDIN_INTEGRATED") != nullptr;
   properties->totalGlobalMem = kDeviceCapacity;
   properties->multiProcessorCount = 1;
   properties->warpSize = 32;
@@ -111,7 +113,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
-  return answer(greatest, -3);
+  return answer(greatest, kGreatestPriority);
 }
 
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
@@ -129,7 +131,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return answer(status, cudaStreamCaptureStatusNone);
+  return answer(status, capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus* status, unsigned long long*,
