@@ -13,6 +13,7 @@ from offload.storage.extras import DALI, KVIKIO
 from offload.storage.kvikio import gpudirect
 from offload.storage.kvikio.backend import KvikioBackend, Mode
 from offload.storage.kvikio.file import requested_mode
+from offload.storage.kvikio.opening import refuse_if_stuck
 from offload.storage.protocol import Backend, Transfer
 from offload.storage.scratch import Scratch
 
@@ -53,6 +54,7 @@ def open_backend(
 
 
 def _kvikio_mode(device: torch.device, scratch: Scratch) -> Mode:
+    refuse_if_stuck()
     if not any(gpudirect.obstacles(device, drive.directory) for drive in scratch.drives):
         return Mode.GPUDIRECT
     return Mode.CUFILE if requested_mode() == "OFF" else Mode.COMPATIBILITY

@@ -14,27 +14,45 @@ from offload.errors import PendingWarnings
 from offload.options import Config
 from offload.storage import open_backend
 from offload.storage.extras import DALI, KVIKIO
+from offload.storage.kvikio import cufile_needs
+from offload.storage.kvikio.backend import Mode
 from offload.storage.native import as_bytes
 from offload.storage.scratch import Scratch
+from tests.harness import standin
 
 
 def require(backend):
     """Skips the test if the backend's library is missing. In CI that would hide too much, so it fails."""
-    extra = {"kvikio": KVIKIO, "dali": DALI}.get(backend)
+    extra = {"kvikio": KVIKIO, "cufile": KVIKIO, "dali": DALI}.get(backend)
     if extra and not extra.is_installed():
         reason = f"needs {extra.module}. {extra.how_to_install()}"
         (pytest.fail if os.environ.get("CI", "").lower() == "true" else pytest.skip)(reason)
+
+
+@contextlib.contextmanager
+def selecting(name):
+    """Gives the `backend` for a name. "cufile" is kvikio, kept from its own compatibility mode."""
+    require(name)
+    if name != "cufile":
+        yield name
+        return
+    obstacles = [*cufile_needs.obstacles_to_starting(), *cufile_needs.obstacles_to_registering(os.curdir)]
+    if obstacles and not standin.is_loaded():
+        pytest.skip(obstacles[0].cause)
+    with KVIKIO.load("defaults").set("compat_mode", KVIKIO.load().CompatMode.OFF):
+        yield "kvikio"
 
 
 class Rig:
     """One backend on one device, driven through the protocol alone."""
 
     def __init__(self, name, device, directories, cap=None):
-        require(name)
         self.name, self.device = name, torch.device(device)
-        config = Config(tuple(map(str, directories)), backend=name)
-        self.scratch = Scratch(config.directories, cap)
-        self.backend = open_backend(config, self.device, self.scratch, PendingWarnings())
+        with selecting(name) as backend:
+            config = Config(tuple(map(str, directories)), backend=backend)
+            self.scratch = Scratch(config.directories, cap)
+            self.backend = open_backend(config, self.device, self.scratch, PendingWarnings())
+        assert name != "cufile" or self.backend.name != Mode.COMPATIBILITY
 
     def after(self):
         return [open_device(self.device).current_stream()]

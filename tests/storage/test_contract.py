@@ -13,16 +13,26 @@ import pytest
 import torch
 
 from offload.engine.devices import wait_for
+from offload.errors import OffloadError
 from offload.storage.native import as_bytes
 from offload.storage.scratch import location_warning
 from tests.harness import streams
-from tests.harness.backend_tools import Rig, cached_bytes, eventually, finish, noise, require, scratch_files
+from tests.harness.backend_tools import (
+    Rig,
+    cached_bytes,
+    eventually,
+    finish,
+    noise,
+    require,
+    scratch_files,
+    selecting,
+)
 from tests.harness.parity import KIB, MIB, assert_parity, leaf
 
 ON_CPU = [pytest.param((name, "cpu"), id=f"{name}-cpu") for name in ("native", "dali")]
 ON_CUDA = [
     pytest.param((name, "cuda:0"), id=f"{name}-cuda", marks=pytest.mark.cuda)
-    for name in ("native", "kvikio", "dali")
+    for name in ("native", "kvikio", "cufile", "dali")
 ]
 
 
@@ -61,10 +71,11 @@ def test_every_dtype_gives_the_same_gradients(route, tmp_path):
         loss = loss + sum((x * (x * 9).to(dtype)).sum() for dtype in (torch.bool, torch.int8, torch.int32))
         return loss + x.sort().values[:9].sum()  # Saves int64.
 
-    assert assert_parity(forward, [x], tmp_path, backend=route[0]).backend.startswith(route[0])
+    with selecting(route[0]) as backend:
+        assert assert_parity(forward, [x], tmp_path, backend=backend).backend.startswith(backend)
 
 
-@pytest.mark.parametrize("name", ["native", "kvikio", "dali"])
+@pytest.mark.parametrize("name", ["native", "kvikio", "cufile", "dali"])
 def test_transfers_follow_the_streams_that_they_are_told_to(name, cuda, tmp_path):
     rig, data = Rig(name, cuda, [tmp_path]), noise(64 * KIB)
     on_device, source = data.to(cuda), torch.zeros(64 * KIB, dtype=torch.uint8, device=cuda)
@@ -85,8 +96,9 @@ def test_transfers_follow_the_streams_that_they_are_told_to(name, cuda, tmp_path
 def test_nothing_moves_before_start_and_the_caller_never_does_the_io(rig, faults, tmp_path):
     drive, data = faults.watch(tmp_path), noise(64 * KIB)
     transfer, record = rig.prepare(data)
-    assert not transfer.wait(0.02)
-    assert drive.bytes_written == 0
+    rig.store(data)  # The queue is in order, so a write that had begun by itself would be ahead of this one.
+    assert not transfer.done()
+    assert drive.bytes_written < 2 * data.nbytes
     with drive.writes.hold():
         transfer.start(0)
         drive.writes.wait_until_held()
@@ -134,7 +146,7 @@ def test_a_dropped_transfer_keeps_its_memory_until_its_io_ends(rig, faults, tmp_
         holder[0].start(0)
         drive.writes.wait_until_held()
         dropper.start()
-        dropper.join(0.05)
+        eventually(lambda: not holder)  # The list is emptied first, and then its items are dropped.
         assert alive() is not None
     dropper.join()
     eventually(lambda: alive() is None)
@@ -147,8 +159,7 @@ def test_the_rate_cap_holds_writes_back_but_not_reads(rig, faults, tmp_path):
     capped, _ = rig.prepare(data)
     capped.start(1)  # A byte a second.
     assert torch.equal(rig.load(record), data)
-    assert not capped.wait(0.05)
-    assert drive.bytes_written == 0
+    assert (capped.done(), drive.bytes_written) == (False, 0)  # Though a later read has been served.
     assert capped.cancel()
     assert torch.equal(rig.load(rig.store(data, max_rate=10 * MIB)), data)
 
@@ -173,7 +184,11 @@ def test_the_disk_cap_holds_and_dropped_records_make_room(route, tmp_path):
 def test_a_failed_write_names_its_cause_and_directory(rig, faults, tmp_path, code):
     data = noise(64 * KIB)
     faults.watch(tmp_path).writes.fail(code, times=1)
-    with pytest.raises(OSError, match=os.strerror(code)) as failure:
+    # cuFile's stream-ordered calls don't pass the system's error on.
+    code, cause = (
+        (errno.EIO, "cuFile reports an I/O error") if rig.name == "cufile" else (code, os.strerror(code))
+    )
+    with pytest.raises(OSError, match=cause) as failure:
         rig.store(data)
     assert (failure.value.errno, failure.value.filename) == (code, str(tmp_path))
     assert torch.equal(rig.load(rig.store(data)), data)
@@ -189,7 +204,7 @@ def test_a_truncated_file_fails_the_read(rig, tmp_path):
 
 
 def test_a_changed_byte_fails_the_checksum(rig, tmp_path):
-    if rig.name == "kvikio":
+    if rig.name in ("kvikio", "cufile"):
         pytest.skip("its bytes carry no checksum")
     record = rig.store(torch.zeros(64 * KIB, dtype=torch.uint8))
     for path in scratch_files(tmp_path):
@@ -205,6 +220,10 @@ def test_no_page_cache_is_left(route, faults, tmp_path, direct):
         pytest.skip("needs util-linux's fincore, and a temporary directory on a disk")
     if not direct:
         faults.watch(tmp_path).refuse_direct()
+    if not direct and route[0] == "cufile":
+        with pytest.raises(OffloadError, match="cuFile needs direct I/O"):
+            Rig(*route, [tmp_path])
+        return
     rig, data = Rig(*route, [tmp_path]), noise(2 * MIB + 100)
     record = rig.store(data)
     assert cached_bytes(tmp_path) == 0

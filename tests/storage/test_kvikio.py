@@ -10,11 +10,10 @@ import offload
 from offload.diagnosis.directory import check_directory
 from offload.storage.kvikio import file as kvikio_file
 from offload.storage.kvikio import gpudirect
-from offload.storage.kvikio.backend import KvikioBackend, Mode
 from offload.storage.scratch.mounts import Mount
 from offload.storage.side_stream import SideStream
 from tests.harness import machine, standin
-from tests.harness.backend_tools import Rig, cached_bytes, noise, require
+from tests.harness.backend_tools import Rig, cached_bytes, noise, require, selecting
 from tests.harness.parity import KIB, MIB, assert_parity, chain, leaf
 from tests.harness.scripts import run_script
 
@@ -61,39 +60,6 @@ def test_the_users_settings_survive_and_reads_are_direct_all_the_same(
 
 
 @pytest.mark.standin
-def test_the_stream_ordered_calls(tmp_path, cuda, defaults, faults, monkeypatch):
-    """cuFile does not start on the stand-in, so a handle in compatibility mode serves these calls."""
-    open_file = kvikio_file._open
-    monkeypatch.setattr(kvikio_file, "_open", lambda descriptor, compatibility: open_file(descriptor, True))
-    monkeypatch.setenv("CUFILE_LOGFILE_PATH", os.devnull)
-    registered = []
-    monkeypatch.setattr("kvikio.stream.stream_register", lambda handle, flags: registered.append(handle))
-    monkeypatch.setattr(kvikio_file, "_registered_streams", set())
-    rig, data = Rig("native", cuda, [tmp_path]), noise(17 * MIB + 1)
-    rig.backend = KvikioBackend(cuda, rig.scratch, Mode.CUFILE)
-    record = rig.store(data)
-    faults.watch(tmp_path).reads.shorten(0)
-    with pytest.raises(OSError, match="short read"):
-        rig.load(record)
-    faults.watch(tmp_path).heal()
-    assert torch.equal(rig.load(record), data)
-    assert len(registered) == len(set(registered)) > 0
-
-
-@pytest.mark.standin
-def test_a_forbidden_fallback_raises_and_leaves_no_log(tmp_path, plain_cuda, defaults, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    x = leaf(MIB, plain_cuda)
-    with (
-        defaults.set("compat_mode", importlib.import_module("kvikio").CompatMode.OFF),
-        pytest.raises(offload.OffloadError, match=r"backend='kvikio' can't run: a round trip .* failed"),
-        offload.to_ssd(tmp_path, backend="kvikio"),
-    ):
-        chain(x, 2)
-    assert not os.listdir(tmp_path)
-
-
-@pytest.mark.standin
 def test_the_trial_fails_when_all_looks_ready_but_cufile_falls_back(
     tmp_path, plain_cuda, defaults, monkeypatch
 ):
@@ -103,7 +69,7 @@ def test_the_trial_fails_when_all_looks_ready_but_cufile_falls_back(
     monkeypatch.setenv("LD_PRELOAD", standin.environment()["LD_PRELOAD"])
     (obstacle,) = gpudirect.obstacles(plain_cuda, str(tmp_path))
     assert "fallbacks forbidden failed" in obstacle.cause
-    assert "cuFile's log" in obstacle.cause
+    assert "nvidia-fs" in obstacle.cause.partition("cuFile's log")[2]
     assert not os.listdir(tmp_path)
 
 
@@ -150,12 +116,18 @@ def test_neither_library_is_loaded_unasked_and_a_missing_one_is_named(tmp_path):
     assert "Install nvidia-dali-cuda1" in dali
 
 
-def test_fork_and_exit_with_transfers_in_flight(tmp_path, defaults):
+@pytest.mark.parametrize("name", ["kvikio", "cufile"])
+@pytest.mark.cuda
+def test_fork_and_exit_with_transfers_in_flight(tmp_path, name):
     script = """
-        import gc, os, sys, weakref, offload
+        import gc, os, sys, weakref, offload, torch
+        from tests.harness.backend_tools import open_files
         from offload.storage.kvikio import file as kvikio_file
-        from tests.harness.parity import chain, leaf
+        from tests.harness.parity import assert_same_bits, chain, leaf
         x = leaf(1 << 20, "cuda")
+        with offload.to_ssd(sys.argv[1], backend="kvikio") as first:
+            stored = chain(x, 2)
+        first.flush()
         with offload.to_ssd(sys.argv[1], backend="kvikio", max_write_rate="1KiB") as ssd:
             waiting = chain(x, 4)
         assert ssd.stats.bytes_kept["needed_soon"] > 0
@@ -163,16 +135,24 @@ def test_fork_and_exit_with_transfers_in_flight(tmp_path, defaults):
             moving = chain(x, 8)
         files = [weakref.ref(file) for file in kvikio_file._open_files]
         if os.fork() == 0:
-            del waiting, moving, ssd
+            del stored, waiting, moving, first, ssd
             gc.collect()
             try:
                 kvikio_file.BlockingFile(0)
             except offload.OffloadError as error:
-                os._exit(not ("fork" in str(error) and files and all(file() for file in files)))
+                is_untouched = files and all(file() for file in files) and not open_files(sys.argv[1])
+                os._exit(not ("fork" in str(error) and is_untouched))
             os._exit(2)
         assert os.wait()[1] == 0
+        assert_same_bits(torch.autograd.grad(stored, x), torch.autograd.grad(chain(x, 2), x))
+        assert first.stats.bytes_read == 2 << 20
+        print(first.stats.backend)
     """
-    assert "Exception" not in run_script(script, tmp_path, cuda=True).stderr
+    with selecting(name):
+        mode = {"KVIKIO_COMPAT_MODE": "OFF" if name == "cufile" else "ON"}
+        result = run_script(script, tmp_path, cuda=True, env=mode)
+    assert "Exception" not in result.stderr
+    assert ("compatibility" in result.stdout) == (name == "kvikio")
 
 
 def test_auto_is_native_and_tries_nothing_even_where_gpudirect_works(tmp_path, plain_cuda, monkeypatch):

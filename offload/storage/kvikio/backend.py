@@ -1,22 +1,17 @@
 """CUDA storages, between GPU memory and the scratch file through kvikio."""
 
-import errno
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from offload._native import PAGE
-from offload.storage.extras import KVIKIO
-from offload.storage.kvikio.file import BlockingFile, KvikioFile, StreamOrderedFile, round_trip
+from offload.storage.kvikio.opening import open_files
 from offload.storage.native import Record, as_bytes, python_transfer, reserve
 from offload.storage.protocol import Transfer
 from offload.storage.scratch import Drive, Scratch
-from offload.storage.scratch.file import open_scratch_file
 from offload.storage.side_stream import SideStream
 
 # The most that cuFile moves in one request, and that kvikio's own buffers hold, by default.
@@ -45,10 +40,7 @@ class KvikioBackend:
         self.name = mode.value
         self._device = device
         self._scratch = scratch
-        # The trial does I/O and changes its thread's stream, so it gets a thread of its own.
-        with ThreadPoolExecutor(1, "offload-kvikio") as opener:
-            files = opener.map(partial(_open_after_trial, device, mode), scratch.drives)
-            self._files = dict(zip(scratch.drives, files, strict=True))
+        self._files = open_files(device, scratch, through_cufile=mode is not Mode.COMPATIBILITY)
         # One for each request in flight, so that no request waits for another.
         self._idle_streams: deque[SideStream] = deque()
         self._streams: list[SideStream] = []
@@ -106,19 +98,3 @@ def _chunks(record: Record) -> Iterator[_Chunk]:
                 end = min(position + min(_CHUNK_BYTES, length - begin), record.layout.nbytes)
                 yield _Chunk(lease.drive, offset + begin, slice(position, end))
                 position = end
-
-
-def _open_after_trial(device: torch.device, mode: Mode, drive: Drive) -> KvikioFile:
-    kind = BlockingFile if mode is Mode.COMPATIBILITY else StreamOrderedFile
-    try:
-        try:
-            with open_scratch_file(drive.directory) as trial:
-                round_trip(kind(trial.fileno()), PAGE, device)
-        except OSError as error:
-            # A full disk is no fault of kvikio's. The first real write reports it, and keeps its tensor.
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-        return kind(drive.descriptor)
-    except OSError as error:
-        cause = f"a round trip from {device} through {drive.directory} failed ({error.strerror})"
-        raise KVIKIO.refusal(cause, f"Run `offload doctor {drive.directory}`.") from error

@@ -1,5 +1,6 @@
 """A scratch file as kvikio sees it. kvikio's settings are process-wide, so they are left as they were."""
 
+import contextlib
 import ctypes
 import errno
 import fcntl
@@ -7,24 +8,23 @@ import os
 import re
 import threading
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from offload._native import PAGE
 from offload.storage.extras import KVIKIO
-from offload.storage.scratch.file import drop_cached_pages, is_direct
+from offload.storage.kvikio import cufile_needs
+from offload.storage.scratch.file import descriptors_of, drop_cached_pages, is_direct
 from offload.storage.side_stream import SideStream
 
 # cuFile's flags for a buffer offset, a file offset and a size that don't change once a request is queued.
 _FIXED_AT_SUBMISSION = 0b111
-_SYSTEM_CONFIG = "/etc/cufile.json"
-_LOG_DIRECTORY_SETTING = re.compile(r'^[^/\n]*"dir"\s*:', re.MULTILINE)
 _SOURCE_LINE = re.compile(r"^.*? at: \S+:\d+: ")
 
 _settings_lock = threading.Lock()
-_open_files: weakref.WeakSet[Any] = weakref.WeakSet()
+# Each with the descriptors that kvikio and cuFile have opened for it.
+_open_files: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 _parents_files: list[Any] = []
 _registered_streams: set[int] = set()
 
@@ -33,16 +33,26 @@ class StreamOrderedFile:
     """cuFile mode. The blocking calls would first wait for the default stream, and so for all computation."""
 
     def __init__(self, descriptor: int) -> None:
+        """The file must have a name during this call, since cuFile opens it again by its path."""
+        if not is_direct(descriptor):
+            raise OSError(errno.EINVAL, "cuFile needs direct I/O, which this file system refuses")
         _keep_log_out_of_working_directory()
         self._file = _open(descriptor, compatibility=False)
 
     def write(self, source: torch.Tensor, offset: int, stream: SideStream) -> None:
-        self._call(self._file.raw_write_async, source, offset, stream)
+        self._call(self._file.raw_write_async, source, offset, stream, "write")
+        self._drop_cached_pages(source, offset, dirty=True)
 
     def read(self, destination: torch.Tensor, offset: int, stream: SideStream) -> None:
-        self._call(self._file.raw_read_async, destination, offset, stream)
+        self._call(self._file.raw_read_async, destination, offset, stream, "read")
+        self._drop_cached_pages(destination, offset, dirty=False)
 
-    def _call(self, function: Any, memory: torch.Tensor, offset: int, stream: SideStream) -> None:
+    def _drop_cached_pages(self, memory: torch.Tensor, offset: int, dirty: bool) -> None:
+        """cuFile takes a request that isn't whole pages through the page cache."""
+        if memory.nbytes % PAGE:
+            drop_cached_pages(self._file.fileno(), offset, memory.nbytes, dirty)
+
+    def _call(self, function: Any, memory: torch.Tensor, offset: int, stream: SideStream, verb: str) -> None:
         try:
             _register(stream)
             future = function(memory, stream.handle, memory.nbytes, offset)
@@ -50,8 +60,14 @@ class StreamOrderedFile:
             moved = future.check_bytes_done()
         except RuntimeError as error:
             stream.synchronize()
-            raise _as_os_error(error) from error
-        _require_all_moved(moved, memory)
+            failure = _as_os_error(error)
+            if failure.errno == errno.EPERM:  # How kvikio reads the -1 that stands for any system error.
+                failure = OSError(
+                    errno.EIO, "cuFile reports an I/O error. For its cause, set CUFILE_LOGFILE_PATH"
+                )
+            raise failure from error
+        if moved != memory.nbytes:
+            raise OSError(errno.EIO, f"short {verb}: cuFile moved {moved} of {memory.nbytes} bytes")
 
 
 class BlockingFile:
@@ -59,7 +75,6 @@ class BlockingFile:
 
     def __init__(self, descriptor: int) -> None:
         self._cached = _open(descriptor, compatibility=True)
-        os.posix_fadvise(self._cached.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
         self._direct = None
         if is_direct(descriptor):
             # kvikio's switch for direct reads is process-wide. This flag is on our own handle alone.
@@ -92,7 +107,8 @@ class BlockingFile:
             moved: int = function(memory, memory.nbytes, offset)
         except RuntimeError as error:
             raise _as_os_error(error) from error
-        _require_all_moved(moved, memory)
+        if moved != memory.nbytes:
+            raise OSError(errno.EIO, f"kvikio moved {moved} of {memory.nbytes} bytes")
         return moved
 
 
@@ -120,24 +136,21 @@ def requested_mode() -> str:
         return str(kvikio.CompatMode(defaults.get("compat_mode")).name)
 
 
-def cufile_config() -> Path | None:
-    """Where cuFile and kvikio look for it."""
-    candidates = os.environ.get("CUFILE_ENV_PATH_JSON", ""), _SYSTEM_CONFIG
-    return next((Path(name) for name in candidates if os.path.isfile(name)), None)
-
-
 def _open(descriptor: int, compatibility: bool) -> Any:
     if _parents_files:
         raise KVIKIO.refusal("its state doesn't survive a fork", "Use backend='auto', or spawn this process.")
     kvikio, defaults = KVIKIO.load(), KVIKIO.load("defaults")
     # A handle takes its mode from the defaults when it is opened. OFF forbids a silent fallback.
     mode = kvikio.CompatMode.ON if compatibility else kvikio.CompatMode.OFF
+    ours = descriptors_of(descriptor)
     try:
         with _settings_lock, defaults.set("compat_mode", mode):
             file = kvikio.CuFile(f"/proc/self/fd/{descriptor}", "r+")
     except RuntimeError as error:
         raise _as_os_error(error) from error
-    _open_files.add(file)
+    _open_files[file] = descriptors_of(descriptor) - ours
+    for theirs in _open_files[file]:
+        os.posix_fadvise(theirs, 0, 0, os.POSIX_FADV_RANDOM)  # Pages that were read ahead would stay cached.
     return file
 
 
@@ -149,14 +162,8 @@ def _register(stream: SideStream) -> None:
 
 
 def _keep_log_out_of_working_directory() -> None:
-    config = cufile_config()
-    if config is None or not _LOG_DIRECTORY_SETTING.search(config.read_text(errors="replace")):
+    if not cufile_needs.setting("logging", "dir"):
         os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
-
-
-def _require_all_moved(moved: int, memory: torch.Tensor) -> None:
-    if moved != memory.nbytes:
-        raise OSError(errno.EIO, f"kvikio moved {moved} of {memory.nbytes} bytes")
 
 
 def _as_os_error(error: RuntimeError) -> OSError:
@@ -172,6 +179,11 @@ def _leave_files_to_parent() -> None:
     """cuFile doesn't survive a fork, so the child must not even close its handles: it leaks them."""
     _parents_files.extend(_open_files)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_parents_files))  # Or they would be closed at exit.
+    # A child that kept the descriptors would keep the files' space in use after the parent is gone.
+    for descriptors in _open_files.values():
+        while descriptors:
+            with contextlib.suppress(OSError):
+                os.close(descriptors.pop())
 
 
 os.register_at_fork(after_in_child=_leave_files_to_parent)

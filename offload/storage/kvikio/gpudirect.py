@@ -13,30 +13,30 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
 from offload.errors import OffloadError
 from offload.storage.extras import KVIKIO
-from offload.storage.kvikio.file import cufile_config, requested_mode
+from offload.storage.kvikio import cufile_needs
+from offload.storage.kvikio.cufile_needs import Obstacle
+from offload.storage.kvikio.file import requested_mode
 from offload.storage.scratch.mounts import Mount, mount_of
 
 _LOCAL_FILE_SYSTEMS = ("ext4", "xfs")
 _NETWORK_FILE_SYSTEMS = ("lustre", "wekafs", "gpfs", "beegfs", "nfs", "nfs4", "scatefs")
-_P2PDMA_SETTING = re.compile(r'^[^/\n]*"use_pci_p2pdma"\s*:\s*true', re.MULTILINE)
 _TRUE = ("true", "on", "yes", "1")
 _TRIAL_SECONDS = 120
-
-
-class Obstacle(NamedTuple):
-    cause: str
-    remedy: str
+_LOG_LINES = 5
 
 
 def obstacles(device: torch.device | None, directory: str) -> list[Obstacle]:
     """Empty only once a round trip has proved that GPUDirect and its stream-ordered calls work."""
-    missing = [*_missing_on_machine(device), *_missing_for_mount(mount_of(directory))]
+    missing = [
+        *_missing_on_machine(device),
+        *_missing_for_mount(mount_of(directory)),
+        *cufile_needs.obstacles_to_registering(directory),
+    ]
     if missing or device is None:
         return missing
     try:
@@ -65,7 +65,7 @@ def try_round_trip(device: torch.device, directory: str) -> Obstacle | None:
             if trial.returncode == 0:
                 return None
             cause = trial.stderr.strip().rpartition("\n")[2] or f"exit status {trial.returncode}"
-        cause += _first_error_in(log)
+        cause += _last_errors_in(log)
     return Obstacle(
         f"a round trip with fallbacks forbidden failed: {cause}",
         "Run `gdscheck -p` from the gds-tools package, which checks the driver, IOMMU and PCIe topology.",
@@ -77,20 +77,13 @@ def _missing_on_machine(device: torch.device | None) -> Iterator[Obstacle]:
         yield Obstacle("torch sees no GPU", "Use an NVIDIA GPU with its driver and a CUDA build of torch.")
     if not KVIKIO.is_installed():
         yield Obstacle("kvikio is not installed", KVIKIO.how_to_install())
-    config = cufile_config()
-    if not os.path.exists("/proc/driver/nvidia-fs") and not _uses_p2pdma(config):
+    yield from cufile_needs.obstacles_to_starting()
+    if not os.path.exists("/proc/driver/nvidia-fs") and not _uses_p2pdma():
         yield Obstacle(
             "the nvidia-fs kernel module is not loaded, and PCI P2PDMA is off",
             "Install nvidia-gds and run `modprobe nvidia_fs`; or, with CUDA 12.8 and Linux 6.2 or later, "
             "set use_pci_p2pdma in cufile.json.",
         )
-    if config is None:
-        yield Obstacle(
-            "there is no cufile.json, without which kvikio refuses the stream-ordered calls",
-            "Install nvidia-gds, which provides /etc/cufile.json, or point CUFILE_ENV_PATH_JSON at a copy.",
-        )
-    if not os.path.isdir("/run/udev"):
-        yield Obstacle("/run/udev is not visible", "Start the container with `-v /run/udev:/run/udev:ro`.")
     if _is_set("CUFILE_FORCE_COMPAT_MODE"):
         yield Obstacle("CUFILE_FORCE_COMPAT_MODE is set", "Unset it.")
 
@@ -104,16 +97,17 @@ def _missing_for_mount(mount: Mount | None) -> Iterator[Obstacle]:
         yield Obstacle(f"{mount.point} is not mounted with data=ordered", "Mount it with `-o data=ordered`.")
 
 
-def _uses_p2pdma(config: Path | None) -> bool:
+def _uses_p2pdma() -> bool:
     if "CUFILE_USE_PCIP2PDMA" in os.environ:
         return _is_set("CUFILE_USE_PCIP2PDMA")
-    return config is not None and _P2PDMA_SETTING.search(config.read_text(errors="replace")) is not None
+    return cufile_needs.setting("properties", "use_pci_p2pdma") is True
 
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in _TRUE
 
 
-def _first_error_in(log: Path) -> str:
-    found = re.search(r"ERROR\s+\S+ (.+)", log.read_text(errors="replace")) if log.exists() else None
-    return f" (cuFile's log: {found[1].strip()})" if found else ""
+def _last_errors_in(log: Path) -> str:
+    """The first ones are mostly about optional libraries."""
+    errors = re.findall(r"ERROR\s+\S+ (.+)", log.read_text(errors="replace")) if log.exists() else []
+    return f" (cuFile's log: {'; '.join(map(str.strip, errors[-_LOG_LINES:]))})" if errors else ""

@@ -7,7 +7,7 @@ import torch
 
 from offload.storage.extras import KVIKIO
 from offload.storage.kvikio.file import StreamOrderedFile, round_trip
-from offload.storage.scratch.file import open_scratch_file
+from offload.storage.scratch.file import open_named_scratch_file
 
 # Above the sizes that cuFile may be configured to copy through the host.
 _TRIAL_BYTES = 4 << 20
@@ -17,7 +17,7 @@ def main(device: str, directory: str) -> str | None:
     """Returns the cause of a failure."""
     torch.cuda.set_device(device)
     try:
-        with open_scratch_file(directory) as scratch:
+        with open_named_scratch_file(directory) as scratch:
             os.posix_fallocate(scratch.fileno(), 0, _TRIAL_BYTES)  # A write into a hole may not go direct.
             round_trip(StreamOrderedFile(scratch.fileno()), _TRIAL_BYTES, torch.device(device))
     except OSError as error:

@@ -5,11 +5,12 @@ import errno
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from offload._native import IoQueue
 from offload.storage.scratch.extents import Extent, FreeExtents
-from offload.storage.scratch.file import open_scratch_file
+from offload.storage.scratch.file import open_named_scratch_file, open_scratch_file, sweep_named_files
 from offload.storage.scratch.folder import FileLease, Folder, sweep
 
 _GROWTH_BYTES = 64 << 20
@@ -32,15 +33,18 @@ class Lease:
 class Drive:
     """Not thread-safe, except that a lease may be dropped anywhere."""
 
-    def __init__(self, directory: str) -> None:
+    def __init__(self, directory: str, register: Callable[[int], Any] | None = None) -> None:
+        """`register` gets the file's descriptor while the file is empty and still has a name."""
         self.directory = directory
-        # A bare descriptor, since workers may use it until the process ends, and a file object would warn.
-        with open_scratch_file(directory) as file:
+        with (open_named_scratch_file if register else open_scratch_file)(directory) as file:
+            self.registration: Any = register(file.fileno()) if register else None
+            # A bare descriptor, since workers may use it until exit, where a file object would warn.
             self.descriptor = os.dup(file.fileno())
         self.close = weakref.finalize(self, os.close, self.descriptor)
         self.close.atexit = False
         self.queue = IoQueue(self.descriptor, os.fsencode(directory))
         sweep(directory)
+        sweep_named_files(directory)
         self.folder = Folder(directory)
         self.size = 0
         self.failed_at = float("-inf")

@@ -6,24 +6,61 @@ import errno
 import fcntl
 import mmap
 import os
+import re
+import secrets
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from typing import IO
 
 from offload._native import PAGE
 from offload.errors import ConfigError
 
+# What `open_named_scratch_file` calls its files.
+_BRIEF_NAME = re.compile(r"offload-opening-[0-9a-f]{16}")
+
 
 def open_scratch_file(directory: str) -> IO[bytes]:
     """A private file with no name, so that even a kill leaves nothing. It uses direct I/O where it can."""
-    try:
-        os.makedirs(directory, exist_ok=True)
+    with _creating_in(directory):
         file = tempfile.TemporaryFile(dir=directory, prefix="offload-", buffering=0)  # noqa: SIM115
-    except (FileExistsError, NotADirectoryError) as error:
-        raise ConfigError(f"path={directory!r}: expected a directory, but found a file") from error
-    except OSError as error:
-        raise ConfigError(f"path={directory!r}: can't write there: {error.strerror}") from error
     _try_direct_io(file.fileno())
     return file
+
+
+@contextlib.contextmanager
+def open_named_scratch_file(directory: str) -> Iterator[IO[bytes]]:
+    """The same, but it has a name until the block ends. After a kill, `sweep_named_files` removes it."""
+    with _creating_in(directory):
+        file = _create_locked(directory)
+    with file:
+        try:
+            _try_direct_io(file.fileno())
+            yield file
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(file.name)
+
+
+def sweep_named_files(directory: str) -> None:
+    """Removes those of this user's killed processes, whose locks the kernel has released."""
+    with contextlib.suppress(OSError), os.scandir(directory) as entries:
+        for entry in entries:
+            if _BRIEF_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                with contextlib.suppress(OSError), open(entry.path, "r+b", buffering=0) as file:
+                    if os.fstat(file.fileno()).st_uid == os.geteuid():
+                        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        os.unlink(entry.path)
+
+
+def descriptors_of(descriptor: int) -> set[int]:
+    """All that this process has open on the same file."""
+    found = set()
+    for other in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            if os.path.sameopenfile(descriptor, other):
+                found.add(other)
+    return found
 
 
 def is_direct(descriptor: int) -> bool:
@@ -56,6 +93,29 @@ def drop_cached_pages(descriptor: int, offset: int, nbytes: int, dirty: bool) ->
 
 def whole_pages(nbytes: int) -> int:
     return -(-nbytes // PAGE) * PAGE
+
+
+@contextlib.contextmanager
+def _creating_in(directory: str) -> Iterator[None]:
+    try:
+        os.makedirs(directory, exist_ok=True)
+        yield
+    except (FileExistsError, NotADirectoryError) as error:
+        raise ConfigError(f"path={directory!r}: expected a directory, but found a file") from error
+    except OSError as error:
+        raise ConfigError(f"path={directory!r}: can't write there: {error.strerror}") from error
+
+
+def _create_locked(directory: str) -> IO[bytes]:
+    # Another process's sweep may take the file in the moment before it is locked.
+    while True:
+        path = os.path.join(directory, f"offload-opening-{secrets.token_hex(8)}")
+        file = open(path, "x+b", buffering=0, opener=partial(os.open, mode=0o600))  # noqa: SIM115
+        with contextlib.suppress(OSError):  # Where there are no locks, no sweep gets one either.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if os.path.exists(path):
+            return file
+        file.close()
 
 
 def _try_direct_io(descriptor: int) -> None:

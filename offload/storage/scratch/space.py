@@ -28,8 +28,8 @@ _LEAST_SHARE = 0.02
 # How long a drive is passed over after a failed write, if there is another.
 _REST_SECONDS = 5.0
 
-# All settings share one file per directory.
-_drives: weakref.WeakValueDictionary[str, Drive] = weakref.WeakValueDictionary()
+# All settings share one file per directory, and one more for a library that has to register it.
+_drives: weakref.WeakValueDictionary[str | tuple[str, object], Drive] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -41,6 +41,19 @@ class Scratch:
             self.drives = [_drives.get(name) or _drives.setdefault(name, Drive(name)) for name in directories]
         self._cap = cap
         self._owed = dict.fromkeys(self.drives, 0.0)
+
+    def use_registered_file(self, directory: str, register: Callable[[int], object]) -> Drive:
+        """From now on, room in `directory` comes from a file that `register` has seen under a name.
+
+        It has to be another file, since one that has lost its name can't get one back. Leases on the old
+        one stay valid.
+        """
+        drive = _drives.get((directory, register)) or Drive(directory, register)  # Slow, so not locked.
+        with _lock:
+            drive = _drives.setdefault((directory, register), drive)
+            self.drives = [drive if old.directory == directory else old for old in self.drives]
+            self._owed = dict.fromkeys(self.drives, 0.0)
+        return drive
 
     def reserve(self, nbytes: int) -> Space:
         """At least `nbytes`, in whole pages. Raises OSError, naming a directory, if there is no room."""
