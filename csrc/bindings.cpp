@@ -24,6 +24,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 using Queue = Owned<IoQueue>;
 using LayoutPtr = std::shared_ptr<Layout>;
+using BarrierPtr = std::shared_ptr<cuda::Barrier>;
 
 void raise_os_error(std::exception_ptr error) {
   try {
@@ -118,21 +119,26 @@ std::unique_ptr<Owned<T>> make_without_gil(Args... args) {
 
 template <Direction direction>
 std::unique_ptr<TransferHandle> staged(Owned<Stage>& stage, LayoutPtr layout, cuda::DeviceAddress address,
-                                       const std::vector<cuda::Stream>& after, py::object holding) {
+                                       BarrierPtr after, py::object holding) {
   auto transfer = make_staged_transfer(stage.get(), std::move(layout), direction, address, after);
   return std::make_unique<TransferHandle>(std::move(transfer), std::move(holding));
 }
 
 template <Direction direction>
 std::unique_ptr<TransferHandle> ram_copy(Owned<Stage>& stage, Queue& queue, cuda::DeviceAddress address,
-                                         uintptr_t ram, size_t nbytes, const std::vector<cuda::Stream>& after,
-                                         py::object holding) {
+                                         uintptr_t ram, size_t nbytes, BarrierPtr after, py::object holding) {
   auto transfer = make_ram_copy(stage.get(), queue.get().get(), direction, address,
                                 reinterpret_cast<std::byte*>(ram), nbytes, after);
   return std::make_unique<TransferHandle>(std::move(transfer), std::move(holding));
 }
 
 void bind_stage(py::module_& module) {
+  py::class_<cuda::Barrier, BarrierPtr>(module, "Barrier")
+      .def(py::init([](int gpu, const std::vector<cuda::Stream>& streams, std::optional<double> patience) {
+        return std::make_shared<cuda::Barrier>(gpu, streams,
+                                               patience ? std::optional(Seconds(*patience)) : std::nullopt);
+      }));
+
   using Ram = Owned<PinnedMemory>;
   py::class_<Ram>(module, "PinnedMemory")
       .def(py::init(&make_without_gil<PinnedMemory, size_t>))
@@ -154,10 +160,9 @@ void bind_stage(py::module_& module) {
 }
 
 void bind_callbacks(py::module_& module) {
-  module.def("callback_transfer", [](LayoutPtr layout, bool write, py::object move_chunk,
-                                     std::optional<int> gpu, const std::vector<cuda::Stream>& after) {
+  module.def("callback_transfer", [](LayoutPtr layout, bool write, py::object move_chunk, BarrierPtr after) {
     const Direction direction = write ? Direction::kWrite : Direction::kRead;
-    auto transfer = make_callback_transfer(std::move(layout), direction, move_chunk, gpu, after);
+    auto transfer = make_callback_transfer(std::move(layout), direction, move_chunk, after);
     return std::make_unique<TransferHandle>(std::move(transfer), std::move(move_chunk));
   });
   module.def("stop_callbacks", &stop_callbacks, WithoutGil());

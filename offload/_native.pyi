@@ -89,12 +89,20 @@ def write_host(layout: Layout, source: int, holding: object, /) -> Transfer:
 def read_host(layout: Layout, image: int, holding: object, /) -> Transfer:
     """Fills `layout.image_bytes` at the page-aligned address `image`."""
 
+class Barrier:
+    """The work that is now queued on a GPU's `streams`.
+
+    With `patience`, also that on all its other streams. A transfer fails with ETIMEDOUT if those take that
+    many seconds longer.
+    """
+
+    def __init__(self, gpu: int, streams: Sequence[int], patience: float | None, /) -> None: ...
+
 def callback_transfer(
     layout: Layout,
     write: bool,
     move_chunk: Callable[[int], tuple[int, str] | None],
-    gpu: int | None,
-    after: Sequence[int],
+    after: Barrier | None,
     /,
 ) -> Transfer:
     """Workers call `move_chunk` with each chunk's index. If it fails, it returns an errno and a message."""
@@ -114,16 +122,16 @@ class PinnedMemory:
 class Stage:
     """Staging slots and side streams for one GPU.
 
-    Its transfers touch device memory only after the work now queued on the streams in `after`.
+    Its transfers touch device memory only once `after` has passed.
     """
 
     pinning_error: str
     def __init__(self, gpu: int, slots: int, download_stream: int, upload_stream: int, /) -> None: ...
-    def write(self, layout: Layout, source: int, after: Sequence[int], holding: object, /) -> Transfer: ...
-    def read(self, layout: Layout, target: int, after: Sequence[int], holding: object, /) -> Transfer: ...
+    def write(self, layout: Layout, source: int, after: Barrier, holding: object, /) -> Transfer: ...
+    def read(self, layout: Layout, target: int, after: Barrier, holding: object, /) -> Transfer: ...
     def copy_to_ram(
-        self, queue: IoQueue, source: int, ram: int, nbytes: int, after: Sequence[int], holding: object, /
+        self, queue: IoQueue, source: int, ram: int, nbytes: int, after: Barrier, holding: object, /
     ) -> Transfer: ...
     def copy_from_ram(
-        self, queue: IoQueue, target: int, ram: int, nbytes: int, after: Sequence[int], holding: object, /
+        self, queue: IoQueue, target: int, ram: int, nbytes: int, after: Barrier, holding: object, /
     ) -> Transfer: ...

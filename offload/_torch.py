@@ -275,18 +275,6 @@ def never_compiled(function: _Function) -> _Function:
 _observers: list[torch.library.Library] = []
 
 
-def observe_record_stream(observer: Callable[[torch.Tensor, torch.Stream], None]) -> None:
-    """From now on, on any thread. Unlike a dispatch mode, this costs other operators nothing."""
-    record_stream = torch.ops.aten.record_stream.default
-    further_keys = _C._dispatch_keyset_full_after(_Key.BackendSelect)
-
-    def kernel(keys: Any, tensor: torch.Tensor, stream: torch.Stream) -> None:
-        observer(tensor, stream)
-        record_stream.redispatch(keys & further_keys, tensor, stream)
-
-    _register(record_stream, kernel, "BackendSelect")
-
-
 def observe_data_assignment(observer: Callable[[torch.Tensor], None]) -> None:
     """Calls `observer(tensor)` before each `tensor.data = ...`, which first asks this operator."""
     is_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default

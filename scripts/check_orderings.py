@@ -13,6 +13,8 @@ import pybind11
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGED = "csrc/cuda/staged_transfer.cpp"
+BARRIERS = "offload/storage/barriers.py"
+DOWNLOAD_BARRIER = "streams, _PATIENCE_SECONDS"
 
 
 class Removal(NamedTuple):
@@ -25,12 +27,12 @@ REMOVALS = [
     Removal(
         "a_download_follows_the_producer",
         STAGED,
-        {"wait_for_producer() const { earlier_work_.wait(); }": "wait_for_producer() const {}"},
+        {"wait_for_producer() const { wait_for_earlier_work(); }": "wait_for_producer() const {}"},
     ),
     Removal(
         "an_upload_follows_the_last_user_of_its_memory",
         STAGED,
-        {"wait_for_last_user() const { earlier_work_.wait(); }": "wait_for_last_user() const {}"},
+        {"wait_for_last_user() const { wait_for_earlier_work(); }": "wait_for_last_user() const {}"},
     ),
     Removal("a_slot_goes_to_disk_only_after_its_download", STAGED, {"downloaded.wait();": ""}),
     Removal(
@@ -51,20 +53,12 @@ REMOVALS = [
         {"if (transfer->done()) return;": "return;"},
     ),
     Removal(
-        "a_late_download_follows_the_stream_that_saved",
-        "offload/engine/block.py",
-        {"self.storage, self.streams,": "self.storage, [stream],"},
+        "a_late_download_follows_the_stream_that_saved", BARRIERS, {DOWNLOAD_BARRIER: "streams[1:], None"}
     ),
     Removal(
-        "a_late_download_follows_the_stream_that_let_go",
-        "offload/engine/block.py",
-        {"(stream, *recorded_streams(self.storage))": "recorded_streams(self.storage)"},
+        "a_late_download_follows_the_stream_that_let_go", BARRIERS, {DOWNLOAD_BARRIER: "streams[:1], None"}
     ),
-    Removal(
-        "a_download_follows_a_stream_that_was_recorded",
-        "offload/engine/block.py",
-        {"(stream, *recorded_streams(self.storage))": "[stream]"},
-    ),
+    Removal("a_download_follows_a_stream_that_nobody_named", BARRIERS, {DOWNLOAD_BARRIER: "streams, None"}),
     Removal(
         "the_source_lives_until_its_download_ends",
         "offload/engine/block.py",

@@ -8,7 +8,8 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 python=${PYTHON:-${VENV:-.venv}/bin/python}
-tests=(tests/storage/test_native.py tests/storage/test_cuda_orderings.py tests/sanitizers)
+tests=(tests/storage/test_native.py tests/storage/test_cuda_orderings.py tests/sanitizers
+  tests/storage/test_cuda.py::test_a_stream_that_waits_for_the_program_is_no_deadlock)
 
 # An interpreter that frees little at exit would drown LeakSanitizer. scripts/soak.py looks for leaks.
 # CUDA maps memory where ASan would guard its shadow.

@@ -14,6 +14,7 @@ constexpr unsigned kPinForAllContexts = 0x1;
 constexpr unsigned kEventBlockingSync = 0x1, kEventDisableTiming = 0x2;
 constexpr unsigned kStreamNonBlocking = 0x1;
 constexpr int kCaptureModeRelaxed = 2;
+constexpr int kNotReady = 600, kCaptureUnderway = 900;
 
 void* find_optional_symbol(const char* name) {
   static void* const library = [] {
@@ -36,14 +37,23 @@ std::string describe(int status) {
   return text ? text : "CUDA error " + std::to_string(status);
 }
 
+void check(const char* function, int status) {
+  if (status != 0) throw IoError(EIO, std::string(function) + ": " + describe(status));
+}
+
 template <class... Args>
 class Function {
  public:
   explicit Function(const char* name)
       : name_(name), call_(reinterpret_cast<int (*)(Args...)>(find_symbol(name))) {}
 
-  void operator()(Args... args) const {
-    if (const int status = call_(args...)) throw IoError(EIO, std::string(name_) + ": " + describe(status));
+  void operator()(Args... args) const { check(name_, call_(args...)); }
+
+  // For queries, to which "not ready" is an answer.
+  bool is_ready(Args... args) const {
+    const int status = call_(args...);
+    if (status != kNotReady) check(name_, status);
+    return status == 0;
   }
 
   // For destructors, which may run after the driver has shut down.
@@ -61,6 +71,7 @@ struct Driver {
   Function<int> release_context{"cuDevicePrimaryCtxRelease_v2"};
   Function<void*> push_context{"cuCtxPushCurrent_v2"};
   Function<void**> pop_context{"cuCtxPopCurrent_v2"};
+  Function<> synchronize{"cuCtxSynchronize"};
   Function<void*, size_t, unsigned> pin{"cuMemHostRegister_v2"};
   Function<void*> unpin{"cuMemHostUnregister"};
   Function<void*, DeviceAddress, size_t, Stream> download{"cuMemcpyDtoHAsync_v2"};
@@ -68,6 +79,7 @@ struct Driver {
   Function<Stream*, unsigned> create_stream{"cuStreamCreate"};
   Function<void**, unsigned> create_event{"cuEventCreate"};
   Function<void*, Stream> record_event{"cuEventRecord"};
+  Function<void*> query_event{"cuEventQuery"};
   Function<void*> wait_for_event{"cuEventSynchronize"};
   Function<void*> destroy_event{"cuEventDestroy_v2"};
 };
@@ -116,6 +128,12 @@ Stream Context::create_stream() const {
   return stream;
 }
 
+void Context::synchronize() const {
+  Scope scope(*this);
+  ignore_captures_on_other_threads();
+  driver().synchronize();
+}
+
 void Context::pin(void* memory, size_t length) const {
   Scope scope(*this);
   driver().pin(memory, length, kPinForAllContexts);
@@ -152,18 +170,26 @@ void Event::record(Stream stream) {
   driver().record_event(handle_, stream);
 }
 
+bool Event::record_all_streams() {
+  static const auto record =
+      reinterpret_cast<int (*)(void*, void*)>(find_optional_symbol("cuCtxRecordEvent"));
+  if (!record) return false;
+  Context::Scope scope(*context_);
+  const int status = record(context_->handle_, handle_);
+  if (status == kCaptureUnderway) check("cuCtxRecordEvent", status);  // Synchronising would fail as well.
+  return status == 0;
+}
+
+bool Event::is_reached() const {
+  Context::Scope scope(*context_);
+  ignore_captures_on_other_threads();
+  return driver().query_event.is_ready(handle_);
+}
+
 void Event::wait() const {
   Context::Scope scope(*context_);
   ignore_captures_on_other_threads();
   driver().wait_for_event(handle_);
-}
-
-Barrier::Barrier(const std::shared_ptr<const Context>& context, const std::vector<Stream>& streams) {
-  for (Stream stream : streams) events_.emplace_back(context).record(stream);
-}
-
-void Barrier::wait() const {
-  for (const auto& event : events_) event.wait();
 }
 
 }  // namespace offload::cuda

@@ -2,9 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <memory>
-#include <vector>
 
 // The little of the CUDA driver that staging needs. It is loaded at run time, so one build serves
 // machines with any CUDA version or none. Failures throw IoError.
@@ -23,6 +21,9 @@ class Context {
 
   // It doesn't synchronise with the default stream.
   Stream create_stream() const;
+
+  // Waits for every stream. It may spin, so it is only for where `Event::record_all_streams` is missing.
+  void synchronize() const;
 
   void pin(void* memory, size_t length) const;
   void unpin(void* memory) const noexcept;
@@ -46,6 +47,11 @@ class Event {
   ~Event();
 
   void record(Stream stream);
+  // Returns false if the driver can't, as before CUDA 12.5.
+  bool record_all_streams();
+
+  // Only I/O workers may call it.
+  bool is_reached() const;
 
   // Sleeps, without spinning, until the stream has passed the point. Only I/O workers may call it.
   void wait() const;
@@ -53,18 +59,6 @@ class Event {
  private:
   std::shared_ptr<const Context> context_;
   void* handle_;
-};
-
-// The work that is queued on some streams at the moment when this is made.
-class Barrier {
- public:
-  Barrier(const std::shared_ptr<const Context>& context, const std::vector<Stream>& streams);
-
-  // Sleeps until that work has finished.
-  void wait() const;
-
- private:
-  std::deque<Event> events_;
 };
 
 }  // namespace offload::cuda

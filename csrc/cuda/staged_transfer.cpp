@@ -12,16 +12,16 @@ namespace {
 class GpuTransfer : public Transfer {
  public:
   GpuTransfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout, Direction direction,
-              cuda::DeviceAddress address, const std::vector<cuda::Stream>& after)
+              cuda::DeviceAddress address, std::shared_ptr<const cuda::Barrier> after)
       : Transfer(std::move(layout), direction),
         stage_(std::move(stage)),
         address_(address),
-        earlier_work_(stage_->context, after) {}
+        earlier_work_(std::move(after)) {}
 
  protected:
-  void wait_for_producer() const { earlier_work_.wait(); }
+  void wait_for_producer() const { wait_for_earlier_work(); }
   // The allocator may have recycled the destination from a tensor whose kernels are still queued.
-  void wait_for_last_user() const { earlier_work_.wait(); }
+  void wait_for_last_user() const { wait_for_earlier_work(); }
 
   void download(const Layout::Chunk& chunk, std::byte* host) {
     cuda::Event downloaded(stage_->context);
@@ -42,8 +42,12 @@ class GpuTransfer : public Transfer {
   const std::shared_ptr<Stage> stage_;
 
  private:
+  void wait_for_earlier_work() const {
+    earlier_work_->wait([this] { return stopped(); });
+  }
+
   const cuda::DeviceAddress address_;
-  const cuda::Barrier earlier_work_;
+  const std::shared_ptr<const cuda::Barrier> earlier_work_;
 };
 
 // Each worker takes one chunk through copy and disk in turn. Several at once make the two overlap.
@@ -78,7 +82,7 @@ class StagedTransfer : public GpuTransfer {
 class RamCopy : public GpuTransfer {
  public:
   RamCopy(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout, Direction direction,
-          cuda::DeviceAddress address, const std::vector<cuda::Stream>& after, std::byte* ram)
+          cuda::DeviceAddress address, std::shared_ptr<const cuda::Barrier> after, std::byte* ram)
       : GpuTransfer(std::move(stage), std::move(layout), direction, address, after), ram_(ram) {}
 
  private:
@@ -94,7 +98,7 @@ class RamCopy : public GpuTransfer {
 
 std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout,
                                                Transfer::Direction direction, cuda::DeviceAddress address,
-                                               const std::vector<cuda::Stream>& after) {
+                                               std::shared_ptr<const cuda::Barrier> after) {
   if (layout->lead != 0) throw IoError(EINVAL, "a staged layout has no lead");
   return std::make_shared<StagedTransfer>(std::move(stage), std::move(layout), direction, address, after);
 }
@@ -102,7 +106,7 @@ std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std
 std::shared_ptr<Transfer> make_ram_copy(std::shared_ptr<Stage> stage, IoQueue* queue,
                                         Transfer::Direction direction, cuda::DeviceAddress address,
                                         std::byte* ram, size_t nbytes,
-                                        const std::vector<cuda::Stream>& after) {
+                                        std::shared_ptr<const cuda::Barrier> after) {
   const size_t pages = round_up(nbytes, kPage);
   auto one_chunk = std::make_shared<Layout>(std::vector<Extent>{{queue, 0, pages}}, 0, nbytes, false, pages);
   return std::make_shared<RamCopy>(std::move(stage), std::move(one_chunk), direction, address, after, ram);

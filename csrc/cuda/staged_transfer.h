@@ -1,8 +1,6 @@
 #pragma once
 
-#include <vector>
-
-#include "cuda/driver.h"
+#include "cuda/barrier.h"
 #include "cuda/staging_pool.h"
 #include "io/transfer.h"
 
@@ -21,18 +19,18 @@ struct Stage {
   cuda::Stream download_stream, upload_stream;
 };
 
-// These transfers touch device memory only after all the work that is now queued on the streams in `after`,
-// and are done only when their copies are: no stream need wait for them.
+// These transfers touch device memory only once `after` has passed, and are done only when their copies
+// are: no stream need wait for them.
 
 // Between device memory and the disk, through the stage's slots.
 std::shared_ptr<Transfer> make_staged_transfer(std::shared_ptr<Stage> stage, std::shared_ptr<Layout> layout,
                                                Transfer::Direction direction, cuda::DeviceAddress address,
-                                               const std::vector<cuda::Stream>& after);
+                                               std::shared_ptr<const cuda::Barrier> after);
 
 // Between device memory and pinned RAM, in one copy, on a worker of `queue`. A write is a download.
 std::shared_ptr<Transfer> make_ram_copy(std::shared_ptr<Stage> stage, IoQueue* queue,
                                         Transfer::Direction direction, cuda::DeviceAddress address,
                                         std::byte* ram, size_t nbytes,
-                                        const std::vector<cuda::Stream>& after);
+                                        std::shared_ptr<const cuda::Barrier> after);
 
 }  // namespace offload

@@ -28,16 +28,14 @@ std::shared_mutex& running_callbacks() {
 class CallbackTransfer : public Transfer {
  public:
   CallbackTransfer(std::shared_ptr<Layout> layout, Direction direction, pybind11::handle move_chunk,
-                   std::optional<int> gpu, const std::vector<cuda::Stream>& after)
-      : Transfer(std::move(layout), direction), move_chunk_(move_chunk) {
-    if (gpu) earlier_work_.emplace(std::make_shared<cuda::Context>(*gpu), after);
-  }
+                   std::shared_ptr<const cuda::Barrier> after)
+      : Transfer(std::move(layout), direction), move_chunk_(move_chunk), earlier_work_(std::move(after)) {}
 
  private:
   using Failure = std::optional<std::pair<int, std::string>>;
 
   void move(Layout::Chunk& chunk) override {
-    if (earlier_work_) earlier_work_->wait();
+    if (earlier_work_) earlier_work_->wait([this] { return stopped(); });
     final_step([&] {
       if (const Failure failure = call(&chunk - layout().chunks.data())) {
         throw IoError(failure->first, failure->second, chunk.queue->file().directory());
@@ -61,16 +59,15 @@ class CallbackTransfer : public Transfer {
   }
 
   const pybind11::handle move_chunk_;
-  std::optional<cuda::Barrier> earlier_work_;
+  const std::shared_ptr<const cuda::Barrier> earlier_work_;
 };
 
 }  // namespace
 
 std::shared_ptr<Transfer> make_callback_transfer(std::shared_ptr<Layout> layout,
                                                  Transfer::Direction direction, pybind11::handle move_chunk,
-                                                 std::optional<int> gpu,
-                                                 const std::vector<cuda::Stream>& after) {
-  return std::make_shared<CallbackTransfer>(std::move(layout), direction, move_chunk, gpu, after);
+                                                 std::shared_ptr<const cuda::Barrier> after) {
+  return std::make_shared<CallbackTransfer>(std::move(layout), direction, move_chunk, after);
 }
 
 void stop_callbacks() {

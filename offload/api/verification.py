@@ -68,9 +68,8 @@ class Verification:
             case "different":
                 return (
                     f"Different: offloading changes the result, first at {self.first_difference}; {moved}. "
-                    "Without offloading, the step repeats itself exactly. If a side stream or a raw pointer "
-                    "writes to a saved tensor, call `record_stream` on it, or hold it until backward. "
-                    "Otherwise, please report this."
+                    "Without offloading, the step repeats itself exactly. If a raw pointer writes to a "
+                    "saved tensor, hold the tensor until backward. Otherwise, please report this."
                 )
             case "nondeterministic":
                 return (

@@ -8,7 +8,6 @@ from offload._torch import holds_alone
 from offload.engine.counters import BlockStats, Counters
 from offload.engine.entries import Entry
 from offload.engine.route import Route
-from offload.engine.streams import recorded_streams
 from offload.stats import Reason
 from offload.storage import Transfer
 
@@ -81,6 +80,10 @@ class Block:
             self.streams += (stream,)
         return self._read_back and stream != self.streams[0]
 
+    def is_being_read_for_another(self, stream: int) -> bool:
+        """Whether it is on its way into memory that another stream allocated."""
+        return self.state is State.READING and stream != self.streams[0]
+
     def is_free(self) -> bool:
         """Whether nothing else can reach the bytes, so that they are final and writing them frees memory."""
         if self.transfer is not None and self.state is State.HELD and self.transfer.done():
@@ -105,8 +108,7 @@ class Block:
 
     def start_write(self, route: Route, stream: int) -> None:
         assert self.storage is not None
-        for user in (stream, *recorded_streams(self.storage)):
-            self.used_on(user)
+        self.used_on(stream)
         transfer, record = route.write(self.stats, self.storage, self.streams, self._record)
         self.state, self.transfer, self._record = State.WRITING, transfer, record
         transfer.start(route.max_rate)

@@ -15,7 +15,6 @@ from offload.engine.devices import open_device
 from offload.engine.keep import AutoKeep, Budget
 from offload.engine.route import FailureReporter, Route
 from offload.engine.scheduler import DeviceScheduler
-from offload.engine.streams import watch_record_stream
 from offload.engine.timeline import Timeline
 from offload.errors import OffloadError, PendingWarnings
 from offload.options import Config
@@ -42,7 +41,6 @@ class Engine:
         if config.host and torch.cuda.is_available():
             self._ram = pinned_ram.reserve_ram(config.host)
             pinned_ram.pin(self._ram, self.warnings)
-        watch_record_stream()
         self.trace = Timeline.at(config.trace) if config.trace else None
         _all_engines.add(self)
 

@@ -6,6 +6,7 @@ import torch
 
 from offload import _native
 from offload.errors import OffloadError, PendingWarnings
+from offload.storage.barriers import before_download, before_upload
 from offload.storage.native import Record, reserve
 from offload.storage.pinned_ram import warn_if_unpinned
 from offload.storage.protocol import Transfer
@@ -36,11 +37,13 @@ class CudaBackend:
         self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
     ) -> tuple[Transfer, Record]:
         record = earlier or reserve(self._scratch, 0, storage.nbytes(), self._checksum)
-        return self._stage.write(record.layout, storage.data_ptr(), after, (storage, record)), record
+        barrier = before_download(self._device, after)
+        return self._stage.write(record.layout, storage.data_ptr(), barrier, (storage, record)), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         storage = torch.UntypedStorage(record.layout.nbytes, device=self._device)
-        return self._stage.read(record.layout, storage.data_ptr(), after, (storage, record)), storage
+        barrier = before_upload(self._device, after)
+        return self._stage.read(record.layout, storage.data_ptr(), barrier, (storage, record)), storage
 
     def release_buffers(self) -> None:
         """The staging slots stay, since pinning them again is slow."""
@@ -50,16 +53,18 @@ class CudaBackend:
     def write_to_ram(self, storage: torch.UntypedStorage, region: Region, after: Sequence[int]) -> Transfer:
         queue = self._queue_for_ram()
         holding = storage, region, queue
+        barrier = before_download(self._device, after)
         return self._stage.copy_to_ram(
-            queue, storage.data_ptr(), region.address, region.nbytes, after, holding
+            queue, storage.data_ptr(), region.address, region.nbytes, barrier, holding
         )
 
     def read_from_ram(self, region: Region, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
         storage = torch.UntypedStorage(region.nbytes, device=self._device)
         queue = self._queue_for_ram()
         holding = storage, region, queue
+        barrier = before_upload(self._device, after)
         copy = self._stage.copy_from_ram(
-            queue, storage.data_ptr(), region.address, region.nbytes, after, holding
+            queue, storage.data_ptr(), region.address, region.nbytes, barrier, holding
         )
         return copy, storage
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from offload import _native
+from offload.storage.barriers import before_download, before_upload
 from offload.storage.protocol import Transfer
 from offload.storage.scratch import Scratch, Space
 
@@ -50,8 +51,8 @@ def python_transfer(
             return error.errno or errno.EIO, error.strerror or str(error)
         return None
 
-    gpu = device.index if device.type == "cuda" else None
-    return _native.callback_transfer(layout, write, move_chunk, gpu, after)
+    barrier = (before_download if write else before_upload)(device, after) if device.type == "cuda" else None
+    return _native.callback_transfer(layout, write, move_chunk, barrier)
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -48,7 +48,10 @@ class Backend(Protocol[Record]):
     def write(
         self, storage: UntypedStorage, after: Sequence[int], earlier: Record | None = None
     ) -> tuple[Transfer, Record]:
-        """Prepares a write that follows the work now queued on the streams in `after`.
+        """Prepares a write that follows all work now queued on the device.
+
+        `after` has the streams that are known to use the storage. It waits for those however long they take,
+        and fails if any other takes much longer.
 
         `earlier` is the record that the storage was read from. A backend may overwrite it, and skip what is
         unchanged. Raises OSError if there is no room. The record can be read once the transfer has succeeded.

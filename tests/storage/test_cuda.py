@@ -1,16 +1,15 @@
 """The staged CUDA path: memory, overlap, and several devices."""
 
-import time
-
 import pytest
 import torch
 
 import offload
 from offload._native import CHUNK_BYTES, WORKERS_PER_DRIVE
+from offload.storage import barriers
 from offload.storage.native import as_bytes
 from offload.storage.side_stream import SideStream
 from tests.harness import standin
-from tests.harness.backend_tools import Rig, eventually, finish, noise, require
+from tests.harness.backend_tools import Rig, eventually, finish, noise, selecting
 from tests.harness.parity import KIB, MIB, assert_parity, assert_same_bits, chain, gradients, leaf
 from tests.harness.streams import delay
 
@@ -159,12 +158,13 @@ def test_the_window_of_writes_grows_with_the_drives(tmp_path, plain_cuda, drives
 def test_a_read_starts_while_the_compute_stream_is_busy(tmp_path, plain_cuda, faults):
     rig, data = Rig("native", plain_cuda, [tmp_path]), noise(MIB)
     record, drive = rig.store(data), faults.watch(tmp_path)
+    copies = standin.driver_copies()
     with standin.hold(torch.cuda.current_stream()):
         delay(torch.cuda.current_stream(), 0)
         transfer, storage = rig.backend.read(record, rig.after())
         transfer.start(0)
         eventually(lambda: drive.bytes_read == MIB)
-        assert not transfer.wait(0.05)
+        assert (transfer.done(), standin.driver_copies()) == (False, copies)
     eventually(transfer.done)
     assert torch.equal(as_bytes(storage).cpu(), data)
 
@@ -173,13 +173,11 @@ def test_a_read_starts_while_the_compute_stream_is_busy(tmp_path, plain_cuda, fa
 def test_the_drives_speed_leaves_out_waits_for_the_gpu(tmp_path, plain_cuda):
     rig = Rig("native", plain_cuda, [tmp_path])
     transfer, _record = rig.prepare(noise(MIB))
-    with standin.hold_side_streams():
-        transfer.start(0)
-        time.sleep(0.5)
-        released = time.monotonic()
-    eventually(transfer.done)
-    # The write took no longer than the time since the GPU let it go.
-    assert rig.scratch.drives[0].write_speed() >= MIB / (time.monotonic() - released)
+    standin.slow_down_side_streams(copy_seconds := 0.5)
+    finish(transfer)
+    began, ended = transfer.span()
+    # The write took no longer than what the copy left of the transfer.
+    assert rig.scratch.drives[0].write_speed() >= MIB / (ended - began - copy_seconds) > 0
 
 
 @pytest.mark.standin
@@ -192,17 +190,15 @@ def test_workers_leave_a_graph_capture_alone(tmp_path, plain_cuda):
 
 
 class FillsOnASideStream(torch.autograd.Function):
-    """Waits for its saved tensor only in backward."""
+    """Waits for its saved tensor only in backward, and never calls `record_stream`."""
 
     @staticmethod
-    def forward(ctx, x, side, tells_allocator):
+    def forward(ctx, x, side):
         slope = torch.zeros_like(x)
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             delay(side, 0.3)
             torch.cos(x, out=slope)
-        if tells_allocator:
-            slope.record_stream(side)
         ctx.filled, ctx.input = side.record_event(), x
         ctx.save_for_backward(slope)
         return x.sin()
@@ -210,21 +206,53 @@ class FillsOnASideStream(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         torch.cuda.current_stream().wait_event(ctx.filled)
-        return grad * ctx.saved_tensors[0], None, None
+        return grad * ctx.saved_tensors[0], None
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"host": "2MiB"}, {"backend": "kvikio"}, {"backend": "dali"}], ids=str
-)
-def test_a_tensor_that_a_side_stream_still_fills(tmp_path, plain_cuda, options):
-    require(options.get("backend"))
+@pytest.mark.parametrize("path", ["native", "host", "kvikio", "cufile", "dali"])
+def test_a_tensor_that_a_side_stream_still_fills(tmp_path, plain_cuda, path):
     x, side = leaf(MIB, plain_cuda), torch.cuda.Stream()
-    assert_parity(lambda: chain(FillsOnASideStream.apply(x + 1, side, True), 3), [x], tmp_path, **options)
+    with selecting("native" if path == "host" else path) as backend:
+        options = {"backend": backend, "min_bytes": 0} | ({"host": "2MiB"} if path == "host" else {})
+        gradients(lambda: chain(x, 1), [x], offload.to_ssd(tmp_path, **options))  # Setting up takes a while.
+    assert_parity(lambda: chain(FillsOnASideStream.apply(x + 1, side), 3), [x], tmp_path, **options)
 
 
-def test_verify_finds_a_side_stream_that_nobody_was_told_of(tmp_path, plain_cuda):
+@pytest.mark.standin
+def test_the_same_on_a_driver_that_cannot_mark_all_streams(tmp_path, plain_cuda):
+    standin.pose_as_old_driver()
     x, side = leaf(MIB, plain_cuda), torch.cuda.Stream()
-    gradients(lambda: chain(x, 1), [x], offload.to_ssd(tmp_path, min_bytes=0))  # Setting up takes a while.
-    report = offload.verify(lambda: FillsOnASideStream.apply(x + 1, side, False).sum(), tmp_path)
-    assert report.outcome == "different"
-    assert "record_stream" in str(report)
+    with standin.hold(side), offload.to_ssd(tmp_path) as ssd:  # The training thread must not synchronise.
+        delay(side, 0)
+        chain(x, 3)
+    assert ssd.stats.bytes_written == 0
+    assert_parity(lambda: chain(FillsOnASideStream.apply(x + 1, side), 3), [x], tmp_path)
+    assert standin.device_synchronizations() > 0
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("is_old_driver", [False, True])
+def test_a_stream_that_waits_for_the_program_is_no_deadlock(tmp_path, plain_cuda, monkeypatch, is_old_driver):
+    """As with a receive that is posted early, and answered only after this forward's result is sent."""
+    if is_old_driver:
+        standin.pose_as_old_driver()
+    x, side, ssd = leaf(MIB, plain_cuda), torch.cuda.Stream(), offload.to_ssd(tmp_path)
+    expected = torch.autograd.grad(chain(x, 4), x)
+    with standin.hold(side):
+        delay(side, 0)
+        monkeypatch.setattr(barriers, "_PATIENCE_SECONDS", 0.05)
+        with pytest.warns(offload.OffloadWarning, match="another CUDA stream"):
+            assert_same_bits(gradients(lambda: chain(x, 4), [x], ssd)[1:], expected)
+        # The stream is now known to be stuck, so nothing waits for it.
+        monkeypatch.setattr(barriers, "_PATIENCE_SECONDS", 3600)
+        assert_same_bits(gradients(lambda: chain(x, 4), [x], ssd)[1:], expected)
+    assert (ssd.stats.bytes_written, ssd.stats.bytes_kept) == (0, {"write_failed": 8 * MIB})
+    side.synchronize()
+    assert assert_parity(lambda: chain(x, 4), [x], tmp_path).bytes_read == 4 * MIB
+
+
+@pytest.mark.standin
+def test_no_write_starts_during_a_graph_capture(tmp_path, plain_cuda):
+    rig, storage = Rig("native", plain_cuda, [tmp_path]), leaf(MIB, plain_cuda).untyped_storage()
+    with standin.capturing(), pytest.raises(OSError, match="graph is being captured"):
+        rig.backend.write(storage, rig.after())

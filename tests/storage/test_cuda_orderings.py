@@ -3,15 +3,13 @@
 `scripts/check_orderings.py` removes each ordering from the engine in turn, and sees its test fail.
 """
 
-import threading
-import time
-
 import pytest
 import torch
 
 import offload
 from offload._native import CHUNK_BYTES, WORKERS_PER_DRIVE
 from tests.harness import standin
+from tests.harness.backend_tools import eventually
 from tests.harness.parity import MIB, assert_parity, assert_same_bits, chain, leaf
 from tests.harness.streams import delay
 
@@ -39,7 +37,7 @@ def test_a_download_follows_the_producer(x, ssd):
     with ssd:
         _first = (x + 2).sin()
     ssd.flush()
-    delay(torch.cuda.current_stream(), LONG)
+    delay(torch.cuda.current_stream(), 3 * LONG)  # Entering the block takes time too.
     with ssd:
         y = (x + 1).sin()
     ssd.flush()
@@ -116,21 +114,12 @@ def test_an_unused_prefetch_ends_before_its_memory_is_freed(x, ssd):
     ssd.flush()
     torch.cuda.synchronize()
 
-    held = threading.Event()
-
-    def hold_uploads():
-        with standin.hold_side_streams():
-            held.set()
-            time.sleep(3 * LONG)
-
-    holder = threading.Thread(target=hold_uploads)
-    holder.start()
-    held.wait()
+    standin.slow_down_side_streams(LONG)
+    copies = standin.driver_copies()
     used.grad_fn._saved_self  # noqa: B018 - prefetches the block before it
-    time.sleep(LONG)
+    eventually(lambda: standin.driver_copies() > copies)  # The upload is queued, and lands much later.
     del dropped
     reusers = [torch.zeros_like(x) for _ in range(4)]
-    holder.join()
     torch.cuda.synchronize()
     assert ssd.stats.bytes_written == MIB
     assert not any(tensor.any() for tensor in reusers)
@@ -155,7 +144,7 @@ def test_memory_prefetched_on_one_stream_lives_while_another_reads_it(x, ssd):
     assert ssd.stats.bytes_read == MIB
 
 
-def test_a_download_follows_a_stream_that_was_recorded(x, ssd):
+def test_a_download_follows_a_stream_that_nobody_named(x, ssd):
     side = torch.cuda.Stream()
     with ssd:
         hidden = x + 1
@@ -164,7 +153,6 @@ def test_a_download_follows_a_stream_that_was_recorded(x, ssd):
     with torch.cuda.stream(side):
         delay(side, LONG)
         hidden.data.fill_(7)
-    hidden[1:].record_stream(side)
     del hidden
     ssd.flush()
     assert_saved(y, torch.full_like(x, 7), ssd)
