@@ -27,6 +27,7 @@ class MemoryTarget:
     def __init__(self, scheduler: DeviceScheduler, memory: int | str) -> None:
         self.scheduler = scheduler
         self._device, self._policy = scheduler.device, scheduler.policy
+        self._device.require_exact_usage()
         scheduler.budget = Budget()
         self.target = self._resolve(memory)
         self.bytes_per_sample = self.target // _SAMPLES_PER_TARGET
@@ -44,7 +45,7 @@ class MemoryTarget:
         """Whether this step has come so near the target that moving activations is not enough."""
         self._growth = NO_GROWTH
         self._margin = int(self.target * _MARGIN_SHARE)
-        self._allowance = self._allocated_at_baseline = 0
+        self._allowance = self._allocated_at_baseline = self._shortfall = 0
         self._after_reclaim = self._last_usage = self._last_resident = 0
         self._saved_so_far: list[int] = []
         self._saved_when_measured = [0]
@@ -53,7 +54,7 @@ class MemoryTarget:
     @property
     def room(self) -> int:
         """By how much this step may grow."""
-        return self.target - self._margin - self.baseline
+        return self.target - self._shortfall - self._margin - self.baseline
 
     @property
     def _heap_ceiling(self) -> int:
@@ -69,6 +70,7 @@ class MemoryTarget:
         self._saved_so_far, self.layers, self._growth = [], 0, NO_GROWTH
         self.peak = usage.peak  # The optimizer's, say.
         self._measure_baseline(force=was_measuring)
+        self._shortfall = self._find_shortfall()
         self._last_resident = self._policy.resident_bytes
         self._set_allowance(0 if self.measuring else allowance(self.samples, self.room))
         self.was_frugal = self._allowance == 0
@@ -95,6 +97,8 @@ class MemoryTarget:
 
     def backward_began(self) -> None:
         self._reached_backward = True
+        if not self.measuring:
+            self._follow_device_limit()
 
     def sampled(self, usage: Usage, nbytes: int) -> None:
         """An operation on a tensor of `nbytes` is about to run. The peak is since the last sample."""
@@ -111,6 +115,8 @@ class MemoryTarget:
         if is_settled:
             return
 
+        if not self.measuring:
+            self._follow_device_limit()
         # An overshoot is as good as a measurement: later steps leave room for what caused it.
         if self.measuring or peak > self.target:
             between_samples = peak - resident_at_peak if peak > usage.now else 0
@@ -126,6 +132,19 @@ class MemoryTarget:
         more_unmovable, more_movable = self._growth.after(self.layers)
         movable = max(0, self._policy.movable_bytes - more_movable)
         self.samples.append(Sample(unmovable - more_unmovable - self.baseline, movable, self.layers))
+
+    def _find_shortfall(self) -> int:
+        """The device may be full before the target is reached, and keeping more fragments it more."""
+        return max(0, self.target - self._device.usage_limit())
+
+    def _follow_device_limit(self) -> None:
+        if self._reached_backward:
+            # Prefetches come in bursts, and may take up to twice their size in reserved memory.
+            spare = self._device.usage_limit() - self._margin - self._last_usage
+            self._limit_policy(max(0, min(self._allowance, self._policy.resident_bytes + spare // 2)))
+        elif abs((shortfall := self._find_shortfall()) - self._shortfall) > self._margin // 4:
+            self._shortfall = shortfall
+            self._set_allowance(allowance(self.samples, self.room, self._growth))
 
     def _back_off(self, excess: int, resident: int, is_sampled: bool) -> None:
         self.is_exhausted |= excess > resident
@@ -164,6 +183,9 @@ class MemoryTarget:
 
     def _set_allowance(self, nbytes: int) -> None:
         self._allowance = nbytes
+        self._limit_policy(nbytes)
+
+    def _limit_policy(self, nbytes: int) -> None:
         self._policy.window = min(nbytes, self._device.window)
         self._policy.keep = nbytes - self._policy.window
         self._policy.strict = True

@@ -1,13 +1,24 @@
 """How the engine keeps in step with computation on each kind of device."""
 
+import sys
 import time
 
 import torch
 
 from offload._native import allocated_bytes, trim_heap
 from offload._torch import current_stream_handle, profiler_range
+from offload.errors import ConfigError
 from offload.storage import Transfer
-from offload.storage.free_memory import Memory, Usage, cuda_memory, cuda_usage, host_memory, host_usage
+from offload.storage.free_memory import (
+    Memory,
+    Usage,
+    cuda_fragmented_bytes,
+    cuda_memory,
+    cuda_usage,
+    has_allocator_statistics,
+    host_memory,
+    host_usage,
+)
 from offload.storage.native import as_bytes
 
 # Waits return to Python this often, so that Ctrl-C is seen.
@@ -16,6 +27,11 @@ _DRAIN_POLL_SECONDS = 0.001
 
 # Enough for a request from each of a drive's workers.
 _WINDOW_PER_FURTHER_DRIVE = 32 << 20
+
+# Torch's allocator takes a segment of this size for a tensor of 1 to 10 MiB.
+_SEGMENT_BYTES = 20 << 20
+# Asking the driver what is free is too slow for every hook.
+_CAPACITY_LASTS_SECONDS = 0.1
 
 
 def wait_for(transfer: Transfer) -> None:
@@ -41,6 +57,13 @@ class Device:
     def usage(self) -> Usage:
         return host_usage()
 
+    def require_exact_usage(self) -> None:
+        """Raises ConfigError unless `usage` falls when a tensor is freed, as a memory target needs."""
+
+    def usage_limit(self) -> int:
+        """How far `usage` can rise, as things stand, before an allocation fails."""
+        return sys.maxsize  # Linux overcommits, so on the host none does.
+
     def hoards_freed_memory(self) -> bool:
         """Whether `usage` counts freed memory until `reclaim_freed_memory` is called."""
         return True
@@ -55,6 +78,10 @@ class Device:
     def reclaim_freed_memory(self) -> None:
         """Makes what has been freed available to whatever needs memory next."""
         trim_heap()
+
+    def can_share_between_streams(self) -> bool:
+        """Whether `share_with_current_stream` has any effect."""
+        return True
 
     def share_with_current_stream(self, storage: torch.UntypedStorage) -> None:
         """Stops the allocator from reusing `storage` while the current stream still reads it."""
@@ -73,6 +100,7 @@ class CudaDevice(Device):
     def __init__(self, device: torch.device, drives: int = 1) -> None:
         super().__init__(drives)
         self._device = device
+        self._capacity, self._capacity_expires = 0, 0.0
 
     def current_stream(self) -> int:
         return current_stream_handle(self._device.index)
@@ -82,6 +110,23 @@ class CudaDevice(Device):
 
     def usage(self) -> Usage:
         return cuda_usage(self._device)
+
+    def require_exact_usage(self) -> None:
+        if not has_allocator_statistics():
+            raise ConfigError(
+                "`memory` and recompute='auto' need torch's memory statistics, which a pluggable CUDA "
+                "allocator such as RMM's lacks. Use `keep` and a fixed `recompute`, or torch's own allocator."
+            )
+
+    def usage_limit(self) -> int:
+        # A run dies when reserved memory meets what the context, libraries and other programs have left.
+        if self.clock() >= self._capacity_expires:
+            self._capacity = self.usage().now + self.memory().free
+            self._capacity_expires = self.clock() + _CAPACITY_LASTS_SECONDS
+        return self._capacity - cuda_fragmented_bytes(self._device) - _SEGMENT_BYTES
+
+    def can_share_between_streams(self) -> bool:
+        return has_allocator_statistics()  # A pluggable allocator ignores `record_stream`.
 
     def hoards_freed_memory(self) -> bool:
         return False

@@ -169,6 +169,8 @@ class DeviceScheduler:
 
     def _storage_or_read(self, block: Block) -> UntypedStorage | Transfer:
         stream = self.device.current_stream()
+        if block.is_being_read_for_another(stream) and not self.device.can_share_between_streams():
+            block.abandon_read()
         try:
             if block.state in (State.WRITING, State.STORED) and block.bring_back(self.route, stream):
                 self._has_read = True

@@ -8,7 +8,7 @@ import torch
 from offload import _native
 from offload.errors import ConfigError, PendingWarnings
 from offload.sizes import format_size
-from offload.storage.free_memory import host_memory
+from offload.storage.free_memory import host_memory, shares_host_memory
 from offload.storage.ram_pool import RamPool, Slab
 from offload.storage.ram_tier import SharedRam
 
@@ -45,6 +45,11 @@ def pin(shared: SharedRam, warnings: PendingWarnings, device: torch.device | Non
     if device is None and not torch.cuda.is_initialized():
         return
     gpu = torch.cuda.current_device() if device is None else device.index
+    if shares_host_memory(torch.device("cuda", gpu)):
+        raise ConfigError(
+            f"`host` would free nothing, because {torch.cuda.get_device_name(gpu)} shares its memory with "
+            "the host. Leave it out, and raise `keep` or `memory` instead."
+        )
     with shared.lock:
         for slab in shared.pool.slabs:
             assert isinstance(slab.memory, _native.PinnedMemory)
