@@ -8,17 +8,23 @@
 # test, and PYTHON to the interpreter.
 set -uo pipefail
 
-# Each stage's name, its limit in seconds, and its log. The most telling come first.
+# All stages end within this many seconds of the start.
+deadline=580
+# Each stage's name, the seconds that are set aside for it, and its log. A stage may also use what those before
+# it have left, which is why the tests come late. The stage with no seconds runs only if there is time.
 stages=(
-  "build 70 build"
-  "tests 170 tests"
+  "build 40 build"
+  "gpudirect 35 training"
   "finetune 40 training"
-  "recompute 90 long-context"
+  "recompute 65 long-context"
   "longest 100 long-context"
   "bench-io 30 benchmarks"
   "bench-train 50 benchmarks"
   "hook-time 20 benchmarks"
+  "tests 185 tests"
+  "recompute-64k 0 long-context"
 )
+seconds_for_64k=130
 names=$(printf '%s\n' "${stages[@]}" | cut -d' ' -f1 | xargs)
 
 usage() {
@@ -57,31 +63,51 @@ ulimit -c 0
 # Prints its first argument, or with --toy its second.
 sized() { if [ -n "$toy" ]; then echo "$2"; else echo "$1"; fi; }
 
+has() { "$python" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$1"; }
+
+is_chosen() { [[ -z $only || $only == *" $1 "* ]]; }
+
+# How check_gpudirect.py says that this machine lacks something. That is no failure.
+unavailable=3
+
+recompute() {
+  OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" benchmarks/long_context_gpu.py --length "$1" \
+    $(sized "--rounds 2" "--rounds 1 --layers 4 --width 128")
+}
+
 run_stage() {
+  local options=()
   case $1 in
     build)
       MAX_JOBS=$(nproc) "$python" setup.py --quiet egg_info build_ext --inplace ;;
     tests)
-      local workers=()
-      if [ -z "$toy" ] && "$python" -c 'import xdist' 2>/dev/null; then workers=(-n 6); fi
-      "$python" -m pytest -m cuda -ra --tb=short --timeout=90 -p no:cacheprovider --basetemp="$work/pytest" \
-        "${workers[@]}" $(sized tests tests/storage/test_cuda_orderings.py) ;;
+      if [ -z "$toy" ] && has xdist; then options=(-n 6); fi
+      has hypothesis || options+=($(grep -rl '^from hypothesis' tests --include='*.py' | sed 's/^/--ignore=/'))
+      # A file that can't be imported must not cost the results of all the others.
+      PYTEST_TIMEOUT=90 "$python" -m pytest -m cuda -ra --tb=short --continue-on-collection-errors \
+        -p no:cacheprovider --basetemp="$work/pytest" "${options[@]}" \
+        $(sized tests tests/storage/test_cuda_orderings.py) ;;
+    gpudirect)
+      if [ ! -e /etc/cufile.json ]; then
+        export CUFILE_ENV_PATH_JSON=${CUFILE_ENV_PATH_JSON:-$PWD/tests/harness/standin/cufile/cufile.json}
+      fi
+      "$python" scripts/check_gpudirect.py | tee -a "$out/summary.txt" ;;
     finetune)
       "$python" examples/finetune_smollm2.py --random-weights --checkpointing \
         $(sized "--length 2048 --steps 5" "--length 128 --steps 2 --layers 4") ;;
     recompute)
-      # At 64k tokens the two variants that use the drive hold 15 GiB between them.
-      for length in $(sized "32768 $([ "$free_gib" -lt 20 ] || echo 65536)" 256); do
-        OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" benchmarks/long_context_gpu.py --length "$length" \
-          $(sized "--rounds 2" "--rounds 1 --layers 4 --width 128") || return
-      done ;;
+      recompute $(sized 32768 256) ;;
+    recompute-64k)
+      recompute 65536 ;;
     longest)
       "$python" benchmarks/longest_context.py $(sized "--seconds 80" "--toy") ;;
     bench-io)
-      "$python" -m offload bench io --device cuda --plot "$out/io.png" \
+      if has matplotlib; then options=(--plot "$out/io.png"); fi
+      "$python" -m offload bench io --device cuda "${options[@]}" \
         $(sized "--rounds 3" "--rounds 1 --size 1MiB") ;;
     bench-train)
-      "$python" -m offload bench train --device cuda --plot "$out/train.png" \
+      if has matplotlib; then options=(--plot "$out/train.png"); fi
+      "$python" -m offload bench train --device cuda "${options[@]}" \
         $(sized "--dtype bfloat16 --rounds 3 --batch 1 --length $((free_gib < 20 ? 2048 : 8192)) --width 512" \
           "--rounds 1 --batch 1 --length 64 --width 64 --layers 2 --variant plain --variant offload") ;;
     hook-time)
@@ -102,12 +128,27 @@ stop_after() {
   >>"$out/summary.txt" 2>&1 || { tail -1 "$out/summary.txt" >&2; exit 1; }
 echo "$free_gib GiB free in $OFFLOAD_DIR" | tee -a "$out/summary.txt"
 
+conclude() { printf '%-14s %4d s  %s\n' "$name" $((SECONDS - began)) "$1" | tee -a "$out/summary.txt"; }
+
+set_aside=0
+for stage in "${stages[@]}"; do
+  read -r name seconds _ <<<"$stage"
+  if is_chosen "$name"; then set_aside=$((set_aside + seconds)); fi
+done
+
 failed=0
 for stage in "${stages[@]}"; do
-  read -r name limit log <<<"$stage"
-  [[ -z $only || $only == *" $name "* ]] || continue
-  limit=$(sized "$limit" 300) # The stand-in is slow.
+  read -r name seconds log <<<"$stage"
+  is_chosen "$name" || continue
+  set_aside=$((set_aside - seconds))
+  limit=$((deadline - SECONDS - set_aside))
+  limit=$(sized $((limit > 10 ? limit : 10)) 300) # The stand-in is slow.
   began=$SECONDS
+  # The two variants that use the drive hold 15 GiB between them.
+  if [[ $name == recompute-64k && (-n $toy || $limit -lt $seconds_for_64k || $free_gib -lt 20) ]]; then
+    conclude "skipped: needs $seconds_for_64k s and 20 GiB at full size; try --only $name"
+    continue
+  fi
   rm -f "$work/late"
   echo "== $name" >>"$out/$log.log"
   set -m # Each job gets a process group, so that signals reach all that it starts.
@@ -117,13 +158,19 @@ for stage in "${stages[@]}"; do
   watchdog=$!
   set +m
   trap 'kill -- "-$job" "-$watchdog"; exit 130' INT TERM
-  wait "$job" 2>/dev/null && result=ok || result="FAILED: status $?"
+  wait "$job" 2>/dev/null
+  status=$?
+  case $name:$status in
+    *:0) result=ok ;;
+    gpudirect:$unavailable) result="unavailable: summary.txt says why" ;;
+    *) result="FAILED: status $status" ;;
+  esac
   if [ -e "$work/late" ]; then
     result="FAILED: over $limit s"
     wait "$watchdog"
   fi
   kill -- "-$watchdog" 2>/dev/null
-  [ "$result" = ok ] || failed=1
-  printf '%-14s %4d s  %s\n' "$name" $((SECONDS - began)) "$result" | tee -a "$out/summary.txt"
+  [[ $result != FAILED* ]] || failed=1
+  conclude "$result"
 done
 exit $failed
