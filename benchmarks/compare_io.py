@@ -4,12 +4,10 @@ All use direct I/O and overwrite space that a warm-up round has allocated. Only 
 Neither peer is a dependency: docs/benchmarks.md says how to get them, and one that is missing is left out.
 """
 
-import argparse
 import importlib
 import json
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,7 +18,7 @@ import torch
 
 from offload.api.offloader import shared_offloader
 from offload.benchmark.rounds import Estimate, caption, take_turns
-from offload.cli.arguments import DIRECTORY_HELP, add_rounds, positive_size
+from offload.cli.arguments import positive_size, run_script, script_parser
 from offload.cli.output import print_table, progress, say
 from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.engine.machine import require_space
@@ -176,14 +174,12 @@ def print_rates(direction: str, rates: dict[str, list[float]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", help=DIRECTORY_HELP)
+    parser = script_parser(__doc__, rounds=15)
     parser.add_argument("--size", type=positive_size, default="1GiB", help="bytes in a round (default: 1GiB)")
-    add_rounds(parser, default=15)
     arguments = parser.parse_args()
     if arguments.size % TENSOR_BYTES:
         parser.error(f"--size {arguments.size}: expected a multiple of {format_size(TENSOR_BYTES)}")
-    directory = resolve_directories(arguments.dir)[0]
+    directory = resolve_directories(arguments.directories)[0]
     require_space([directory], len(CONTESTANTS) * arguments.size)
 
     with tempfile.TemporaryDirectory(prefix="compare-io-", dir=directory) as folder:
@@ -196,7 +192,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

@@ -3,8 +3,6 @@
 The hooks run under real autograd, on a chain of sines. Waiting for the drive is not counted.
 """
 
-import argparse
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,11 +12,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from offload.autograd.hooks import Hooks
 from offload.benchmark.rounds import Estimate, caption, take_turns
-from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
+from offload.cli.arguments import available_device, positive_count, run_script, script_parser
 from offload.cli.output import print_table, progress, say
 from offload.engine.counters import Counters
 from offload.engine.machine import describe_device, require_space, synchronize
-from offload.errors import OffloadError
 from offload.options import Config
 from offload.run.run import shared_run
 
@@ -98,9 +95,7 @@ def verdict(value: float, most: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_directories(parser)
-    add_rounds(parser, default=15)
+    parser = script_parser(__doc__, rounds=15)
     parser.add_argument(
         "--device", type=available_device, default="cpu", help="cpu (default), cuda or cuda:N"
     )
@@ -128,7 +123,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

@@ -5,18 +5,14 @@ The variants share the GPU, so it must hold them all at once. For a trial with n
     python benchmarks/long_context_gpu.py --device cpu --length 1024 --layers 4 --width 128
 """
 
-import argparse
-import sys
-
 import torch
 
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import compare, count_steps
 from offload.benchmark.variants import variant_named
 from offload.benchmark.workloads import Llama
-from offload.cli.arguments import add_directories, add_rounds, available_device, positive_count
-from offload.cli.comparison import Comparison
-from offload.cli.output import progress, say
+from offload.cli.arguments import available_device, positive_count, run_script, script_parser
+from offload.cli.comparison import Comparison, train
+from offload.cli.output import say
 from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
 from offload.options import Config
@@ -26,11 +22,7 @@ HEAD_WIDTH = 128
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add_directories(parser)
-    add_rounds(parser, default=5)
+    parser = script_parser(__doc__, rounds=5)
     parser.add_argument(
         "--device", type=available_device, default="cuda", help="cuda (default), cuda:N or cpu"
     )
@@ -47,8 +39,7 @@ def main() -> None:
     # Two variants store each layer's input and the last norm's few tensors, and one attention's output too.
     require_space(setup.config.directories, (3 * model.layers + 12) * model.length * width * 2)
     variants = [name for name in RIVALS if device.type == "cuda" or not variant_named(name).needs_gpu]
-    with progress("Training", count_steps(setup, variants, arguments.rounds)) as advance:
-        comparison = Comparison(compare(setup, variants, arguments.rounds, advance))
+    comparison = Comparison(train(setup, variants, arguments.rounds, may_run_out=True))
 
     say(f"{model} in bfloat16 on {describe_device(device)}")
     comparison.print()
@@ -58,7 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

@@ -4,11 +4,9 @@ Attention's time grows with the square of the length, and memory doesn't depend 
 rows. So the tokens come in rows of 2,048, and torch may use only part of the GPU, so that trials are short.
 """
 
-import argparse
 import gc
 import os
 import shutil
-import sys
 import time
 from dataclasses import replace
 
@@ -16,10 +14,9 @@ import torch
 
 from offload.benchmark.trainer import Setup, Trainer
 from offload.benchmark.workloads import Llama
-from offload.cli.arguments import add_directories, available_device, positive_count, positive_size
+from offload.cli.arguments import available_device, positive_count, positive_size, run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device, require_space
-from offload.errors import OffloadError
 from offload.options import Config
 from offload.sizes import format_size
 from offload.storage.free_memory import host_memory
@@ -55,10 +52,7 @@ def search(setup: Setup, variant: str, memory: int, most_rows: int, seconds: flo
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    add_directories(parser)
+    parser = script_parser(__doc__)
     parser.add_argument("--device", type=available_device, default="cuda", help="cuda (default) or cuda:N")
     parser.add_argument("--memory", type=positive_size, default="6GiB", help="of the GPU (default: 6GiB)")
     parser.add_argument("--seconds", type=positive_count, default=240, help="for all searches (default: 240)")
@@ -84,7 +78,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

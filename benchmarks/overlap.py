@@ -6,7 +6,6 @@ alone. Without a GPU it runs on the tests' CUDA stand-in. Run it from the reposi
     python -m benchmarks.overlap
 """
 
-import argparse
 import contextlib
 import sys
 import time
@@ -16,7 +15,7 @@ import torch
 
 import offload
 from offload.benchmark.rounds import Estimate, caption, take_turns
-from offload.cli.arguments import add_directories, add_rounds
+from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from tests.harness.standin.shell import replace_process
 from tests.harness.streams import delay
@@ -89,9 +88,7 @@ def measure(pattern: Pattern, ssd: offload.Offloader, rounds: int) -> tuple[Esti
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add_directories(parser)
-    add_rounds(parser, default=3)
+    parser = script_parser(__doc__, rounds=3)
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         replace_process([sys.executable, *sys.orig_argv[1:]])
@@ -110,4 +107,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_script(main)

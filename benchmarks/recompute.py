@@ -4,21 +4,18 @@ python benchmarks/recompute.py level
 python benchmarks/recompute.py auto [--max-write-rate 30MB/s]
 """
 
-import argparse
 import statistics
-import sys
 
 import torch
 
 from offload.benchmark.rounds import caption
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import Run, compare_all, count_steps, targets_between
+from offload.benchmark.training import Run, targets_between
 from offload.benchmark.workloads import Llama
-from offload.cli.arguments import add_directories, add_options, add_rounds
-from offload.cli.comparison import Comparison
-from offload.cli.output import print_table, progress, say
+from offload.cli.arguments import add_options, run_script, script_parser
+from offload.cli.comparison import Comparison, train
+from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
-from offload.errors import OffloadError
 from offload.options import Config, Level
 from offload.sizes import format_size, parse_size
 
@@ -28,26 +25,25 @@ LONG_ROW = Llama(batch=1, length=4096, layers=12, width=256, intermediate=688, h
 SHORT_ROWS = Llama(batch=1, length=1536, layers=6, width=256, intermediate=896, heads=4, vocabulary=256)
 
 
-def train(setup: Setup, variants: list[str], rounds: int) -> list[Run]:
-    with progress("Training", count_steps(setup, variants, rounds)) as advance:
-        runs = compare_all(setup, variants, rounds, advance)
+def train_exactly(setup: Setup, variants: list[str], rounds: int) -> list[Run]:
+    runs = train(setup, variants, rounds)
     Comparison(runs).check()
     return runs
 
 
 def against_checkpointing(config: Config, rounds: int) -> None:
     variants = ["checkpoint", "recompute=all_but_attention"]
-    Comparison(train(Setup(LONG_ROW, config, CPU), variants, rounds)).print()
+    Comparison(train_exactly(Setup(LONG_ROW, config, CPU), variants, rounds)).print()
 
 
 def against_fixed_levels(config: Config, rounds: int) -> None:
     setup = Setup(SHORT_ROWS, config, CPU, threads=1, untimed_steps=2)
-    plain, leanest = train(setup, ["plain", "recompute=all"], 1)
+    plain, leanest = train_exactly(setup, ["plain", "recompute=all"], 1)
     targets = targets_between(leanest.peak_bytes, plain.peak_bytes)
     fixed = ["plain", "checkpoint", *(f"recompute={level}" for level in Level)]
     if config.max_write_rate:
         fixed.remove("recompute=none")  # It would wait for the drive ten times as long as it computes.
-    runs = train(setup, [*fixed, *(f"recompute=auto,memory={target}" for target in targets)], rounds)
+    runs = train_exactly(setup, [*fixed, *(f"recompute=auto,memory={target}" for target in targets)], rounds)
     Comparison(runs).print()
 
     rows = []
@@ -72,12 +68,8 @@ def against_fixed_levels(config: Config, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__, rounds=15)
     parser.add_argument("what", choices=("level", "auto"))
-    add_directories(parser)
-    add_rounds(parser, default=15)
     add_options(parser, ["max_write_rate"])
     arguments = parser.parse_args()
     config = Config.parse(arguments.directories, {"max_write_rate": arguments.max_write_rate})
@@ -86,7 +78,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

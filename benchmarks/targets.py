@@ -3,9 +3,7 @@
 With tcmalloc preloaded on both sides, the CPU stands in for CUDA's caching allocator.
 """
 
-import argparse
 import ctypes.util
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,10 +11,11 @@ import torch
 
 from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import Run, compare_all, count_steps
+from offload.benchmark.training import Run
 from offload.benchmark.workloads import Llama, ResNet50, Workload
-from offload.cli.arguments import add_directories, add_rounds
-from offload.cli.output import format_seconds, print_table, progress, say
+from offload.cli.arguments import run_script, script_parser
+from offload.cli.comparison import train
+from offload.cli.output import format_seconds, print_table, say
 from offload.engine.machine import describe_device, require_space
 from offload.errors import OffloadError
 from offload.options import Config
@@ -54,17 +53,18 @@ def preload_for(target: Target) -> str:
     return library
 
 
-def train(name: str, config: Config, arguments: argparse.Namespace) -> list[Run]:
+def measure(name: str, config: Config, rounds: int) -> list[Run]:
     target = TARGETS[name]
-    preallocate = arguments.preallocate_gradients
-    setup = Setup(target.workload, config, CPU, threads=target.threads, preallocate_gradients=preallocate)
+    setup = Setup(target.workload, config, CPU, threads=target.threads)
     variants = ["plain", "offload", *["checkpoint"] * target.beats_checkpointing]
-    with progress(name, count_steps(setup, variants, arguments.rounds)) as advance:
-        runs = compare_all(setup, variants, arguments.rounds, advance, {"LD_PRELOAD": preload_for(target)})
+    runs = train(setup, variants, rounds, name, {"LD_PRELOAD": preload_for(target)})
     if not runs[1].has_gradients_of(runs[0]):
         raise OffloadError(f"{name}: the gradients differ")
     if not runs[1].bytes_written_per_step:
         raise OffloadError(f"{name}: nothing was offloaded")
+    for step in runs[1].steps:
+        if step.disk.written < step.moved.bytes_written or step.disk.read < step.moved.bytes_read:
+            raise OffloadError(f"{name}: we counted {step.moved}, but the kernel only {step.disk}")
     return runs
 
 
@@ -94,15 +94,8 @@ def describe(run: Run) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = script_parser(__doc__, rounds=15)
     parser.add_argument("names", nargs="*", metavar="TARGET", help=f"{', '.join(TARGETS)} (default: all)")
-    add_directories(parser)
-    add_rounds(parser, default=15)
-    parser.add_argument(
-        "--preallocate-gradients",
-        action="store_true",
-        help="allocate gradients beforehand and zero them in place, so that they are no part of the growth",
-    )
     arguments = parser.parse_args()
     names = arguments.names or list(TARGETS)
     for name in names:
@@ -116,13 +109,10 @@ def main() -> None:
     if config != Config(config.directories):
         say(f"The environment has changed the default settings: {config}", style="yellow")
     for name in names:
-        runs = train(name, config, arguments)
+        runs = measure(name, config, arguments.rounds)
         print_table([name, "Ratio", "At most", ""], judge(TARGETS[name], *runs))
         say("\n".join(map(describe, runs)))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

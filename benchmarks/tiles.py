@@ -5,24 +5,21 @@ python -m benchmarks.tiles time         # with tiles and without
 python -m benchmarks.tiles deepspeed    # against DeepSpeed's tiled MLP with checkpointing, with no head
 """
 
-import argparse
 import dataclasses
 import functools
 import importlib
 import statistics
-import sys
 from typing import Any
 
 import torch
 
 from offload.benchmark.rounds import caption
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import compare_all, count_steps
 from offload.benchmark.workloads import Llama, Task
-from offload.cli.arguments import add_directories, add_rounds, positive_count
-from offload.cli.output import print_table, progress, say
+from offload.cli.arguments import positive_count, run_script, script_parser
+from offload.cli.comparison import train
+from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
-from offload.errors import OffloadError
 from offload.options import Config
 
 CPU = torch.device("cpu")
@@ -51,12 +48,8 @@ class WithDeepSpeed(Llama):
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = script_parser(__doc__, rounds=9)
     parser.add_argument("what", choices=VARIANTS)
-    add_directories(parser)
-    add_rounds(parser, default=9)
     parser.add_argument("--tokens", type=positive_count, default=65536, help="default: 65536")
     parser.add_argument("--layers", type=positive_count, default=32, help="default: 32")
     parser.add_argument("--variant", action="append", help="as for `offload bench train`")
@@ -71,8 +64,7 @@ def main() -> None:
     variants = arguments.variant or VARIANTS[arguments.what]
     is_timed = arguments.what != "peak"
     rounds, environment = (arguments.rounds, None) if is_timed else (0, {"MALLOC_MMAP_THRESHOLD_": "65536"})
-    with progress("Training", count_steps(setup, variants, rounds)) as advance:
-        runs = compare_all(setup, variants, rounds, advance, environment)
+    runs = train(setup, variants, rounds, environment=environment)
 
     hidden_bytes = rows * ROW * model.width * 4
     say(f"{model} on {describe_device(CPU)}" + f": {caption(rounds)}" * is_timed)
@@ -86,7 +78,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except OffloadError as error:
-        sys.exit(str(error))
+    run_script(main)

@@ -1,9 +1,8 @@
 """Throughput of one drive and of two, with directories that the tests' fault injector limits to a rate.
 
-Run it from a checkout: python -m benchmarks.two_drives
+The real drive must be much faster than twice that. From a checkout: python -m benchmarks.two_drives
 """
 
-import argparse
 import os
 import statistics
 import sys
@@ -13,7 +12,7 @@ import time
 import torch
 
 import offload
-from offload.cli.arguments import add_rounds, positive_size
+from offload.cli.arguments import positive_size, run_script, script_parser
 from offload.cli.output import print_table
 from offload.paths import resolve_directories
 from tests.harness import faults
@@ -49,15 +48,13 @@ def measure(parent: str, limits: list[int], rounds: int) -> list[float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dir", help="a folder on a drive that is much faster than twice the rate")
+    parser = script_parser(__doc__, rounds=5)
     parser.add_argument("--rate", type=positive_size, default="100MB", help="bytes a second (default: 100MB)")
-    add_rounds(parser, default=5)
     arguments = parser.parse_args()
     if not faults.is_loaded():
         os.execve(sys.executable, sys.orig_argv, faults.environment())
 
-    parent, rate = resolve_directories(arguments.dir)[0], arguments.rate
+    parent, rate = resolve_directories(arguments.directories)[0], arguments.rate
     os.makedirs(parent, exist_ok=True)
     rows, alone = [], None
     for limits in ([rate], [rate, rate], [rate, rate // 3]):
@@ -69,4 +66,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

@@ -24,8 +24,6 @@ class Setup:
     threads: int | None = None
     learning_rate: float | None = None
     """For AdamW. With `None` there is no optimizer, and a step is forward and backward alone."""
-    preallocate_gradients: bool = False
-    """Makes gradients part of the memory that is in use before training, instead of its growth."""
     untimed_steps: int = 1
 
     @property
@@ -86,8 +84,6 @@ class Trainer:
             self._optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)
         for parameter in model.parameters():
             parameter.sum()  # Weights that are mapped from a file take memory only once they are read.
-            if setup.preallocate_gradients:
-                parameter.grad = torch.zeros_like(parameter)
         # The first checkpoint imports much of torch, which is no part of what a step needs.
         checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
         self._memory_before = probes.memory_in_use(setup.device)
@@ -100,7 +96,7 @@ class Trainer:
         torch.manual_seed(self._steps_done)
         self._steps_done += 1
         batch = self._setup.draw_batch(self._task)
-        model.zero_grad(set_to_none=not self._setup.preallocate_gradients)
+        model.zero_grad()
         probes.reset_peak_memory(device)
         disk_before = probes.disk_traffic()
 

@@ -82,10 +82,6 @@ def allocator_settings(setup: Setup) -> dict[str, str]:
     return {} if is_chosen or setup.device.type != "cpu" else {"GLIBC_TUNABLES": REUSING_ALLOCATOR}
 
 
-def count_steps(setup: Setup, variants: Sequence[str], rounds: int) -> int:
-    return len(variants) * (setup.warm_up_steps + rounds)
-
-
 def compare(
     setup: Setup,
     variants: Sequence[str],
@@ -93,7 +89,7 @@ def compare(
     advance: Callable[[str], None],
     environment: Mapping[str, str] | None = None,
 ) -> list[Run]:
-    """`advance` is told of each of the `count_steps`. `environment` replaces the `allocator_settings`."""
+    """`advance` is told of each step. `environment` replaces the `allocator_settings`."""
     environment = allocator_settings(setup) if environment is None else environment
     runs = [Run(variant, setup) for variant in variants]
     with contextlib.ExitStack() as stack:
@@ -105,21 +101,6 @@ def compare(
             worker.wait_until_built()
         for run in take_turns(runs, setup.warm_up_steps + rounds):
             advance(f"{run.variant}: {_step(run, workers[run.variant])}")
-    return runs
-
-
-def compare_all(
-    setup: Setup,
-    variants: Sequence[str],
-    rounds: int,
-    advance: Callable[[str], None],
-    environment: Mapping[str, str] | None = None,
-) -> list[Run]:
-    """`compare`, for a caller that needs every variant to finish."""
-    runs = compare(setup, variants, rounds, advance, environment)
-    for run in runs:
-        if run.failure is not None:
-            raise run.failure
     return runs
 
 

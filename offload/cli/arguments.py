@@ -1,16 +1,37 @@
 """Arguments that the commands and the benchmark scripts share."""
 
 import argparse
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from offload.errors import OffloadError
 from offload.options import ALL_OPTIONS
 from offload.sizes import parse_size
 
 DIRECTORY_HELP = "a folder on the SSD (default: $OFFLOAD_DIR, else one in the user's cache)"
 _MOST_ROUNDS = 10_000
+
+
+def script_parser(description: str | None, rounds: int | None = None) -> argparse.ArgumentParser:
+    """For a script in `benchmarks/`. It has `--dir`, and `--rounds` if that is given a default."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add_directories(parser)
+    if rounds is not None:
+        add_rounds(parser, rounds)
+    return parser
+
+
+def run_script(main: Callable[[], int | None]) -> None:
+    """Exits with the status that `main` returns, or with its error in one line."""
+    try:
+        sys.exit(main())
+    except OffloadError as error:
+        sys.exit(str(error))
 
 
 def add_directories(parser: argparse.ArgumentParser) -> None:

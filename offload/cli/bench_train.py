@@ -10,7 +10,7 @@ import torch
 
 from offload.benchmark.footprint import scratch_needed
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import allocator_settings, compare, count_steps, targets_between
+from offload.benchmark.training import allocator_settings, targets_between
 from offload.benchmark.variants import VARIANTS, variant_named
 from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained
 from offload.cli.arguments import (
@@ -21,7 +21,7 @@ from offload.cli.arguments import (
     count_up_to,
     help_for,
 )
-from offload.cli.comparison import Comparison
+from offload.cli.comparison import Comparison, train
 from offload.cli.output import print_json, progress, say
 from offload.cli.plots import plot_training
 from offload.engine.machine import best_device, describe_device, describe_machine, require_space
@@ -84,16 +84,15 @@ def run(arguments: argparse.Namespace) -> int:
     variants = _choose_variants(arguments, setup)
     check_backend(config)
     require_space(config.directories, 0)  # An unusable directory should fail before a model is loaded.
-    if arguments.plot and not (arguments.variant or _asked_for(arguments) or config.keep):
-        variants += _curve(setup)
+    if arguments.plot and not (arguments.variant or _variants_from_flags(arguments) or config.keep):
+        variants += _variants_for_curve(setup)
     if any(variant_named(name).has_target for name in variants):
         setup = dataclasses.replace(setup, untimed_steps=2)  # They measure in their first step.
     with progress("Checking for disk space", 1) as advance:
         require_space(config.directories, scratch_needed(setup, variants) // len(config.directories))
         advance("there is room")
 
-    with progress("Training", count_steps(setup, variants, arguments.rounds)) as advance:
-        comparison = Comparison(compare(setup, variants, arguments.rounds, advance))
+    comparison = Comparison(train(setup, variants, arguments.rounds, may_run_out=True))
 
     sizes = {name: value for name, value in dataclasses.asdict(workload).items() if name in _SIZES}
     title = ", ".join([arguments.model, *(f"{name} {n}" for name, n in sizes.items()), arguments.dtype])
@@ -128,7 +127,7 @@ def _choose_workload(arguments: argparse.Namespace) -> Any:
 
 
 def _choose_variants(arguments: argparse.Namespace, setup: Setup) -> list[str]:
-    has_gpu, asked = setup.device.type == "cuda", _asked_for(arguments)
+    has_gpu, asked = setup.device.type == "cuda", _variants_from_flags(arguments)
     everything = [
         *(name for name, each in VARIANTS.items() if has_gpu or not each.needs_gpu),
         _DEFAULT_VARIANT,
@@ -141,7 +140,7 @@ def _choose_variants(arguments: argparse.Namespace, setup: Setup) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _asked_for(arguments: argparse.Namespace) -> list[str]:
+def _variants_from_flags(arguments: argparse.Namespace) -> list[str]:
     """A variant for each combination of --recompute, --memory and --tile, or of their variables."""
     given = {
         "recompute": arguments.recompute,
@@ -156,11 +155,9 @@ def _asked_for(arguments: argparse.Namespace) -> list[str]:
     return [",".join(combination) for combination in itertools.product(*choices) if combination]
 
 
-def _curve(setup: Setup) -> list[str]:
+def _variants_for_curve(setup: Setup) -> list[str]:
     """`recompute="auto"` at targets from the lowest peak to that of plain training."""
-    ends = ["plain", _LEANEST]
-    with progress("Finding the range of memory", count_steps(setup, ends, 1)) as advance:
-        plain, leanest = compare(setup, ends, 1, advance)
+    plain, leanest = train(setup, ["plain", _LEANEST], 1, "Finding the range of memory", may_run_out=True)
     if leanest.failure:
         return []
     highest = 2 * leanest.peak_bytes if plain.failure else plain.peak_bytes

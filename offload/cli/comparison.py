@@ -1,13 +1,31 @@
-"""The outcome of training several variants, as a table or as JSON."""
+"""Training several variants, and the outcome as a table or as JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from offload.benchmark.rounds import Estimate, caption, summarize
-from offload.benchmark.training import Run, allocator_settings
+from offload.benchmark.trainer import Setup
+from offload.benchmark.training import Run, allocator_settings, compare
 from offload.benchmark.variants import variant_named
-from offload.cli.output import format_seconds, print_table, say
+from offload.cli.output import format_seconds, print_table, progress, say
 from offload.errors import OffloadError
 from offload.sizes import format_size
+
+
+def train(
+    setup: Setup,
+    variants: Sequence[str],
+    rounds: int,
+    title: str = "Training",
+    environment: Mapping[str, str] | None = None,
+    may_run_out: bool = False,
+) -> list[Run]:
+    """`compare`, with progress shown. A variant that runs out of memory raises, unless `may_run_out`."""
+    with progress(title, len(variants) * (setup.warm_up_steps + rounds)) as advance:
+        runs = compare(setup, variants, rounds, advance, environment)
+    for run in runs:
+        if run.failure is not None and not may_run_out:
+            raise run.failure
+    return runs
 
 
 class Comparison:

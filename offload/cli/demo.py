@@ -5,10 +5,11 @@ import statistics
 from collections.abc import Sequence
 
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import Run, allocator_settings, compare_all, count_steps
+from offload.benchmark.training import Run, allocator_settings
 from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli.arguments import DIRECTORY_HELP
-from offload.cli.output import format_seconds, print_table, progress, say
+from offload.cli.comparison import train
+from offload.cli.output import format_seconds, print_table, say
 from offload.engine.machine import best_device, describe_device, require_space
 from offload.errors import OffloadError
 from offload.options import Config
@@ -35,9 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     say(f"One calls offload.attach(model, {setup.config.directories[0]!r}, recompute='all_but_attention').")
     if allocator_settings(setup):
         say("In all three, glibc is set to reuse freed blocks.")
-    variants = list(_VARIANTS.values())
-    with progress("Training", count_steps(setup, variants, _ROUNDS)) as advance:
-        plain, checkpointed, offloaded = runs = compare_all(setup, variants, _ROUNDS, advance)
+    plain, checkpointed, offloaded = runs = train(setup, list(_VARIANTS.values()), _ROUNDS)
 
     columns = [_column(run) for run in runs]
     print_table(["", *_VARIANTS], [[label, *(column[label] for column in columns)] for label in columns[0]])

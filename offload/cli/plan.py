@@ -13,7 +13,7 @@ import torch
 
 from offload.cli.arguments import add_directories, add_options, count_up_to
 from offload.cli.output import print_json, say
-from offload.cli.plots import check_plot
+from offload.cli.plots import check_plot, plot_memory
 from offload.errors import ConfigError
 from offload.options import Config, parse_with_model
 from offload.planning.bandwidth import Bandwidth
@@ -21,7 +21,6 @@ from offload.planning.gpus import GPUS, find_gpu, gpu_in_this_machine
 from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable
 from offload.planning.job import OPTIMIZERS, QUANTIZATIONS, Job, quantization_in
 from offload.planning.models import SHAPES, load_config
-from offload.planning.plot import plot_memory
 from offload.planning.report import as_document
 from offload.sizes import parse_size
 from offload.storage.free_memory import host_memory

@@ -1,4 +1,4 @@
-"""The pictures of `offload bench`. matplotlib is optional, so it is imported only when one is asked for."""
+"""The pictures of `bench` and `plan`. matplotlib is optional, so it is imported only to draw one."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.throughput import Measurement
 from offload.benchmark.training import Run
 from offload.errors import ConfigError, OffloadError
+from offload.planning import Plan
 from offload.sizes import format_size
 
 if TYPE_CHECKING:
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MARKERS = "osD^vPX*<>"
+_GIB = 1 << 30
+_HEADROOM = 1.3
 
 
 def check_plot(path: Path) -> None:
@@ -77,6 +80,35 @@ def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path)
     _finish(figure, write_rate, title, path)
 
 
+def plot_memory(plan: Plan, path: Path) -> None:
+    """Memory over the step. One panel for each way of training, all on the same axes."""
+    figure = _figure(9, 0.8 + 1.2 * len(plan.estimates))
+    panels = figure.subplots(len(plan.estimates), sharex=True, sharey=True, squeeze=False)[:, 0]
+    for axes, name in zip(panels, plan.estimates, strict=True):
+        _draw_memory(axes, plan, name)
+    figure.suptitle(f"Estimated memory for {plan.subject}", fontsize="medium", parse_math=False, wrap=True)
+    figure.supxlabel("Seconds into the step. The dashed line is what fits.", fontsize="medium")
+    figure.supylabel("GiB on the device", fontsize="medium")
+    _save(figure, path)
+
+
+def _draw_memory(axes: "Axes", plan: Plan, name: str) -> None:
+    estimate = plan.estimates[name]
+    seconds = estimate._memory.seconds
+    gibibytes = [nbytes / _GIB for nbytes in estimate._memory.nbytes]
+    colour = "C0" if estimate.fits else "C7"
+    axes.fill_between(seconds, gibibytes, step="post", color=colour, alpha=0.3, linewidth=0)
+    axes.step(seconds, gibibytes, where="post", color=colour, linewidth=0.7)
+    axes.axhline(plan.memory_bytes / _GIB, color="C3", linestyle="--", linewidth=1)
+    # What doesn't fit can be ten times larger or slower, and would squeeze the rest flat.
+    rows = [row for row in plan.estimates.values() if row.fits] or list(plan.estimates.values())
+    top = max(plan.memory_bytes, *(row.peak_bytes for row in rows)) / _GIB * _HEADROOM
+    axes.set(xlim=(0, max(row.step_seconds for row in rows)), ylim=(0, top))
+    verdict = "fits" if estimate.fits else f"too little {estimate.short_of}".replace("ram", "RAM")
+    chosen = ", recommended" if name == plan.recommendation.name else ""
+    axes.set_title(f"{name}: {estimate.slowdown:.2f}x, {verdict}{chosen}", loc="left", fontsize="medium")
+
+
 def _figure(width: float = 1, height: float = 1) -> "Figure":
     try:
         from matplotlib.figure import Figure
@@ -94,6 +126,10 @@ def _finish(figure: "Figure", labelled: "Axes", title: str, path: Path) -> None:
         axes.grid(alpha=0.3)
     figure.suptitle(title, fontsize="medium", parse_math=False)
     figure.legend(*labelled.get_legend_handles_labels(), loc="outside right center", frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: "Figure", path: Path) -> None:
     try:
         figure.savefig(path)
     except OSError as error:

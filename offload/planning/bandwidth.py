@@ -9,7 +9,7 @@ class Bandwidth:
     write_speed: float
     """Bytes a second, over all drives. Reads and writes take turns."""
     read_speed: float
-    toll: float = 0.0
+    overhead_per_byte: float = 0.0
     """Seconds that computation loses for each byte moved, to page faults and to sharing its cores."""
 
 
@@ -64,12 +64,12 @@ class SimulatedTransfer:
         self.seconds_left = nbytes / (bandwidth.write_speed if write else bandwidth.read_speed)
         self._channel = channel
         self._queue = channel.writes if write else channel.reads
-        self._toll = nbytes * bandwidth.toll
+        self._overhead = nbytes * bandwidth.overhead_per_byte
         self._holding = holding
 
     def start(self, max_rate: float, /) -> None:
         self._queue.append(weakref.ref(self))
-        self._channel.clock.elapse(self._toll)
+        self._channel.clock.elapse(self._overhead)
 
     def done(self) -> bool:
         return self.seconds_left == 0

@@ -98,7 +98,7 @@ class Estimator:
                 name, replace(outcome, peak_host_bytes=max(0, outcome.peak_host_bytes - kept))
             )
         if name.startswith("recompute="):
-            return self._estimate(name, self._under_target(trace).step(trace, _saves_the_same))
+            return self._estimate(name, self._under_target(trace).step(trace, _expect_no_growth))
         return self._estimate(name, Replay(trace, self._storage, 0).step(trace))
 
     def estimate_all(self) -> list[Estimate]:
@@ -119,21 +119,25 @@ class Estimator:
         return self._estimate(name, outcome, keep)
 
     def _at_level(self, name: str, trace: Trace) -> Estimate:
-        run = self._measured_run(trace)
-        run.step(trace, _saves_the_same)
+        run = self._after_first_step(trace)
+        run.step(trace, _expect_no_growth)
         return replace(
-            self._estimate(name, run.step(trace, _saves_the_same)), recompute=name.partition("=")[2]
+            self._estimate(name, run.step(trace, _expect_no_growth)), recompute=name.partition("=")[2]
         )
 
     def _mixed(self, name: str, frugal: Trace) -> Estimate:
         assert self._traces.with_mix is not None
-        run, costs, hardware = self._measured_run(frugal), _layer_costs(self._traces.levels), self._hardware
+        run, costs, hardware = (
+            self._after_first_step(frugal),
+            _layer_costs(self._traces.levels),
+            self._hardware,
+        )
         assert run.target is not None
         run.begin_step()
         disk, bus = hardware.path_to_disk, hardware.bus
-        toll = 2 * disk.toll or SECONDS_PER_BYTE[frugal.device.type]
+        overhead_per_byte = 2 * disk.overhead_per_byte or SECONDS_PER_BYTE[frugal.device.type]
         transport = Transport(
-            disk.write_speed, toll, hardware.ram if bus else 0, bus.write_speed if bus else 1
+            disk.write_speed, overhead_per_byte, hardware.ram if bus else 0, bus.write_speed if bus else 1
         )
         mix = choose_mix(costs, run.target.samples, run.target.room, transport)
         trace = self._traces.levels[mix[0]] if len(set(mix)) == 1 else self._traces.with_mix(mix)
@@ -147,10 +151,9 @@ class Estimator:
         storage = replace(self._storage, host=self._hardware.ram if self._hardware.bus else 0)
         return Replay(trace, storage, None, self._hardware.usable_memory)
 
-    def _measured_run(self, trace: Trace) -> Replay:
-        """After its frugal first step."""
+    def _after_first_step(self, trace: Trace) -> Replay:
         run = self._under_target(trace)
-        run.step(trace, _saves_the_same)
+        run.step(trace, _expect_no_growth)
         return run
 
     def _replay(self, trace: Trace, storage: Storage) -> tuple[int | None, Outcome]:
@@ -204,7 +207,7 @@ class Estimator:
         )
 
 
-def _saves_the_same(target: MemoryTarget) -> None:
+def _expect_no_growth(target: MemoryTarget) -> None:
     target.expect(NO_GROWTH)
 
 

@@ -71,7 +71,7 @@ class Hardware:
         drives = self.drives.bandwidth
         bus = self.bus or drives
         write, read = drives.write_speed / self.ranks, drives.read_speed / self.ranks
-        return Bandwidth(min(write, bus.write_speed), min(read, bus.read_speed), drives.toll)
+        return Bandwidth(min(write, bus.write_speed), min(read, bus.read_speed), drives.overhead_per_byte)
 
     def describe(self) -> list[str]:
         ram = (

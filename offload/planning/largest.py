@@ -53,7 +53,7 @@ class SizeSearch:
             if not fitting or too_large - fitting <= max(self._unit, _PRECISION * fitting):
                 break
             first, second = (fitting, int(too_large)) if too_large < math.inf else sorted(trials)[-2:]
-            low, high = self._load(trials[first]), self._load(trials[second])
+            low, high = self._fullness(trials[first]), self._fullness(trials[second])
             guess = first + (second - first) * (1 - low) / (high - low) if high > low else 2 * second
             step = max(self._unit, _PRECISION * fitting / 2)
             guess = min(max(guess, fitting + step), too_large - step, 64 * fitting)
@@ -61,7 +61,7 @@ class SizeSearch:
             trials[size] = self._estimator(name, size).first_step(name)
         return max((size for size, trial in trials.items() if trial.fits), default=self._unit)
 
-    def _load(self, estimate: Estimate) -> float:
+    def _fullness(self, estimate: Estimate) -> float:
         """Above 1, something is short."""
         hardware = self.hardware
         ram = estimate.host_bytes / max(1, hardware.ram) if estimate.name == "checkpoint+ram" else 0

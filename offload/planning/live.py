@@ -49,10 +49,10 @@ class LiveStep:
         self.models = self._reachable.models
 
     def trace(self, layers: Sequence[torch.nn.Module] = ()) -> Trace:
-        with self._undone(), contextlib.ExitStack() as hooks:
+        with self._restoring_state(), contextlib.ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(self._note_kind))
-            return record(self._step, _ThisMachine(self._ssd), self._min_bytes, layers)
+            return record(self._step, _RealMachine(self._ssd), self._min_bytes, layers)
 
     def run_once(self) -> None:
         self._time_once(torch.device("cpu"), offloaded=True)
@@ -70,7 +70,7 @@ class LiveStep:
             synchronize(device)
             return time.perf_counter() - self._ssd.stats.stall_seconds
 
-        with self._undone():
+        with self._restoring_state():
             moved, began = self._bytes_moved(), clock()
             with self._ssd if offloaded else contextlib.nullcontext():
                 loss = self._step()
@@ -83,13 +83,13 @@ class LiveStep:
         return stats.bytes_written + stats.bytes_read
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[None]:
+    def _restoring_state(self) -> Iterator[None]:
         with self._reachable.undone(), torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", _ADVICE, OffloadWarning)
             yield
 
 
-class _ThisMachine:
+class _RealMachine:
     """Times each operator, and has the engine hold the recorder's copies, so that they go to disk."""
 
     def __init__(self, ssd: Offloader) -> None:
@@ -105,7 +105,7 @@ class _ThisMachine:
             synchronize(tensor.device)
         return result, time.perf_counter() - began
 
-    def put_aside(self, storage: UntypedStorage) -> Fetch:
+    def stash_copy(self, storage: UntypedStorage) -> Fetch:
         with not_intercepted():
             packed = self._pack(as_bytes(storage).clone())
 

@@ -1,4 +1,4 @@
-"""Traces a real step, with checkpointing and without, and paces the traces by the clock."""
+"""Traces a real step, with checkpointing and without, and scales the traces to the measured times."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,7 @@ class StepProfile:
         self._free = open_device(self.device).memory().free
         self.memory = memory or self._free + trace.weight_bytes
         self.notes = [_describe_weights(trace)]
-        self.toll = 0.0
+        self.overhead_per_byte = 0.0
         self.checkpoint_code: str | None = None
 
         self.traces = Traces(self._calibrated(trace))
@@ -67,9 +67,9 @@ class StepProfile:
         else:
             self.notes.append("The step was timed here. A step is one forward and one backward pass.")
             if offloaded.bytes_moved:
-                self.toll = max(0.0, offloaded.seconds - plain.seconds) / offloaded.bytes_moved
+                self.overhead_per_byte = max(0.0, offloaded.seconds - plain.seconds) / offloaded.bytes_moved
         timing = plain or offloaded
-        return trace.paced(timing.forward, timing.backward)
+        return trace.stretched_to(timing.forward, timing.backward)
 
     def _try_recomputing(self) -> None:
         tile, wanted = self.for_model.tile, self.for_model.recompute
@@ -78,14 +78,14 @@ class StepProfile:
             raise ConfigError("step() calls no repeated layers. Name them with layers=[...]")
         kinds = " and ".join(self._live.layer_kinds)
         try:
-            checkpointed = self._timed(Level.ALL, tile=False)
+            checkpointed = self._timed_trace(Level.ALL, tile=False)
             known = {} if tile else {Level.NONE: self.traces.plain, Level.ALL: checkpointed}
             tried = list(Level) if wanted in ("none", "auto") else [Level(wanted)]
-            levels = {level: known.get(level) or self._timed(level, tile) for level in tried}
+            levels = {level: known.get(level) or self._timed_trace(level, tile) for level in tried}
         except Exception as error:  # A layer with side effects outside the model can fail in any way.
             self.notes.append(f"Checkpointing each {kinds} was tried, and failed: {first_line(error)}")
             return
-        with_mix = (lambda mix: self._timed(mix, tile)) if len(levels) > 1 else None
+        with_mix = (lambda mix: self._timed_trace(mix, tile)) if len(levels) > 1 else None
         self.traces = Traces(self.traces.plain, checkpointed, levels, with_mix)
         self.checkpoint_code = (
             f"x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # {kinds}"
@@ -94,12 +94,12 @@ class StepProfile:
             f"Checkpointing and recompute are of each {kinds}, {len(checkpointed.by_layer())} in all."
         )
 
-    def _timed(self, mix: Level | Sequence[Level], tile: bool | int) -> Trace:
+    def _timed_trace(self, mix: Level | Sequence[Level], tile: bool | int) -> Trace:
         with self._patched(mix, tile) as layers:
             self._live.run_once()  # A layer's first call is inspected, and not typical.
             trace = self._live.trace(layers)
             timing = self._live.time(self.device, offloaded=not self._can_run_plainly(trace))
-        return trace.paced(timing.forward, timing.backward)
+        return trace.stretched_to(timing.forward, timing.backward)
 
     @contextlib.contextmanager
     def _patched(self, mix: Level | Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:

@@ -32,7 +32,7 @@ class Machine(Protocol):
     def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, float]:
         """The operator's result, and the seconds that it takes."""
 
-    def put_aside(self, storage: UntypedStorage) -> Fetch:
+    def stash_copy(self, storage: UntypedStorage) -> Fetch:
         """Returns a function that makes a new storage like this one. Neither refers to the other."""
 
 
@@ -199,7 +199,7 @@ class _Recorder:
         number = self._numbers[id(storage)]
         stored = self._stored.get(number)
         if stored is None:
-            stored = _Stored(number, self._machine.put_aside(storage), weakref.ref(storage))
+            stored = _Stored(number, self._machine.stash_copy(storage), weakref.ref(storage))
             self._stored[number] = stored
         return stored
 

@@ -30,13 +30,13 @@ class _Layout(NamedTuple):
 class SimulatedGpu:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._flops_owed = 0
+        self._extra_flops = 0
         self._repeats = 1.0
         self._results: dict[Hashable, _Layout] = {}
 
     def charge(self, flops: int) -> None:
         """Adds to the cost of the next operator."""
-        self._flops_owed += flops
+        self._extra_flops += flops
 
     def visit_tiles(self, tiles: list[slice]) -> Iterator[slice]:
         """The first tile, and then one that stands for all the others."""
@@ -51,12 +51,12 @@ class SimulatedGpu:
         result = self._result_of(operator, args, kwargs)
         if is_view(operator):
             return result, 0.0
-        flops, self._flops_owed = self._flops_owed + count_flops(operator, args, kwargs, result), 0
+        flops, self._extra_flops = self._extra_flops + count_flops(operator, args, kwargs, result), 0
         flops += _attention_flops(operator, args)
         touched = sum(map(_distinct_bytes, tensors_in(*args, *kwargs.values(), result)))
         return result, self._repeats * self._gpu.seconds_for(flops, touched)
 
-    def put_aside(self, storage: UntypedStorage) -> Fetch:
+    def stash_copy(self, storage: UntypedStorage) -> Fetch:
         nbytes = storage.nbytes()
         return lambda: torch.empty(nbytes, dtype=torch.uint8, device="meta").untyped_storage()
 

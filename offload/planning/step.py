@@ -44,7 +44,7 @@ def plan_step(
 
 
 def plan_profiled(profile: StepProfile, config: Config, drives: Drives, keep: Keep | None) -> Plan:
-    drives = replace(drives, bandwidth=replace(drives.bandwidth, toll=profile.toll))
+    drives = replace(drives, bandwidth=replace(drives.bandwidth, overhead_per_byte=profile.overhead_per_byte))
     hardware = Hardware(memory=profile.memory, drives=drives)
     if profile.device.type == "cuda":
         ram = config.host or usable(host_memory().free)

@@ -70,14 +70,6 @@ class Trace:
     def seconds(self) -> float:
         return _seconds_in(self.forward) + _seconds_in(self.backward)
 
-    @property
-    def forward_seconds(self) -> float:
-        return _seconds_in(self.forward)
-
-    @property
-    def backward_seconds(self) -> float:
-        return _seconds_in(self.backward)
-
     def by_layer(self) -> list[tuple[int, float]]:
         """For each call of a layer, the bytes that it is the first to save, and the seconds that it takes."""
         layers: list[tuple[int, float]] = []
@@ -95,7 +87,7 @@ class Trace:
                 nbytes, seconds = 0, 0.0
         return layers
 
-    def paced(self, forward_seconds: float, backward_seconds: float) -> Self:
+    def stretched_to(self, forward_seconds: float, backward_seconds: float) -> Self:
         """With each pass stretched evenly to last that long."""
         return replace(
             self,

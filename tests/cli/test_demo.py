@@ -19,14 +19,14 @@ def small_demo():
         patch.setattr(demo, "best_device", lambda: torch.device("cpu"))
         patch.setenv("OMP_NUM_THREADS", "1")
         # The first run is real. Later ones replay it, so that a test can spoil the result cheaply.
-        runs, compare_all = [], demo.compare_all
+        runs, train = [], demo.train
 
-        def compare_once(*arguments):
+        def train_once(*arguments):
             if not runs:
-                runs.extend(compare_all(*arguments))
+                runs.extend(train(*arguments))
             return runs
 
-        patch.setattr(demo, "compare_all", compare_once)
+        patch.setattr(demo, "train", train_once)
         yield runs
 
 

@@ -85,8 +85,8 @@ def test_on_the_cpu_read_buffers_stay_resident_between_reads():
     assert on_gpu < 5 * large <= on_cpu
 
 
-def test_the_toll_is_paid_both_ways():
-    outcome = replay(chain(), Storage(Bandwidth(8 * GIB, 8 * GIB, toll=0.25 / GIB)), keep=0)
+def test_the_overhead_is_paid_both_ways():
+    outcome = replay(chain(), Storage(Bandwidth(8 * GIB, 8 * GIB, overhead_per_byte=0.25 / GIB)), keep=0)
     assert outcome.seconds == pytest.approx(96 + 2 * 0.25 * (LAYERS - 1))
 
 
