@@ -40,6 +40,11 @@ class BuiltInTransformer:
         if self.width % HEAD_WIDTH:
             raise ConfigError(f"width={self.width}: the transformer needs a multiple of {HEAD_WIDTH}")
 
+    def least_elements(self) -> int:
+        """The weights, their gradients, and one layer's input, queries, keys and values."""
+        weights = (12 * self.layers * self.width + self.length) * self.width
+        return 2 * weights + 4 * self.batch * self.length * self.width
+
     def build(self, checkpointed: bool) -> Task:
         model = Transformer(self.layers, self.width, self.length)
         model.layers.checkpointed = checkpointed
@@ -68,6 +73,11 @@ class BuiltInCnn:
     def __post_init__(self) -> None:
         if self.length < 4:
             raise ConfigError(f"length={self.length}: the CNN needs images of at least 4 pixels a side")
+
+    def least_elements(self) -> int:
+        """The weights, their gradients, the images, and one layer's input and output."""
+        weights = 18 * self.layers * self.width**2
+        return 2 * weights + self.batch * (3 * self.length**2 + 2 * self.width * (self.length // 2) ** 2)
 
     def build(self, checkpointed: bool) -> Task:
         model = Cnn(self.layers, self.width)
@@ -136,6 +146,10 @@ class Pretrained:
     name: str
     batch: int = 1
     length: int = 512
+
+    def least_elements(self) -> int:
+        """The model isn't loaded yet, so this takes a very narrow one's hidden state."""
+        return self.batch * self.length * HEAD_WIDTH
 
     def build(self, checkpointed: bool) -> Task:
         name = os.path.expanduser(self.name)

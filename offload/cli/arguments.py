@@ -1,15 +1,20 @@
 """Arguments that the commands and the benchmark scripts share."""
 
 import argparse
+import reprlib
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from decimal import Decimal
+from typing import Any, TypeVar
 
 import torch
 
-from offload.errors import OffloadError
+from offload.errors import ConfigError, OffloadError
 from offload.options import ALL_OPTIONS
-from offload.sizes import parse_size
+from offload.sizes import format_size, parse_size
+from offload.storage.free_memory import host_memory
+
+_Value = TypeVar("_Value")
 
 DIRECTORY_HELP = "a folder on the SSD (default: $OFFLOAD_DIR, else one in the user's cache)"
 _MOST_ROUNDS = 10_000
@@ -45,40 +50,64 @@ def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
     parser.add_argument("--rounds", type=count_up_to(_MOST_ROUNDS), default=default, metavar="N", help=text)
 
 
-def positive_count(text: str) -> int:
-    if not text.isdecimal() or not text.strip("0"):
-        raise argparse.ArgumentTypeError(f"{text!r}: expected a whole number above zero")
-    return int(text)
+def flag_type(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
+    """Has argparse print the reason in a ValueError, after the text, which is cut short if it is long."""
+
+    def convert(text: str) -> _Value:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{reprlib.repr(text)}: {error}") from None
+
+    return convert
 
 
 def count_up_to(limit: int) -> Callable[[str], int]:
+    @flag_type
     def parse(text: str) -> int:
-        if (count := positive_count(text)) > limit:
-            raise argparse.ArgumentTypeError(f"{text!r}: the limit is {limit:,}")
-        return count
+        # Python refuses to make an `int` of thousands of digits.
+        if not text.isdecimal() or (count := Decimal(text)) == 0:
+            raise ValueError("expected a whole number above zero")
+        if count > limit:
+            raise ValueError(f"the limit is {limit:,}")
+        return int(count)
 
     return parse
 
 
+positive_count = count_up_to(1 << 24)
+
+
+@flag_type
 def positive_size(text: str) -> int:
-    try:
-        nbytes = parse_size(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-    if nbytes == 0:
-        raise argparse.ArgumentTypeError(f"{text!r}: expected a size above zero")
+    if (nbytes := parse_size(text)) == 0:
+        raise ValueError("expected a size above zero")
     return nbytes
 
 
+@flag_type
 def available_device(text: str) -> torch.device:
     kind, colon, index = text.partition(":")
     if text == "cpu":
         return torch.device("cpu")
     if kind != "cuda" or (colon and not index.isdecimal()):
-        raise argparse.ArgumentTypeError(f"{text!r}: expected cpu, cuda or cuda:N")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise argparse.ArgumentTypeError(f"{text!r}: torch sees {torch.cuda.device_count()} GPUs here")
+        raise ValueError("expected cpu, cuda or cuda:N")
+    if Decimal(index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"torch sees {torch.cuda.device_count()} GPUs here")
     return torch.device("cuda", int(index or 0))
+
+
+def require_memory(device: torch.device, nbytes: int, what: str) -> None:
+    """Refuses sizes that can never fit. Trying them would fill the machine's memory first."""
+    total = (
+        torch.cuda.get_device_properties(device).total_memory
+        if device.type == "cuda"
+        else host_memory().total
+    )
+    if nbytes > total:
+        raise ConfigError(
+            f"{what} needs at least {format_size(nbytes)}, and {device} has {format_size(total)}"
+        )
 
 
 def help_for(option: str) -> str:

@@ -16,7 +16,7 @@ from offload.benchmark.throughput import (
     open_routes,
     tensors_per_round,
 )
-from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_size
+from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_size, require_memory
 from offload.cli.output import print_json, print_table, progress, say
 from offload.cli.plots import plot_throughput
 from offload.engine.machine import best_device, describe_machine, require_space
@@ -54,6 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     directories = resolve_directories(arguments.directories or None)
     sizes = list(dict.fromkeys(arguments.size or _SIZES))
     devices = list(dict.fromkeys(arguments.device or [torch.device("cpu"), best_device()]))
+    for device in devices:  # The tensor, and the copy that comes back.
+        require_memory(device, 2 * max(sizes), f"--size {format_size(max(sizes))}")
     require_space(directories, max(size * tensors_per_round(size) for size in sizes))
     for warning in filter(None, map(location_warning, directories)):
         print(warning, file=sys.stderr)

@@ -20,6 +20,7 @@ from offload.cli.arguments import (
     available_device,
     count_up_to,
     help_for,
+    require_memory,
 )
 from offload.cli.comparison import Comparison, train
 from offload.cli.output import print_json, progress, say
@@ -81,6 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
     config = Config.parse(arguments.directories, options)
     device = arguments.device or best_device()
     setup = Setup(workload, config, device, _DTYPES[arguments.dtype], arguments.threads)
+    sizes = {name: value for name, value in dataclasses.asdict(workload).items() if name in _SIZES}
+    title = ", ".join([arguments.model, *(f"{name} {n}" for name, n in sizes.items()), arguments.dtype])
+    require_memory(device, workload.least_elements() * setup.dtype.itemsize, title)
     variants = _choose_variants(arguments, setup)
     check_backend(config)
     require_space(config.directories, 0)  # An unusable directory should fail before a model is loaded.
@@ -94,8 +98,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     comparison = Comparison(train(setup, variants, arguments.rounds, may_run_out=True))
 
-    sizes = {name: value for name, value in dataclasses.asdict(workload).items() if name in _SIZES}
-    title = ", ".join([arguments.model, *(f"{name} {n}" for name, n in sizes.items()), arguments.dtype])
     title += f"\non {describe_device(device)}" + (f", threads {setup.threads}" if setup.threads else "")
     if arguments.json:
         settings = {name: getattr(arguments, name) for name in ("model", "dtype", "threads", "rounds")}

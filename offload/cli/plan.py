@@ -1,17 +1,17 @@
 """Estimates memory, time and drive wear for a language model on a GPU. It needs neither weights nor a GPU."""
 
 import argparse
+import contextlib
 import gc
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
-from offload.cli.arguments import add_directories, add_options, count_up_to
+from offload.cli.arguments import add_directories, add_options, count_up_to, flag_type
 from offload.cli.output import print_json, say
 from offload.cli.plots import check_plot, plot_memory
 from offload.errors import ConfigError
@@ -25,14 +25,12 @@ from offload.planning.report import as_document
 from offload.sizes import parse_size
 from offload.storage.free_memory import host_memory
 
-_Value = TypeVar("_Value")
-
 _SCHEMA = 1
 _MAX_TOKENS = 1 << 26
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    amount = _checked(parse_amount)
+    amount = flag_type(parse_amount)
     add = parser.add_argument
     add("--model", required=True, help=f"a Hugging Face name, a folder, or one of {', '.join(SHAPES)}")
     add(
@@ -83,7 +81,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="ranks of FSDP2 on one machine (default: 1)",
     )
     add("--memory", type=amount, metavar="SIZE", help="the GPU's memory (default: as the card reports)")
-    add("--ram", type=_checked(_ram), metavar="SIZE", help="RAM to pin (default: most of what is free here)")
+    add("--ram", type=flag_type(_ram), metavar="SIZE", help="RAM to pin (default: most of what is free here)")
     add_directories(parser)
     add(
         "--drive-speed", type=amount, metavar="SPEED", help="of each drive, such as 3GB/s (default: measured)"
@@ -94,7 +92,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many such drives (default: one for each --dir)",
     )
-    add("--tbw", type=_checked(parse_tbw), metavar="TB", help="terabytes that each drive is rated to write")
+    add("--tbw", type=flag_type(parse_tbw), metavar="TB", help="terabytes that each drive is rated to write")
 
     add("--json", action="store_true", help="print JSON instead of text")
     add("--plot", type=Path, metavar="FILE", help="draw memory over the step, as .png, .svg or .pdf")
@@ -140,14 +138,11 @@ def run(arguments: argparse.Namespace) -> int:
         ram=ram // job.gpus,
         ranks=job.gpus,
     )
-    gc.freeze()  # Tracing makes many objects, and each full collection would walk torch and transformers too.
-    try:
+    with _heap_frozen():
         if "max" in (arguments.seq, arguments.batch):
             job, plan = project_largest(job, hardware, "seq" if arguments.seq == "max" else "batch")
         else:
             plan = project(job, hardware)
-    finally:
-        gc.unfreeze()
     if arguments.json:
         print_json(_SCHEMA, {"seq": job.seq, "batch": job.batch, **as_document(plan)})
     else:
@@ -155,6 +150,16 @@ def run(arguments: argparse.Namespace) -> int:
     if picture:
         plot_memory(plan, picture)
     return 0
+
+
+@contextlib.contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """Tracing makes many objects, and each full collection would walk torch and transformers too."""
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():  # A caller that has frozen it keeps it so.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 def _drives(arguments: argparse.Namespace) -> Drives:
@@ -179,12 +184,13 @@ def _drives(arguments: argparse.Namespace) -> Drives:
     return replace(drives, tbw=arguments.tbw)
 
 
+@flag_type
 def _tokens(text: str) -> int:
     digits = text.lower().removesuffix("k")
-    if not digits.isdecimal() or int(digits) == 0:
-        raise argparse.ArgumentTypeError(f"{text!r}: expected a number of tokens, such as 65536 or 64k")
+    if not digits.isdecimal() or not float(digits):
+        raise ValueError("expected a number of tokens, such as 65536 or 64k")
     if len(digits) > 9 or parse_size(text) > _MAX_TOKENS:
-        raise argparse.ArgumentTypeError(f"{text!r}: the limit is {_MAX_TOKENS:,} tokens")
+        raise ValueError(f"the limit is {_MAX_TOKENS:,} tokens")
     return parse_size(text)
 
 
@@ -198,13 +204,3 @@ def _optimizer(text: str) -> str:
 
 def _ram(text: str) -> int:
     return 0 if text == "0" else parse_amount(text)
-
-
-def _checked(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
-    def convert(text: str) -> _Value:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
-
-    return convert

@@ -25,6 +25,8 @@ _PROBE_ROUNDS = 3
 
 # Below this, someone has left out the unit.
 _LEAST_AMOUNT = 1 << 10
+# Above this, someone has given bytes.
+_MOST_TBW = 10**9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +119,7 @@ def parse_tbw(value: object) -> float:
         terabytes = float(value.lower().removesuffix("tb")) if isinstance(value, str) else value
     except ValueError:
         terabytes = None
-    if not isinstance(terabytes, numbers.Real) or not 0 < float(terabytes) < math.inf:
+    if not isinstance(terabytes, numbers.Real) or terabytes <= 0 or not terabytes <= _MOST_TBW:
         raise ValueError("expected the terabytes that a drive is rated to write, such as 1200")
     return float(terabytes)
 

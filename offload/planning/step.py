@@ -9,7 +9,7 @@ import torch
 
 from offload.engine.machine import describe_device
 from offload.errors import ConfigError
-from offload.options import Config, parse_with_model
+from offload.options import Config, parse_with_model, quote
 from offload.paths import Directories
 from offload.planning.advice import recommend
 from offload.planning.bandwidth import Bandwidth
@@ -87,4 +87,4 @@ def _parsed(name: str, value: object, parse: Callable[[object], _Value]) -> _Val
     try:
         return None if value is None else parse(value)
     except ValueError as error:
-        raise ConfigError(f"{name}={value!r}: {error}") from None
+        raise ConfigError(f"{name}={quote(value)}: {error}") from None

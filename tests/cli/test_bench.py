@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -23,7 +24,7 @@ from offload.benchmark.trainer import Setup, Step
 from offload.benchmark.training import Run
 from offload.benchmark.variants import Moved
 from offload.benchmark.worker import OutOfMemory, Worker
-from offload.benchmark.workloads import BuiltInCnn, Pretrained
+from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained
 from offload.cli import main
 from offload.cli.comparison import Comparison
 from offload.engine.drive_speed import BackendTimer, random_storages
@@ -32,20 +33,7 @@ from offload.sizes import parse_size
 from offload.storage.native import as_bytes
 
 CPU = torch.device("cpu")
-SMALL_CNN = [
-    "--model",
-    "cnn",
-    "--batch",
-    16,
-    "--length",
-    32,
-    "--layers",
-    12,
-    "--threads",
-    1,
-    "--device",
-    "cpu",
-]
+SMALL_CNN = ["--model=cnn", "--batch=16", "--length=32", "--layers=12", "--threads=1", "--device=cpu"]
 
 
 @pytest.fixture
@@ -154,6 +142,31 @@ def test_a_backend_with_no_checksums_is_measured_without(bench, monkeypatch):
     assert [missing["reason"] for missing in report["unavailable"]] == ["no checksums here"]
 
 
+class InProcess(contextlib.nullcontext):
+    """A worker that spares the seconds of starting a process. Its peaks mean nothing."""
+
+    def __init__(self, name, build, environment):
+        super().__init__(self)
+        self._call = build()
+
+    def wait_until_built(self):
+        pass
+
+    def __call__(self):
+        return self._call()
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """The tests of Ctrl-C and of the demo have real workers."""
+    for module in ("training", "footprint"):
+        monkeypatch.setattr(f"offload.benchmark.{module}.Worker", InProcess)
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    # Forward waits for its writes, so that no count depends on how fast the drive is.
+    monkeypatch.setattr("offload.engine.devices.Device.window", 1)
+
+
+@pytest.mark.usefixtures("in_process")
 def test_train_compares_the_variants(bench, tmp_path):
     variants = ["plain", "torch-save", "offload", "checkpoint+offload"]
     choice = [word for variant in variants for word in ("--variant", variant)]
@@ -172,26 +185,8 @@ def test_train_compares_the_variants(bench, tmp_path):
     assert list((tmp_path / "default").iterdir()) == []
 
 
-class InProcess(contextlib.nullcontext):
-    """A worker that spares the seconds of starting a process. Its peaks mean nothing."""
-
-    def __init__(self, name, build, environment):
-        super().__init__(self)
-        self._call = build()
-
-    def wait_until_built(self):
-        pass
-
-    def __call__(self):
-        return self._call()
-
-
 @pytest.fixture
-def tiny_train(bench, monkeypatch):
-    for module in ("training", "footprint"):
-        monkeypatch.setattr(f"offload.benchmark.{module}.Worker", InProcess)
-    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
-
+def tiny_train(bench, in_process):
     def run(*flags):
         sizes = ["--batch", 2, "--length", 256, "--layers", 3, "--width", 64, "--device", "cpu"]
         status, output, errors = bench("train", *sizes, "--min-bytes", 0, "--rounds", 1, "--json", *flags)
@@ -223,7 +218,7 @@ def test_the_plot_has_a_curve_of_memory_targets(tiny_train, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("command", [["io", "--size", "32MiB"], ["train", *SMALL_CNN]])
-def test_free_space_is_checked_first(bench, monkeypatch, command):
+def test_free_space_is_checked_first(bench, in_process, monkeypatch, command):
     usage = shutil.disk_usage(".")._replace(free=10 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda directory: usage)
     status, output, errors = bench(*command)
@@ -303,6 +298,9 @@ def test_a_hugging_face_folder_is_a_workload(tmp_path):
         (["io", "--size", "0"], "above zero"),
         (["io", "--rounds", "-1"], "above zero"),
         (["io", "--device", "cuda:99"], "GPUs here"),
+        (["io", "--device", "cuda:" + "9" * 5000], "GPUs here"),
+        (["io", "--size", "9" * 5000], "the largest size is"),
+        (["io", "--rounds", "\N{ARABIC-INDIC DIGIT ZERO}"], "above zero"),
         (["io", "--device", "tpu"], "expected cpu, cuda or cuda:N"),
         (["io", os.devnull], "found a file"),
         (["io", "--plot", "io.docx"], "ends in .png"),
@@ -318,6 +316,60 @@ def test_bad_input_is_named(bench, arguments, message):
     assert status != 0
     assert output == ""
     assert message in errors
+
+
+@pytest.fixture
+def nothing_may_start(monkeypatch):
+    for name in ("training.Worker", "footprint.Worker", "throughput.random_storages"):
+        monkeypatch.setattr(f"offload.benchmark.{name}", lambda *_: pytest.fail("it was not refused at once"))
+
+
+@pytest.mark.usefixtures("nothing_may_start")
+@pytest.mark.parametrize("digits", [12, 5000])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *(f"train --{name}" for name in ("threads", "layers", "rounds", "batch", "length", "width")),
+        "io --rounds",
+    ],
+)
+def test_a_huge_count_is_refused_at_once(bench, flag, digits):
+    status, output, errors = bench(*flag.split(), "9" * digits)
+    assert (status, output) == (2, "")
+    assert re.search(rf"{flag.split()[1]}: '[9.]{{12,30}}': the limit is [\d,]+$", errors)
+
+
+@pytest.mark.usefixtures("nothing_may_start")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train --batch 1000000 --length 1000000",
+        "train --layers 10000 --width 65536",
+        "train --model cnn --length 1000000",
+        "train --model ./llama --batch 1000000 --length 1000000",
+        "io --size 500TiB",
+    ],
+)
+def test_sizes_that_cannot_fit_are_refused_at_once(bench, command):
+    status, output, errors = bench(*command.split(), "--device", "cpu")
+    assert (status, output) == (1, "")
+    assert re.fullmatch(r"offload: .* needs at least [\d.]+ TiB, and cpu has .*\n", errors)
+
+
+@pytest.mark.parametrize("kind", [BuiltInTransformer, BuiltInCnn])
+def test_no_size_that_fits_is_refused(kind):
+    workload = kind(batch=8, length=32, layers=2, width=64)
+    task = workload.build(checkpointed=False)
+    first_layer_saves = {}
+
+    def count(tensor):
+        first_layer_saves[tensor.untyped_storage()] = tensor.untyped_storage().nbytes() // 4
+
+    task.model.layers[1].forward = lambda hidden: hidden
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda _: None):
+        task.loss(*task.draw_batch())
+    weights = {weight.untyped_storage(): weight.numel() for weight in task.model.parameters()}
+    assert workload.least_elements() <= sum(weights.values()) + sum((first_layer_saves | weights).values())
 
 
 def test_a_plot_without_matplotlib_fails_before_the_run(bench, monkeypatch, tmp_path):

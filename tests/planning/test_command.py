@@ -1,6 +1,7 @@
 """`offload plan`, offline."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -150,6 +151,9 @@ def test_text_and_plot(folder, tmp_path, capsys):
         (["--model", "/no/such/model"], "unknown model '/no/such/model'"),
         (["--model", "/"], "no config.json"),
         (["--dir", "/a", "--dir", "/b", "--drives", 3], "contradicts"),
+        (["--seq", "65536k", "--tile", 2], "67,108,864 tokens make over 65,536 tiles"),
+        (["--seq", "max", "--batch", 1 << 20, "--tile"], "tokens make over 65,536 tiles"),
+        (["--seq", "65536k", "--batch", 1 << 20, "--lora", 1 << 16], "overflowed"),
         (["--plot", "plan.txt"], "--plot"),
     ],
 )
@@ -159,12 +163,31 @@ def test_bad_input(flags, message, folder, capsys):
 
 
 @pytest.mark.parametrize(
-    "flags", [["--seq", 0], ["--drive-speed", 3000], ["--ram", 64], ["--tbw", "nan"], ["--drives", 10**9]]
+    "flags",
+    [
+        ["--seq", 0],
+        ["--drive-speed", 3000],
+        ["--ram", 64],
+        ["--tbw", "nan"],
+        ["--tbw", "1e308"],
+        ["--drives", 10**9],
+    ],
 )
 def test_bad_numbers(flags, folder, capsys):
     with pytest.raises(SystemExit):
         main(command(folder, *flags))
     assert f"{flags[0]}: '{flags[1]}'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flag", ["seq", "batch", "lora", "accumulate", "gpus", "memory", "ram", "drive-speed", "drives", "tbw"]
+)
+def test_a_number_of_thousands_of_digits(flag, folder, capsys):
+    with pytest.raises(SystemExit):
+        main(command(folder, f"--{flag}", "9" * 5000))
+    assert re.search(
+        rf"--{flag}: '[9.]{{,30}}': (the limit|the largest|expected the) .*$", capsys.readouterr().err
+    )
 
 
 def test_a_model_of_another_kind(tmp_path, capsys):
