@@ -1,12 +1,17 @@
-"""Every Python example in the docs runs as it is printed, apart from the directory."""
+"""Every Python example in the docs runs as it is printed, apart from the directory, and does what it says."""
 
 import re
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 
+import offload
+from offload.autograd.hooks import Hooks
+from offload.engine.counters import Counters
+from offload.stats import Reason
 from tests.integrations.conftest import contained  # noqa: F401
 from tests.integrations.extras import require
 
@@ -19,30 +24,124 @@ EXAMPLES = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:`tile` found nothing")
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example(code, tmp_path, monkeypatch):
+# An example that only sets something up is found by this text, and continued with a step that uses it.
+CONTINUATIONS = {
+    'offload.to_ssd(["': """
+with offload.to_ssd(["/mnt/nvme0", "/mnt/nvme1"]):
+    model(tokens, labels=tokens).loss.backward()
+""",
+    "class OffloadSFTTrainer": """
+from datasets import Dataset
+
+config = OffloadSFTConfig(offload_dir="/mnt/nvme", max_steps=1, use_cpu=True, bf16=False, save_strategy="no")
+rows = Dataset.from_list(dataset)
+OffloadSFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer).train()
+""",
+    "from lightning": """
+import torch
+from lightning.pytorch import LightningModule
+
+class Module(LightningModule):
+    def training_step(self, batch):
+        return model(batch, labels=batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(model.parameters())
+
+trainer.fit_loop.max_epochs = 1
+module = Module()
+module.model = model
+trainer.fit(module, torch.utils.data.DataLoader(tokens, batch_size=len(tokens)))
+""",
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+class Effects(NamedTuple):
+    """What an example was seen to do."""
+
+    bytes_read: int
+    bytes_within_keep: int
+    recomputed: bool
+    tiled: bool
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch):
     require("transformers", "trl", "lightning")
     import transformers
 
-    import offload
     from tests.integrations import language_model
 
+    # The model is tiny. These make it offload as a large one does, however slow the drive is.
+    monkeypatch.setenv("OFFLOAD_MIN_BYTES", "0")
+    monkeypatch.setattr("offload.engine.devices.Device.window", 1)
+    monkeypatch.setattr("offload.engine.devices.CudaDevice.window", 1)
+    monkeypatch.setattr("offload.tiling.tiler._SMALLEST_TILE", language_model.LENGTH)
     flags = ["--max_steps", "1", "--use_cpu", "--save_strategy", "no"]
     monkeypatch.setattr(sys, "argv", ["train.py", *flags, "--offload_dir", str(tmp_path)])
-    variables = {
-        "__name__": __name__,
-        "offload": offload,
-        "model": language_model.llama(layers=2),
-        "tokens": torch.tensor([row["input_ids"] for row in language_model.rows()]),
-        "dataset": language_model.rows(),
-        "args": transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(
-            flags
-        )[0],
-    }
-    exec(code.replace("/mnt/", f"{tmp_path}/"), variables)
-    if "backward()" in code:
-        assert variables["model"].lm_head.weight.grad.any()
+    (args,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(flags)
+    model, dataset = language_model.llama(layers=2), language_model.rows()
+    tokens = torch.tensor([row["input_ids"] for row in dataset])
+
+    counters, mlp_tokens, attention_in_backward = [], [], []
+    initialize = Counters.__init__
+
+    def initialize_and_track(self):
+        initialize(self)
+        counters.append(self)
+
+    monkeypatch.setattr(Counters, "__init__", initialize_and_track)
+    layer = model.model.layers[0]
+    layer.mlp.up_proj.register_forward_pre_hook(lambda _, args: mlp_tokens.append(args[0].shape[:-1].numel()))
+    layer.self_attn.register_forward_pre_hook(lambda *_: attention_in_backward.append(in_backward()))
+
+    def run(code):
+        code += "".join(more for text, more in CONTINUATIONS.items() if text in code)
+        variables = {"__name__": __name__, "offload": offload, "model": model, "args": args}
+        variables |= {"tokens": tokens, "dataset": dataset, "tokenizer": language_model.tokenizer()}
+        exec(code.replace("/mnt/", f"{tmp_path}/"), variables)
+        if "backward()" in code:
+            assert variables["model"].lm_head.weight.grad.any()
+        return Effects(
+            bytes_read=sum(each.bytes_read for each in counters),
+            bytes_within_keep=sum(each.bytes_kept[Reason.KEEP] for each in counters),
+            recomputed=any(attention_in_backward),
+            tiled=language_model.LENGTH in mlp_tokens,
+        )
+
+    return run
+
+
+def in_backward():
+    return torch._C._current_graph_task_id() != -1
+
+
+def assert_does_what_it_says(code, effects):
+    if "keep=" in code:  # The whole step fits in any `keep` that the docs would show.
+        assert effects.bytes_within_keep > 0 == effects.bytes_read, "offloading did nothing"
+    else:
+        assert effects.bytes_read > 0, "offloading did nothing"
+    assert effects.recomputed or "recompute=" not in code
+    assert effects.tiled or "tile=" not in code
+
+
+@pytest.mark.parametrize("code", EXAMPLES)
+def test_an_example(code, run_example):
+    assert_does_what_it_says(code, run_example(code))
+
+
+@pytest.mark.parametrize("how", ["switched off", "pack keeps everything"])
+def test_an_example_fails_without_offloading(run_example, monkeypatch, how):
+    if how == "switched off":
+        monkeypatch.setenv("OFFLOAD_ENABLED", "0")
+    else:
+        monkeypatch.setattr(Hooks, "pack", lambda hooks, tensor: hooks._keep(tensor, Reason.SMALL))
+    (code,) = EXAMPLES[0].values
+    effects = run_example(code)
+    with pytest.raises(AssertionError, match="offloading did nothing"):
+        assert_does_what_it_says(code, effects)
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.stem)
