@@ -12,7 +12,7 @@ import torch
 from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import Run
-from offload.benchmark.workloads import Llama, ResNet50, Workload
+from offload.benchmark.workloads import BuiltInTransformer, Llama, ResNet50, Workload
 from offload.cli.arguments import run_script, script_parser
 from offload.cli.comparison import train
 from offload.cli.output import format_seconds, print_table, say
@@ -32,6 +32,7 @@ class Target(NamedTuple):
     most_time: float | None = None
     most_growth: float | None = None
     beats_checkpointing: bool = False
+    variant: str = "offload"
 
 
 TARGETS = {
@@ -41,6 +42,9 @@ TARGETS = {
     "llama-glibc": Target(Llama(), most_time=1.10, most_growth=0.25),
     "llama40-glibc": Target(Llama(layers=40), most_growth=0.12),
     "resnet-glibc": Target(ResNet50(), most_growth=0.35),
+    "demo-tcmalloc": Target(
+        BuiltInTransformer(), tcmalloc=True, most_growth=0.7, variant="recompute=all_but_attention"
+    ),
 }
 
 
@@ -56,7 +60,7 @@ def preload_for(target: Target) -> str:
 def measure(name: str, config: Config, rounds: int) -> list[Run]:
     target = TARGETS[name]
     setup = Setup(target.workload, config, CPU, threads=target.threads)
-    variants = ["plain", "offload", *["checkpoint"] * target.beats_checkpointing]
+    variants = ["plain", target.variant, *["checkpoint"] * target.beats_checkpointing]
     runs = train(setup, variants, rounds, name, {"LD_PRELOAD": preload_for(target)})
     if not runs[1].has_gradients_of(runs[0]):
         raise OffloadError(f"{name}: the gradients differ")

@@ -1,11 +1,16 @@
 """Fixtures and markers for every test. The machinery behind them is in `tests/harness`."""
 
+import gc
+import math
 import os
+import sys
 from collections.abc import Iterator
+from unittest import mock
 
 import pytest
 import torch
 
+from offload.report import alerts
 from tests.harness import machine, relay, standin, streams
 from tests.harness.faults import Faults
 
@@ -13,6 +18,7 @@ from tests.harness.faults import Faults
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 _CUDA_FIXTURES = {"cuda", "plain_cuda", "second_cuda"}
+_FROZEN_MODULES = pytest.StashKey[int]()
 _MARKERS = [
     "cuda: runs on a GPU, or else on the CUDA stand-in (the CUDA fixtures add this marker)",
     "standin: needs the CUDA stand-in's controls, so it is skipped on a real GPU",
@@ -26,6 +32,23 @@ def one_thread() -> Iterator[None]:
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def no_stall_warning() -> Iterator[None]:
+    """Test graphs compute next to nothing, so whether it is given would depend on the machine's load."""
+    with mock.patch.object(alerts, "_NOTABLE_STALL_SECONDS", math.inf):
+        yield
+
+
+@pytest.fixture
+def search_only_tests(monkeypatch: pytest.MonkeyPatch) -> None:
+    """`verify` and `plan` follow a step's references, which takes seconds once every library is loaded.
+
+    The examples in the docs still get the whole search.
+    """
+    packages = {name.partition(".")[0] for name in sys.modules}
+    monkeypatch.setattr("offload.model.reachable._LIBRARIES", packages - {"tests"})
 
 
 @pytest.fixture(params=streams.SCHEDULES)
@@ -101,6 +124,7 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    _freeze_imports(item.config)
     if item.get_closest_marker("standin"):
         machine.require_standin()
     elif item.get_closest_marker("cuda"):
@@ -115,6 +139,14 @@ def pytest_runtest_call() -> Iterator[None]:
     finally:
         if standin.is_loaded():
             standin.reset()
+
+
+def _freeze_imports(config: pytest.Config) -> None:
+    """Spares the garbage collector torch and the trainers, which add most of a second to each full pass."""
+    if len(sys.modules) > config.stash.get(_FROZEN_MODULES, 0) + 100:
+        config.stash[_FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 def _fixtures_of(item: pytest.Item) -> set[str]:

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 import offload
 from tests.harness.parity import KIB, assert_same_bits, chain, leaf
 
+pytestmark = pytest.mark.usefixtures("search_only_tests")
+
 
 class Net(nn.Module):
     def __init__(self):

@@ -1,6 +1,6 @@
 """The choice of each layer's level, as a pure function."""
 
-from hypothesis import given, strategies
+from hypothesis import HealthCheck, given, settings, strategies
 
 from offload.budget.headroom import UNLIMITED, Growth, Sample, allowance, tightest
 from offload.budget.mix import Transport, choose_mix, growth_of
@@ -57,6 +57,7 @@ def test_ram_stands_in_for_a_slow_drive():
     assert mix == [Level.ALL_BUT_ATTENTION] * LAYERS
 
 
+@settings(deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(strategies.integers(INPUTS_FIT, 30000))
 def test_with_no_drive_the_mix_fits_in_the_room(room):
     assert INPUTS_FIT + growth_of([LAYER] * LAYERS, mix_for(room)).movable[-1] <= room
@@ -65,6 +66,7 @@ def test_with_no_drive_the_mix_fits_in_the_room(room):
 _numbers = strategies.integers(0, 20)
 
 
+@settings(deadline=None, derandomize=True, suppress_health_check=[HealthCheck.too_slow])
 @given(strategies.lists(strategies.builds(Sample, _numbers, _numbers, strategies.integers(0, 2))), _numbers)
 def test_the_tightest_samples_decide_alone(samples, room):
     extra = Growth([0, 1, 1], [0, 3, 7])

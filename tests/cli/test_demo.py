@@ -8,7 +8,7 @@ import torch
 
 from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli import demo, main
-from offload.sizes import parse_size
+from offload.sizes import format_size, parse_size
 
 
 @pytest.fixture(scope="module")
@@ -34,14 +34,17 @@ def row(output, label):
     return re.split(r"\s{2,}", re.search(rf"{label}\s+(.*)", output)[1].strip())
 
 
-def test_demo_saves_memory_with_identical_losses(small_demo, tmp_path, capsys):
+def test_demo_moves_bytes_with_identical_losses(small_demo, tmp_path, capsys):
     directory = tmp_path / "[red] drive"
     assert main(["demo", str(directory)]) == 0
 
     output, progress = capsys.readouterr()
-    plain, _, offloaded = map(parse_size, row(output, "Peak memory for training"))
-    assert offloaded < 0.7 * plain
-    assert parse_size(row(output, "Written per step")[2]) >= 20 * 64 * 64 * 64 * 4  # Each layer's input.
+    # How low the peak gets is a target of benchmarks/targets.py.
+    assert row(output, "Peak memory for training") == [format_size(run.growth_bytes) for run in small_demo]
+    for label in ("Written per step", "Read per step"):
+        plain, checkpointed, offloaded = map(parse_size, row(output, label))
+        assert plain == checkpointed == 0
+        assert offloaded >= 20 * 64 * 64 * 64 * 4  # Each layer's input.
     first, last = row(output, "Loss at step 1"), row(output, "Loss at step 2")
     assert first[0] == first[1] == first[2]
     assert last[0] == last[1] == last[2]

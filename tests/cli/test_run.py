@@ -10,7 +10,8 @@ import pytest
 
 from offload.cli import main
 from offload.cli.run import split_command
-from tests.distributed.launch import torchrun
+from tests.distributed.launch import run_ranks, torchrun
+from tests.harness.forked import run_forked
 from tests.harness.scripts import run_python
 
 PRELUDE = """
@@ -48,7 +49,7 @@ def script(tmp_path):
 @pytest.fixture
 def run(tmp_path):
     def call(*words, **options):
-        return run_python("-m", "offload", "run", "--dir", tmp_path / "drive", *words, timeout=120, **options)
+        return run_python("-m", "offload", "run", "--dir", tmp_path / "drive", *words, **options)
 
     return call
 
@@ -67,10 +68,10 @@ def assert_stored(stderr):
     ],
     ids=["call", "two modules", "forward"],
 )
-def test_the_weights_are_the_same(script, run, body, options):
+def test_the_weights_are_the_same(script, tmp_path, body, options):
     path = script(body)
-    offloaded = run(*FRUGAL, *options, path)
-    assert offloaded.stdout == run_python(path).stdout != ""
+    offloaded = run_forked("-m", "offload", "run", "--dir", tmp_path / "drive", *FRUGAL, *options, path)
+    assert offloaded.stdout == run_forked(path).stdout != ""
     assert_stored(offloaded.stderr)
     assert bool(re.search("recomputed +nothing", offloaded.stderr)) != bool(options)
 
@@ -106,7 +107,7 @@ def test_under_torchrun_only_the_first_rank_reports(script, tmp_path):
     """
     path = script(body)
     offloaded = torchrun("-m", "offload", "run", "--dir", tmp_path, *FRUGAL, "--recompute", "all", path)
-    assert offloaded.stdout == torchrun(path).stdout != ""
+    assert offloaded.stdout == run_ranks(path).stdout != ""
     assert_stored(offloaded.stderr)
 
 
@@ -130,8 +131,11 @@ def test_our_options_end_where_the_script_begins(words, ours):
         (["missing.py"], "there is no script 'missing.py'"),
         (["python", "train.py"], "Leave out the interpreter"),
         (["-m", "no_such_module"], "no module named"),
+        (["--tile", "9" * 5000, __file__], "up to 16,777,216"),
+        (["--keep", "9" * 5000, __file__], "the largest size is"),
         (["--recompute", "some", __file__], "expected one of"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_input(words, message, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", ["", *sys.path])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.distributed import cases
-from tests.distributed.launch import torchrun
+from tests.distributed.launch import run_ranks
 from tests.harness.parity import assert_same_bits
 
 each_case = pytest.mark.parametrize("case", cases.CASES)
@@ -13,7 +13,7 @@ each_case = pytest.mark.parametrize("case", cases.CASES)
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun(cases.__file__, folder)
+    run_ranks(cases.__file__, folder)
     return folder
 
 

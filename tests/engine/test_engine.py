@@ -1,9 +1,11 @@
 """The engine's rules, seen from outside: what is written, when, and what comes back."""
 
+import ctypes
 import gc
+import mmap
 import os
-import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import offload
+from offload.benchmark.probes import disk_traffic
+from tests.harness.leaks import scratch_files
 from tests.harness.parity import KIB, MIB, assert_parity, assert_same_bits, chain, gradients, leaf
-from tests.harness.scripts import run_script
 
 
 class Save(torch.autograd.Function):
@@ -230,35 +233,37 @@ def test_checkpointing_writes_only_the_layer_inputs(tmp_path, device, reentrant,
 def test_equal_settings_share_threads_and_files(tmp_path):
     x = leaf(MIB)
 
-    def step_and_count():
+    def threads_and_files_after_a_step():
         assert_parity(lambda: chain(x, 2), [x], tmp_path)
-        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), threading.active_count()
+        return {*Path("/proc/self/task").iterdir(), *scratch_files(tmp_path)}, len(
+            os.listdir("/proc/self/fd")
+        )
 
-    gc.collect()
-    assert step_and_count() == step_and_count()
+    # What earlier tests left may end meanwhile, so there can be fewer.
+    (first, first_count), (second, second_count) = (threads_and_files_after_a_step() for _ in range(2))
+    assert second <= first
+    assert second_count <= first_count
 
 
-def test_resident_memory_falls_and_the_bytes_go_to_the_disk(tmp_path):
-    result = run_script(
-        """
-        import sys, torch, offload
-        from tests.harness.parity import MIB, chain, leaf
+def bytes_in_ram(address, nbytes):
+    """Of the whole pages in that range. Unlike the resident size, nothing else in the process changes it."""
+    start, pages = address + -address % mmap.PAGESIZE, nbytes // mmap.PAGESIZE - 1
+    flags = ctypes.create_string_buffer(pages)  # They stay zero for a range that is no longer mapped.
+    ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(pages * mmap.PAGESIZE), flags)
+    return mmap.PAGESIZE * sum(flag & 1 for flag in flags.raw)
 
-        def read(file, key):
-            return next(int(line.split()[1]) for line in open(file) if line.startswith(key))
 
-        x = leaf(2 * MIB)
-        chain(x, 1).backward()
-        with offload.to_ssd(sys.argv[1], keep="1GiB") as ssd:
-            loss = chain(x, 100)
-        before = read("/proc/self/status", "VmRSS")
-        ssd.flush()
-        freed = (before - read("/proc/self/status", "VmRSS")) * 1024
-        loss.backward()
-        print(freed, read("/proc/self/io", "write_bytes"), read("/proc/self/io", "read_bytes"))
-        """,
-        tmp_path,
-    )
-    freed, written, read = map(int, result.stdout.split())
-    assert freed > 190 * MIB
-    assert min(written, read) >= 200 * MIB
+def test_the_pages_go_back_to_the_kernel_and_the_bytes_to_the_disk(tmp_path):
+    x, addresses = leaf(2 * MIB), []
+    chain(x, 1).backward()  # Once glibc has freed a block of this size, it takes the next from the heap.
+    with offload.to_ssd(tmp_path, keep="1GiB") as ssd:
+        hidden = x + 1
+        for _ in range(100):
+            addresses.append(hidden.data_ptr())
+            hidden = hidden.sin()
+    held, before = sum(bytes_in_ram(address, x.nbytes) for address in addresses), disk_traffic()
+    ssd.flush()
+    assert held - sum(bytes_in_ram(address, x.nbytes) for address in addresses) > 190 * MIB
+    hidden.sum().backward()
+    after = disk_traffic()
+    assert min(after.written - before.written, after.read - before.read) >= 200 * MIB

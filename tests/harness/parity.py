@@ -1,7 +1,6 @@
 """Comparing a run through offload with the same run through plain PyTorch."""
 
 import contextlib
-import time
 
 import torch
 
@@ -62,10 +61,10 @@ def assert_parity(forward, leaves, path, flush=True, **options):
 
 def settle(ssd):
     """Waits for the writes in flight. Unlike `flush`, it starts none."""
-    deadline = time.monotonic() + 30
-    while "needed_soon" in ssd.stats.bytes_kept:
-        assert time.monotonic() < deadline, "the writes never finished"
-        time.sleep(0.001)
+    for scheduler in list(ssd._run.engine.schedulers.values()):
+        while transfer := scheduler._oldest_write():
+            assert transfer.wait(60), "a write never finished"
+            del transfer  # It holds the memory that the next call releases.
 
 
 def leaf(nbytes, device="cpu"):

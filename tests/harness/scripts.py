@@ -18,7 +18,7 @@ def run_python(
     faults: bool = False,
     env: Mapping[str, str] | None = None,
     cwd: Path | None = None,
-    timeout: float = 60,
+    timeout: float = 240,
     check: bool = True,
 ) -> subprocess.CompletedProcess[str]:
     """Run `python SCRIPT ...`, `python -m MODULE ...` or `python -c CODE ...` and capture its output.

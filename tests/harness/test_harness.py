@@ -165,11 +165,16 @@ def test_side_streams_can_be_held_before_they_exist(plain_cuda):
 
 def test_delay_occupies_the_stream_and_not_the_host(plain_cuda):
     stream = torch.cuda.Stream()
-    start = time.monotonic()
-    delay(stream, 0.2)
-    assert not stream.query()
-    stream.synchronize()
-    assert time.monotonic() - start > 0.15
+    # A busy machine can hold the host up for longer than a short delay. It can't make a delay shorter.
+    for seconds in (0.2, 2, 20):
+        start = time.monotonic()
+        delay(stream, seconds)
+        is_occupied = not stream.query()
+        stream.synchronize()
+        assert time.monotonic() - start > 0.75 * seconds
+        if is_occupied:
+            break
+    assert is_occupied
 
 
 def hand_over(producer, consumer, *, wait):

@@ -18,7 +18,7 @@ CNN = BuiltInCnn(batch=4, length=32, layers=4, width=8)
 # With a drive this fast, what is written doesn't depend on how fast this machine is.
 INSTANT = {"drive_speed": "1000TB/s", "min_bytes": "4KiB"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:A step spent most")
+pytestmark = pytest.mark.usefixtures("search_only_tests")
 
 
 def build(workload, checkpointed=False):
@@ -150,6 +150,8 @@ def test_on_cuda_there_is_a_row_for_pinned_ram(plain_cuda, tmp_path, monkeypatch
         (print, {"memory": 80}, "memory=80: .* with a unit"),
         (print, {"drive_speed": "fast"}, "drive_speed='fast'"),
         (print, {"tbw": -1}, "tbw=-1"),
+        (print, {"tbw": 10**5000}, "tbw=a huge number"),
+        (print, {"memory": 10**5000}, "memory=a huge number"),
         (print, {"kep": 1}, "did you mean keep"),
     ],
 )

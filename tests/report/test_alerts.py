@@ -8,8 +8,11 @@ import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import offload
+from offload.report import alerts
 from offload.storage.scratch.mounts import Mount
 from tests.harness.parity import CACHE_BYPASSES_HOOKS, KIB, MIB, chain, gradients, leaf
+
+NOTABLE_STALL_SECONDS = alerts._NOTABLE_STALL_SECONDS  # Before conftest.py turns that warning off.
 
 
 def warnings_of(forward, x, path, **options):
@@ -62,6 +65,7 @@ def test_a_whole_model_compile(tmp_path):
 
 def test_a_step_that_mostly_waits(tmp_path, monkeypatch):
     monkeypatch.setattr("offload.engine.devices.Device.window", 0)
+    monkeypatch.setattr(alerts, "_NOTABLE_STALL_SECONDS", NOTABLE_STALL_SECONDS)
     x = leaf(256 * KIB)
     (message,) = warnings_of(lambda: chain(x, 8), x, tmp_path, max_write_rate="2MiB")
     assert "waiting for the drive" in message
@@ -173,6 +177,7 @@ def test_a_directory_on_the_network(tmp_path, monkeypatch):
     assert "network file system (nfs4)" in message
 
 
+@pytest.mark.usefixtures("search_only_tests")
 def test_a_plan_leaves_the_warnings_to_the_real_run(tmp_path):
     x, cache = leaf(8 * MIB), []
 

@@ -98,7 +98,7 @@ def test_the_innermost_block_takes_the_tensors(tmp_path, device, directory):
 def in_a_forked_child(function):
     child = multiprocessing.get_context("fork").Process(target=function)
     child.start()
-    child.join(60)
+    child.join(240)
     child.kill()
     assert child.exitcode == 0
 

@@ -17,15 +17,15 @@ def pytest_configure(config):
 """
 
 TESTS = """
-import ctypes, threading, warnings, pytest
+import ctypes, signal, warnings, pytest
 from tests.harness import faults
 
 def test_local(): assert not faults.is_loaded()
 def test_fails(): assert 1 + 1 == 3
 def test_skips(): pytest.skip("for a reason")
 def test_crashes(): ctypes.string_at(8)
-@pytest.mark.timeout(0.5)
-def test_hangs(): threading.Event().wait()
+@pytest.mark.timeout(3)
+def test_hangs(): signal.pause()
 def test_warns(): warnings.warn("mind the gap")
 def test_passes(): assert faults.is_loaded()
 """
