@@ -5,6 +5,7 @@ import contextlib
 import torch
 
 import offload
+from offload.engine.devices import wait_for
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -63,7 +64,7 @@ def settle(ssd):
     """Waits for the writes in flight. Unlike `flush`, it starts none."""
     for scheduler in list(ssd._run.engine.schedulers.values()):
         while transfer := scheduler._oldest_write():
-            assert transfer.wait(60), "a write never finished"
+            wait_for(transfer)
             del transfer  # It holds the memory that the next call releases.
 
 
