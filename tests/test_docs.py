@@ -10,7 +10,6 @@ import torch
 
 import offload
 from offload.autograd.hooks import Hooks
-from offload.engine.counters import Counters
 from offload.stats import Reason
 from tests.integrations.conftest import contained  # noqa: F401
 from tests.integrations.extras import require
@@ -85,14 +84,15 @@ def run_example(tmp_path, monkeypatch):
     model, dataset = language_model.llama(layers=2), language_model.rows()
     tokens = torch.tensor([row["input_ids"] for row in dataset])
 
-    counters, mlp_tokens, attention_in_backward = [], [], []
-    initialize = Counters.__init__
+    counters, mlp_tokens, attention_in_backward = set(), [], []
+    initialize = Hooks.__init__
 
-    def initialize_and_track(self):
-        initialize(self)
-        counters.append(self)
+    def initialize_and_track(hooks, *arguments):
+        initialize(hooks, *arguments)
+        counters.add(hooks.counters)
 
-    monkeypatch.setattr(Counters, "__init__", initialize_and_track)
+    # The planner's simulations have counters too, but no hooks.
+    monkeypatch.setattr(Hooks, "__init__", initialize_and_track)
     layer = model.model.layers[0]
     layer.mlp.up_proj.register_forward_pre_hook(lambda _, args: mlp_tokens.append(args[0].shape[:-1].numel()))
     layer.self_attn.register_forward_pre_hook(lambda *_: attention_in_backward.append(in_backward()))
