@@ -101,11 +101,14 @@ class Barrier:
 def callback_transfer(
     layout: Layout,
     write: bool,
-    move_chunk: Callable[[int], tuple[int, str] | None],
+    move_chunk: Callable[[int], tuple[int, str] | bool],
     after: Barrier | None,
     /,
 ) -> Transfer:
-    """Workers call `move_chunk` with each chunk's index. If it fails, it returns an errno and a message."""
+    """Workers call `move_chunk` with each chunk's index.
+
+    It returns whether it skipped a write, or if it fails, an errno and a message.
+    """
 
 def stop_callbacks() -> None:
     """Waits for the running calls of `move_chunk`, and makes later ones fail."""

@@ -24,6 +24,7 @@ _OFF = ("false", "no", "off", "0")
 
 # Tokens in a tile. More would not lower any peak, and is likelier to be a slip.
 _MAX_TILE = 1 << 24
+_QUOTED_LENGTH = 200
 
 _Value = TypeVar("_Value")
 _Parameters = ParamSpec("_Parameters")
@@ -272,7 +273,11 @@ def misspelt_variables() -> Iterator[str]:
 
 def quote(value: object) -> str:
     """For a message. Python refuses to print an integer of thousands of digits."""
-    return "a huge number" if isinstance(value, int) and value.bit_length() > 128 else repr(value)
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"
+    return repr(
+        value[:_QUOTED_LENGTH] + "..." if isinstance(value, str) and len(value) > _QUOTED_LENGTH else value
+    )
 
 
 def _suggest(name: str) -> str:

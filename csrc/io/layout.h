@@ -24,6 +24,7 @@ struct Layout {
     size_t position;  // in the image
     size_t length;
     std::optional<uint32_t> crc = {};  // of what the disk holds
+    bool is_on_disk = false;
   };
 
   // The part of a chunk that is not padding.

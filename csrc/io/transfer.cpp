@@ -1,11 +1,36 @@
 #include "io/transfer.h"
 
+#include <algorithm>
 #include <cerrno>
+#include <cstring>
 
 #include "io/error.h"
 #include "io/io_queue.h"
+#include "memory/mapping.h"
 
 namespace offload {
+namespace {
+
+constexpr size_t kComparedAtOnce = 512 << 10;
+
+// A read in place of a write doesn't wear the drive. If it fails, the write puts things right.
+bool disk_has(const Layout::Chunk& chunk, const iovec* parts, int count) try {
+  const Mapping buffer(std::min(chunk.length, kComparedAtOnce));
+  uint64_t offset = chunk.file_offset;
+  for (const iovec* part = parts; part != parts + count; offset += part->iov_len, ++part) {
+    for (size_t done = 0; done < part->iov_len; done += buffer.size()) {
+      const size_t length = std::min(buffer.size(), part->iov_len - done);
+      chunk.queue->file().read(buffer.data(), length, offset + done);
+      if (std::memcmp(buffer.data(), static_cast<const std::byte*>(part->iov_base) + done, length))
+        return false;
+    }
+  }
+  return true;
+} catch (const IoError&) {
+  return false;
+}
+
+}  // namespace
 
 Transfer::Transfer(std::shared_ptr<Layout> layout, Direction direction)
     : layout_(std::move(layout)), direction_(direction), remaining_chunks_(layout_->chunks.size()) {}
@@ -66,15 +91,18 @@ void Transfer::run(size_t chunk_index) {
 
 void Transfer::write_chunk(Layout::Chunk& chunk, const std::byte* payload, iovec* parts, int count) {
   const auto crc = layout_->checksum_of(chunk, payload);
-  if (crc && crc == chunk.crc) {
-    skipped_bytes_ += layout_->payload(chunk).length;
-    return;
-  }
+  // Equal checksums prove nothing: a program's changes are not random.
+  if (chunk.is_on_disk && crc == chunk.crc && disk_has(chunk, parts, count)) return skip(chunk);
+  chunk.is_on_disk = false;
   chunk.crc.reset();
   chunk.queue->write(parts, count, chunk.file_offset, chunk.length);
   // After a cancel, the caller may have changed the bytes while they were being written.
-  if (!stopped_) chunk.crc = crc;
+  if (stopped_) return;
+  chunk.crc = crc;
+  chunk.is_on_disk = true;
 }
+
+void Transfer::skip(const Layout::Chunk& chunk) { skipped_bytes_ += layout_->payload(chunk).length; }
 
 void Transfer::read_chunk(const Layout::Chunk& chunk, std::byte* destination) const {
   const File& file = chunk.queue->file();

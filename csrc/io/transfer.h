@@ -63,8 +63,10 @@ class Transfer : public std::enable_shared_from_this<Transfer> {
   void step(const std::function<void()>& work) { run_step(work, /*finishes_chunk=*/false); }
   void final_step(const std::function<void()>& work) { run_step(work, /*finishes_chunk=*/true); }
 
-  // Writes `parts`, the chunk's `payload` with its padding, unless the checksum shows that the disk has them.
+  // Writes `parts`, the chunk's `payload` with its padding, unless the disk has those very bytes.
   void write_chunk(Layout::Chunk& chunk, const std::byte* payload, iovec* parts, int count);
+  // Counts the chunk among the skipped bytes.
+  void skip(const Layout::Chunk& chunk);
   // Reads the chunk, padding included, and verifies its checksum.
   void read_chunk(const Layout::Chunk& chunk, std::byte* destination) const;
 

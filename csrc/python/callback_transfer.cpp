@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <shared_mutex>
+#include <variant>
 
 #include "io/error.h"
 #include "io/io_queue.h"
@@ -32,25 +33,28 @@ class CallbackTransfer : public Transfer {
       : Transfer(std::move(layout), direction), move_chunk_(move_chunk), earlier_work_(std::move(after)) {}
 
  private:
-  using Failure = std::optional<std::pair<int, std::string>>;
+  using Failure = std::pair<int, std::string>;
+  using Outcome = std::variant<Failure, bool>;  // true if a write found its bytes on the disk already
 
   void move(Layout::Chunk& chunk) override {
     if (earlier_work_) earlier_work_->wait([this] { return stopped(); });
     final_step([&] {
-      if (const Failure failure = call(&chunk - layout().chunks.data())) {
+      const Outcome outcome = call(&chunk - layout().chunks.data());
+      if (const auto* failure = std::get_if<Failure>(&outcome)) {
         throw IoError(failure->first, failure->second, chunk.queue->file().directory());
       }
+      if (std::get<bool>(outcome)) skip(chunk);
     });
   }
 
-  Failure call(size_t index) const {
+  Outcome call(size_t index) const {
     std::shared_lock running(running_callbacks());
-    if (callbacks_stopped) return std::pair(ECANCELED, "the interpreter is exiting");
+    if (callbacks_stopped) return Failure(ECANCELED, "the interpreter is exiting");
     pybind11::gil_scoped_acquire locked;
     try {
-      return move_chunk_(index).cast<Failure>();
+      return move_chunk_(index).cast<Outcome>();
     } catch (const std::exception& error) {
-      return std::pair(EIO, error.what());  // The Python exception itself must not outlive the GIL.
+      return Failure(EIO, error.what());  // The Python exception itself must not outlive the GIL.
     }
   }
 

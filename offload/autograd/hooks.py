@@ -152,8 +152,8 @@ class Hooks:
             self.engine.follow(saved.order, self.counters)
             return saved.origin.swapped
         storage = self.engine.restore(block, saved.order, self.counters)
+        block.may_have_changed = True  # A backward, in Python or C++, can write to it with no version bump.
         original = saved.original_on(storage)
-        if is_builtin_node(caller):
-            return saved.rebuild(storage) if original is None else original
-        block.may_have_changed = True  # Python code can write to it without a version bump.
-        return saved.rebuild(storage) if original is None else detach_with_version(original)
+        if original is None:
+            return saved.rebuild(storage)
+        return original if is_builtin_node(caller) else detach_with_version(original)

@@ -100,8 +100,11 @@ class MemoryTarget:
         if not self.measuring:
             self._follow_device_limit()
 
-    def sampled(self, usage: Usage, nbytes: int) -> None:
-        """An operation on a tensor of `nbytes` is about to run. The peak is since the last sample."""
+    def sampled(self, usage: Usage, nbytes: int, peak_bound: int = 0) -> None:
+        """An operation on a tensor of `nbytes` is about to run. The peak is since the last sample.
+
+        Where it isn't known, `peak_bound` is what it may have been at most.
+        """
         now, peak = usage
         self.peak = max(self.peak, peak)
         temporaries = _TEMPORARIES * nbytes
@@ -119,7 +122,8 @@ class MemoryTarget:
             self._follow_device_limit()
         # An overshoot is as good as a measurement: later steps leave room for what caused it.
         if self.measuring or peak > self.target:
-            between_samples = peak - resident_at_peak if peak > usage.now else 0
+            highest = max(peak, peak_bound)
+            between_samples = highest - resident_at_peak if highest > usage.now else 0
             self._note_sample(max(now + temporaries - resident, between_samples))
         if not self.measuring and (excess := max(now + temporaries, peak) - self.target) > 0:
             self._back_off(excess, resident, is_sampled=peak > self.target)

@@ -60,7 +60,7 @@ class Block:
         self.stats = BlockStats(counters, self.nbytes)
         self.owner = owner
         self.may_have_changed = False
-        """Since it was read back. If not, the copy on disk still holds, and needn't be written again."""
+        """Whether anyone has had it since it was read back. If so, the backend compares it with its copy."""
         self._record: object = None
         self._read_back = False
 

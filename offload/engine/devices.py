@@ -12,6 +12,7 @@ from offload.storage import Transfer
 from offload.storage.free_memory import (
     Memory,
     Usage,
+    cuda_bytes_ever_allocated,
     cuda_fragmented_bytes,
     cuda_memory,
     cuda_usage,
@@ -56,6 +57,10 @@ class Device:
 
     def usage(self) -> Usage:
         return host_usage()
+
+    def bytes_ever_allocated(self) -> int:
+        """Freed or not. 0 where nobody counts them."""
+        return 0
 
     def require_exact_usage(self) -> None:
         """Raises ConfigError unless `usage` falls when a tensor is freed, as a memory target needs."""
@@ -110,6 +115,9 @@ class CudaDevice(Device):
 
     def usage(self) -> Usage:
         return cuda_usage(self._device)
+
+    def bytes_ever_allocated(self) -> int:
+        return cuda_bytes_ever_allocated(self._device)
 
     def require_exact_usage(self) -> None:
         if not has_allocator_statistics():

@@ -279,7 +279,7 @@ class Run(ModelListener):
         if self._recorder.active and device == self._recorder.device():
             self._recorder.sampled(usage)
         if target := self._targets.get(device):
-            target.sampled(usage, nbytes)
+            target.sampled(usage, nbytes, self._sampler(device).peak_bound)
 
     def _watch_the_loss(self) -> None:
         """What runs between the block and backward calls no hook of ours, and may well make the peak."""

@@ -15,6 +15,9 @@ class MemorySampler:
         self._known_peak = device.usage().peak
         self._unsampled_bytes = 0
         self._poller: _Poller | None = None
+        self._usage_less_allocations: int | None = None
+        self.peak_bound = 0
+        """What the last sample's peak may have been at most, where that was watched for by counting."""
 
     def is_due(self, nbytes: int, bytes_per_sample: int) -> bool:
         """A sample takes tens of microseconds, so small tensors share one."""
@@ -27,11 +30,17 @@ class MemorySampler:
         watched_peak = poller.stop() if poller else 0
         now, peak = self._device.usage()
         is_record, self._known_peak = peak > self._known_peak, peak
+        offset, self._usage_less_allocations = self._usage_less_allocations, None
+        is_unknown = offset is not None and not is_record
+        self.peak_bound = min(peak, (offset or 0) + self._device.bytes_ever_allocated()) if is_unknown else 0
         return Usage(now, peak if is_record else max(now, watched_peak))
 
     def watch_until_next_sample(self, is_wanted: Callable[[], object]) -> None:
         """For a stretch in which no hook runs, such as a loss outside the model."""
-        if self._poller is None:
+        # A GPU's tensors come and go faster than a thread can poll, but its allocator counts them.
+        if allocated := self._device.bytes_ever_allocated():
+            self._usage_less_allocations = self._device.usage().now - allocated
+        elif self._poller is None:
             self._poller = _Poller(self._device, is_wanted)
 
 

@@ -58,6 +58,13 @@ def cuda_usage(device: torch.device) -> Usage:
     return Usage(allocated["current"], allocated["peak"])
 
 
+def cuda_bytes_ever_allocated(device: torch.device) -> int:
+    """0 if the allocator doesn't count them."""
+    if not has_allocator_statistics():
+        return 0
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["allocated"])
+
+
 def cuda_fragmented_bytes(device: torch.device) -> int:
     """Free pieces of segments that are partly in use. They can't be joined for a larger tensor."""
     return int(torch.cuda.memory_stats_as_nested_dict(device)["inactive_split_bytes"]["all"]["current"])

@@ -32,7 +32,7 @@ def reserve(
 
 def python_transfer(
     layout: _native.Layout,
-    chunk_movers: Sequence[Callable[[], None]],
+    chunk_movers: Sequence[Callable[[], bool | None]],
     *,
     write: bool,
     device: torch.device,
@@ -41,15 +41,15 @@ def python_transfer(
     """A transfer for kvikio or DALI: the I/O queue's workers call one function for each chunk of `layout`.
 
     Each returns once its bytes have arrived, and must keep its memory and scratch space alive.
+    A write returns true if it found its bytes on the disk already.
     """
     _stop_callbacks_at_exit()
 
-    def move_chunk(index: int) -> tuple[int, str] | None:
+    def move_chunk(index: int) -> tuple[int, str] | bool:
         try:
-            chunk_movers[index]()
+            return bool(chunk_movers[index]())
         except OSError as error:
             return error.errno or errno.EIO, error.strerror or str(error)
-        return None
 
     barrier = (before_download if write else before_upload)(device, after) if device.type == "cuda" else None
     return _native.callback_transfer(layout, write, move_chunk, barrier)

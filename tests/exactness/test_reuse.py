@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import offload
 from tests.harness.backend_tools import require
-from tests.harness.parity import KIB, assert_parity, leaf
+from tests.harness.parity import KIB, assert_parity, assert_same_bits, leaf
 from tests.harness.scripts import run_script
 
 FACTORS, LOOPS, NBYTES = 12, 5, 64 * KIB
@@ -88,3 +90,44 @@ def test_a_long_chain_is_freed_without_a_crash(tmp_path):
         print(offload.verify(lambda: scan(20_000), sys.argv[1], min_bytes=1000).outcome)
     """
     assert run_script(script, tmp_path, timeout=200).stdout.split() == ["True", "equal"]
+
+
+@pytest.mark.parametrize("options", [{}, {"checksum": False}, {"backend": "dali"}], ids=str)
+def test_a_change_that_keeps_the_checksum_is_written(tmp_path, unslowed_device, options):
+    require(options.get("backend"))
+    ssd, weight = offload.to_ssd(tmp_path, min_bytes=0, **options), leaf(4 * NBYTES, unslowed_device)
+    with ssd:
+        first = weight * torch.zeros(NBYTES, dtype=torch.uint8, device=unslowed_device)
+    ssd.flush()
+    counts = first.grad_fn._saved_other
+    crc32c_polynomial = torch.tensor([0xF1, 0x76, 0xEC, 0x05, 0x01], dtype=torch.uint8)
+    counts[:5] = crc32c_polynomial.to(unslowed_device)
+    with ssd:
+        loss = (weight * counts).sum()
+    del counts
+    ssd.flush()
+    loss.backward()
+    assert weight.grad[:5].tolist() == crc32c_polynomial.tolist()
+    assert ssd.stats.bytes_written == ssd.stats.bytes_read == 2 * NBYTES
+
+
+def test_a_change_that_a_built_in_backward_makes_is_kept(tmp_path):
+    class DoublesWhatItReads(TorchDispatchMode):
+        """Under one of autograd's C++ nodes, as an extension's kernel would, and with no version bump."""
+
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.cos.default:
+                args[0].data.mul_(2)
+            return operator(*args, **(kwargs or {}))
+
+    def gradients(ssd):
+        with ssd:
+            loss = (x + 1).sin().sum()
+        for _ in range(2):
+            ssd.flush()
+            with DoublesWhatItReads():
+                yield from torch.autograd.grad(loss, x, retain_graph=True)
+
+    x, ssd = leaf(NBYTES), offload.to_ssd(tmp_path, min_bytes=0)
+    assert_same_bits(list(gradients(ssd)), list(gradients(offload.to_ssd(enabled=False))))
+    assert ssd.stats.bytes_read == 2 * NBYTES

@@ -1,5 +1,6 @@
 """CPU and CUDA storages, written as files of their own and read back by DALI pipelines."""
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -8,9 +9,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from offload import _native
@@ -37,6 +40,7 @@ class _Part:
     begin: int
     nbytes: int
     checksum: int | None = None
+    is_written: bool = False
 
 
 class Record(NamedTuple):
@@ -61,17 +65,25 @@ class _FileMover:
         self._slot: torch.Tensor | None = None
         _movers.add(self)
 
-    def write(self, storage: torch.UntypedStorage, part: _Part) -> None:
+    def write(self, storage: torch.UntypedStorage, part: _Part) -> bool:
+        """Returns whether the file had these very bytes already."""
         image = self._staging_slot()[: whole_pages(part.nbytes)]
         if self._stream:
             self._stream.copy(image[: part.nbytes], as_bytes(storage)[part.begin :][: part.nbytes])
         else:
             ctypes.memmove(image.data_ptr(), storage.data_ptr() + part.begin, part.nbytes)
         ctypes.memset(image.data_ptr() + part.nbytes, 0, image.nbytes - part.nbytes)
+        if part.is_written:
+            with contextlib.suppress(OSError):  # Then the write puts things right.
+                if np.array_equal(self._reader.read(part.path).numpy(), image.numpy()):
+                    return True
+            Path(part.path).unlink(missing_ok=True)
         if self._checksum:
             part.checksum = _native.checksum_at(image.data_ptr(), part.nbytes)
         with part.drive.timing_write(image.nbytes):
             write_new_file(part.path, image.numpy().data, direct=is_direct(part.drive.descriptor))
+        part.is_written = True
+        return False
 
     def read(self, storage: torch.UntypedStorage, part: _Part) -> None:
         image = self._reader.read(part.path)
@@ -115,7 +127,7 @@ class DaliBackend:
     def write(
         self, storage: torch.UntypedStorage, after: Sequence[int], earlier: Record | None = None
     ) -> tuple[Transfer, Record]:
-        record = self._reserve(storage.nbytes())
+        record = earlier or self._reserve(storage.nbytes())
         return self._transfer(storage, record, after, write=True), record
 
     def read(self, record: Record, after: Sequence[int]) -> tuple[Transfer, torch.UntypedStorage]:
@@ -150,10 +162,13 @@ class DaliBackend:
 
 
 def _with_mover(
-    idle: SimpleQueue[_FileMover], move: Callable[..., None], storage: torch.UntypedStorage, part: _Part
-) -> None:
+    idle: SimpleQueue[_FileMover],
+    move: Callable[..., bool | None],
+    storage: torch.UntypedStorage,
+    part: _Part,
+) -> bool | None:
     mover = idle.get()
     try:
-        move(mover, storage, part)
+        return move(mover, storage, part)
     finally:
         idle.put(mover)
