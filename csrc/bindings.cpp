@@ -11,6 +11,7 @@
 #include "memory/heap.h"
 #include "memory/read_buffers.h"
 #include "python/callback_transfer.h"
+#include "python/contents.h"
 #include "python/ownership.h"
 
 namespace py = pybind11;
@@ -185,6 +186,8 @@ PYBIND11_MODULE(_native, module) {
   module.attr("WORKERS_PER_DRIVE") = IoQueue::kWorkers;
   module.def("crc32c", checksum_of<crc32c>);
   module.def("crc32c_portable", checksum_of<crc32c_portable>);
+  module.def("flatten_contents", &flatten_contents);
+  module.def("has_contents", &has_contents);
   module.def(
       "checksum_at",
       [](uintptr_t address, size_t length) { return crc32c(reinterpret_cast<std::byte*>(address), length); },

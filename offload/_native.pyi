@@ -1,7 +1,7 @@
 """The C++ extension. Failures are OSError, with errno and, for disk errors, the directory as filename."""
 
 from collections.abc import Callable, Sequence
-from typing import overload
+from typing import Any, overload
 
 PAGE: int
 CHUNK_BYTES: int
@@ -9,6 +9,12 @@ WORKERS_PER_DRIVE: int
 
 def crc32c(data: bytes, /) -> int: ...
 def crc32c_portable(data: bytes, /) -> int: ...
+def flatten_contents(containers: list[Any], /) -> list[object]:
+    """The keys and items of these dicts, lists, sets and deques, each container's followed by itself."""
+
+def has_contents(containers: list[Any], flat: list[object], /) -> bool:
+    """Whether `flatten_contents` would give these very objects again."""
+
 def checksum_at(address: int, nbytes: int, /) -> int:
     """CRC32C of host memory, without the GIL."""
 

@@ -7,12 +7,13 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from offload._native import checksum_at
 from offload._torch import (
     after_backward,
     as_dense,
@@ -30,7 +31,8 @@ _SAMPLED, _SUMS = 31, 251
 _ROUNDING = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # Bytes are left out: kernels save workspaces as those, which they never fill.
 _CHECKED_TYPES = {*_ROUNDING, torch.bool, torch.int32, torch.int64}
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Reading all of such a tensor takes no longer than picking values from it.
+_SMALL_BYTES = 64 << 10
 
 LIKELY_CAUSES = (
     "Something that it reads has changed since forward, and can't be put back: a global, a closure, a "
@@ -39,42 +41,61 @@ LIKELY_CAUSES = (
 
 
 class Checksums:
-    """Of one run's tensors, each under a key. With `exact`, any bit counts; without, rounding is allowed."""
+    """Of one run's tensors, each under a key of its own.
+
+    While `exact` is set, which is for the CPU, any bit counts. Otherwise rounding is allowed.
+    """
 
     def __init__(self, exact: bool) -> None:
         self.exact = exact
-        self._parts: defaultdict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-        self._keys: defaultdict[tuple[torch.device, torch.dtype], list[Hashable]] = defaultdict(list)
-        self._lengths: list[list[int]] = []
-        self._joined: list[Tensor] = []
+        self.crcs: dict[Hashable, int] = {}
+        self.joined: list[Tensor] = []
+        """The numbers that stand for the tensors, in one piece for each device and type."""
+        self.layouts: list[list[tuple[Hashable, int]]] = []
+        """For each of those, whose numbers it has, and how many."""
+        self._parts: defaultdict[tuple[torch.device, torch.dtype], list[tuple[Hashable, Tensor]]] = (
+            defaultdict(list)
+        )
 
-    def add_samples(self, tensors: Iterable[tuple[Hashable, Tensor]]) -> None:
-        """A few values from all over each tensor. It is cheap, and sees any change that is widespread."""
-        with unobserved():
-            for key, tensor in tensors:
-                if tensor.dtype in _CHECKED_TYPES and (plain := _plain(tensor)) is not None:
-                    self._add(key, plain.as_strided(*_spread(plain.shape, plain.stride())))
+    def add(self, tensors: Iterable[tuple[Hashable, Tensor]], in_full: bool) -> None:
+        """`in_full` costs a pass over each tensor. A few values from all over it show a wide change."""
+        needing_operators = []
+        for key, tensor in tensors:
+            if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+                tensor = local_part_of(tensor)
+                if as_dense(tensor) is None:
+                    continue
+            if tensor.dtype not in _CHECKED_TYPES or not (tensor.data_ptr() and tensor.numel()):
+                continue
+            nbytes = tensor.nbytes
+            if self.exact and tensor.is_cpu and (in_full or nbytes <= _SMALL_BYTES) and _is_one_piece(tensor):
+                self.crcs[key] = checksum_at(tensor.data_ptr(), nbytes)
+            else:
+                needing_operators.append((key, tensor))
+        if needing_operators:
+            with unobserved():
+                for key, tensor in needing_operators:
+                    self._add(key, tensor, in_full)
 
-    def add_sums(self, tensors: Iterable[tuple[Hashable, Tensor]]) -> None:
-        """Every value counts, at the cost of one pass over each tensor."""
-        with unobserved():
-            for key, tensor in tensors:
-                if tensor.dtype in _CHECKED_TYPES and (plain := _plain(tensor)) is not None:
-                    for part in _sums_of(plain, self.exact):
-                        self._add(key, part)
+    def _add(self, key: Hashable, tensor: Tensor, in_full: bool) -> None:
+        if self.exact and tensor.is_cpu:
+            values = (
+                _without_repeats(tensor) if in_full or tensor.nbytes <= _SMALL_BYTES else _sample_of(tensor)
+            )
+            values = values.contiguous()
+            self.crcs[key] = checksum_at(values.data_ptr(), values.nbytes)
+            return
+        for number, part in enumerate(_sums_of(tensor) if in_full else [_sample_of(tensor)]):
+            self._parts[part.device, part.dtype].append(((key, number), part))
 
     def finish(self) -> "Checksums":
         """Lets go of the tensors."""
-        self._lengths = [[part.numel() for part in parts] for parts in self._parts.values()]
-        with unobserved():
-            self._joined = [torch.cat(parts) for parts in self._parts.values()]
+        for parts in self._parts.values():
+            self.layouts.append([(key, len(part)) for key, part in parts])
+            with unobserved():
+                self.joined.append(torch.cat([part for _, part in parts]))
         self._parts.clear()
         return self
-
-    def _add(self, key: Hashable, part: Tensor) -> None:
-        group = part.device, part.dtype
-        self._parts[group].append(part)
-        self._keys[group].append(key)
 
 
 class _Comparison(NamedTuple):
@@ -87,12 +108,12 @@ class _Comparison(NamedTuple):
 def expect_same(
     first: Checksums, second: Checksums, error: Callable[[], OffloadError], ignored: Container[Hashable] = ()
 ) -> None:
-    """Raises `error()` when this backward pass ends, if they differ under a key that isn't `ignored` then."""
-    if first._keys != second._keys or first._lengths != second._lengths:
-        raise error()
-    with unobserved():
-        if all(a.is_cpu and torch.equal(a, b) for a, b in zip(first._joined, second._joined, strict=True)):
-            return
+    """Raises `error()` when this backward pass ends, if they differ under a key that isn't `ignored` then.
+
+    The second may lack keys.
+    """
+    if not second.joined and second.crcs.items() <= first.crcs.items():
+        return
     comparison = _Comparison(first, second, error, ignored)
     if (backward := current_backward()) == -1:
         _compare([comparison])
@@ -119,16 +140,25 @@ _pending: weakref.WeakValueDictionary[int, _Pending] = weakref.WeakValueDictiona
 
 def _compare(comparisons: Sequence[_Comparison]) -> None:
     values = iter(
-        _on_host([part for each in comparisons for part in (*each.first._joined, *each.second._joined)])
+        _on_host([part for each in comparisons for part in (*each.first.joined, *each.second.joined)])
     )
-    for first, _, error, ignored in comparisons:
-        expected, actual = ([next(values) for _ in first._joined] for _ in range(2))
-        rounding = 0 if first.exact else max(_ROUNDING.get(dtype, 0) for _, dtype in first._keys)
-        for keys, lengths, wanted, got in zip(
-            first._keys.values(), first._lengths, expected, actual, strict=True
-        ):
-            if any(keys[index] not in ignored for index in _differing(wanted, got, lengths, rounding)):
-                raise error()
+    for first, second, error, ignored in comparisons:
+        differing = [key for key, crc in second.crcs.items() if crc != first.crcs.get(key)]
+        expected, actual = ([next(values) for _ in each.joined] for each in (first, second))
+        if first.layouts != second.layouts or not all(map(np.array_equal, expected, actual)):
+            rounding = max((_ROUNDING.get(part.dtype, 0) for part in first.joined), default=0)
+            wanted, got = _by_key(first, expected), _by_key(second, actual)
+            differing += [key[0] for key in got if not _are_close(wanted.get(key), got[key], rounding)]
+        if any(key not in ignored for key in differing):
+            raise error()
+
+
+def _by_key(checksums: Checksums, values: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
+    parts: dict[Any, np.ndarray] = {}
+    for layout, joined in zip(checksums.layouts, values, strict=True):
+        keys, lengths = zip(*layout, strict=True)
+        parts.update(zip(keys, np.split(joined, np.cumsum(lengths[:-1], dtype=int)), strict=True))
+    return parts
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
@@ -140,23 +170,30 @@ def _on_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
         return [(copy.float() if copy.dtype is torch.bfloat16 else copy).numpy() for copy in copies]
 
 
-def _differing(expected: np.ndarray, actual: np.ndarray, lengths: list[int], rounding: float) -> np.ndarray:
-    """The numbers of the parts that differ."""
-    starts = np.cumsum([0, *lengths[:-1]])
-    if expected.dtype.kind != "f":
-        return np.flatnonzero(np.add.reduceat(expected != actual, starts))
-    # A mask's infinities say nothing of the scale. Gradient scaling lets a step with NaNs go by.
+def _are_close(expected: np.ndarray | None, actual: np.ndarray, rounding: float) -> bool:
+    if expected is None or expected.shape != actual.shape:
+        return False
+    if expected.dtype.kind != "f" or np.array_equal(expected, actual):
+        return np.array_equal(expected, actual)
+    # A mask's infinities say nothing of the scale.
     expected, actual = (
         np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (expected, actual)
     )
-    distance = np.maximum.reduceat(np.abs(expected - actual), starts)
-    return np.flatnonzero(distance > rounding * np.maximum.reduceat(np.abs(expected), starts))
+    return bool(np.abs(expected - actual).max() <= rounding * np.abs(expected).max())
 
 
-def _plain(tensor: Tensor) -> Tensor | None:
-    if type(tensor) is not Tensor:
-        tensor = local_part_of(tensor)
-    return tensor if as_dense(tensor) is not None and tensor.numel() else None
+def _is_one_piece(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or _is_gapless(tensor.shape, tensor.stride())
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Of an expanded dimension, such as a mask's for each head."""
+    shape = [length if step else 1 for length, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return tensor.as_strided(shape, tensor.stride())
+
+
+def _sample_of(tensor: Tensor) -> Tensor:
+    return tensor.as_strided(*_spread(tensor.shape, tensor.stride()))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -183,9 +220,9 @@ def _is_gapless(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def _sums_of(tensor: Tensor, exact: bool) -> list[Tensor]:
-    if exact or not tensor.is_floating_point():
-        tensor = tensor.view(_BITS[tensor.element_size()])  # Sums of integers wrap around, and lose no bit.
+def _sums_of(tensor: Tensor) -> list[Tensor]:
+    if tensor.dtype is torch.bool:
+        tensor = tensor.view(torch.uint8)  # These sums wrap around, and so lose nothing.
     # Float16 would overflow. Only a GPU can sum into a wider type without making a wider copy first.
     dtype = (
         torch.float32 if tensor.is_cuda and tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype

@@ -13,7 +13,7 @@ from offload._torch import is_plain, version_of
 from offload.model.arguments import Arguments, Call
 from offload.model.generators import PYTHON_GENERATORS, RandomState, torch_generators
 from offload.model.saving import SavedTensors
-from offload.model.state import ModuleState, TensorValues, is_small
+from offload.model.state import ModuleState, TensorValues
 from offload.model.thread_state import ThreadState
 
 
@@ -45,8 +45,9 @@ class Conditions:
         if self.arguments.modules:
             self._states.append(ModuleState(self.arguments.modules, inside_hooks=False))
         self._habits = habits
-        copied = [buffer for state in self._states for buffer in state.buffers if is_small(buffer)]
-        copied += [weight for weight in self.state.weights if id(weight) in habits.written_weights]
+        copied = [buffer for state in self._states for buffer in state.small_buffers]
+        if habits.written_weights:
+            copied += [each for each in self.state.large_tensors if id(each) in habits.written_weights]
         self.values = TensorValues(copied)
         self._random_state = RandomState(self._generators())
         self._input_versions = _versions_of(self.arguments.tensors)
@@ -95,8 +96,10 @@ class Conditions:
         with contextlib.ExitStack() as undo:
             for state in self._states:
                 undo.enter_context(state.rewound())
-            undo.enter_context(self.values.rewound())
-            undo.enter_context(self._random_state.rewound())
+            if self.values:
+                undo.enter_context(self.values.rewound())
+            if self._random_state:
+                undo.enter_context(self._random_state.rewound())
             undo.enter_context(self.thread.entered())
             yield
 

@@ -1,7 +1,6 @@
 """A shallow picture of dicts, lists and sets, which can tell quickly whether any has changed."""
 
 import argparse
-import gc
 import operator
 import sys
 import weakref
@@ -9,6 +8,8 @@ from collections import UserDict, deque
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
+
+from offload._native import flatten_contents, has_contents
 
 Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 CONTAINERS = (dict, list, set, deque)
@@ -44,17 +45,13 @@ class Contents:
         self._empty = [container for container in self.containers if not container]
         self._filled = [container for container in self.containers if container]
         self._copies = [_copy_of(container) for container in self._filled]
-        self._lengths = list(map(len, self._filled))
-        self._items: list[Any] | None = gc.get_referents(*self._filled)
+        self._items: list[object] | None = flatten_contents(self.containers)
         if convert:
             self._copies = [_converted(contents, convert) for contents in self._copies]
             self._items = None
 
     def is_current(self) -> bool:
-        """Every step is one loop in C, since a layer with adapters has thousands of items."""
-        if self._items is None or any(self._empty) or list(map(len, self._filled)) != self._lengths:
-            return False
-        return all(map(operator.is_, gc.get_referents(*self._filled), self._items))
+        return self._items is not None and has_contents(self.containers, self._items)
 
     def put_back(self, convert: Callable[[Any], Any] | None = None) -> None:
         """Touches only the containers that differ, since other threads may be reading the rest."""

@@ -1,6 +1,7 @@
 """Saves and restores random generators, and finds out whether a forward draws from the shared ones."""
 
 import contextlib
+import ctypes
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,10 @@ PYTHON_GENERATORS: tuple[Any, ...] = (random, np.random)
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 _SHARED_INSTANCES = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
+_MT19937_BYTES = 624 * 4 + 4
+# CPython's generator is an object's header, and then its state.
+_PYTHONS_MEMORY = id(_SHARED_INSTANCES[0]) + object.__basicsize__
+_last_states: dict[Any, tuple[object, Any]] = {}
 
 
 def is_generator(value: object) -> bool:
@@ -102,6 +107,8 @@ def _leads_to_shared(name: str, value: object) -> bool:
 
 
 def _state_of(generator: Any) -> Any:
+    if generator is random or generator is np.random:
+        return _shared_state(generator)
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
@@ -109,6 +116,22 @@ def _state_of(generator: Any) -> Any:
     if hasattr(generator, "get_state"):
         return generator.get_state(legacy=False)
     return getattr(generator, "bit_generator", generator).state
+
+
+def _shared_state(generator: Any) -> Any:
+    """Copying one is slow, so the last copy serves for as long as the generator's memory is the same."""
+    if generator is random:
+        memory: object = ctypes.string_at(_PYTHONS_MEMORY, _MT19937_BYTES), _SHARED_INSTANCES[0].gauss_next
+    elif type(bits := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
+        memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    else:
+        return np.random.get_state(legacy=False)
+    last = _last_states.get(generator)
+    # NumPy hands out a spare normal deviate without touching that memory.
+    if last is None or last[0] != memory or (generator is np.random and last[1]["has_gauss"]):
+        state = random.getstate() if generator is random else np.random.get_state(legacy=False)
+        last = _last_states[generator] = memory, state
+    return last[1]
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -121,6 +144,8 @@ def _set_state(generator: Any, state: Any) -> None:
 
 
 def _are_equal(before: Any, now: Any) -> bool:
+    if before is now:
+        return True
     if isinstance(before, torch.Tensor):
         return torch.equal(before, now)
     if isinstance(before, dict):

@@ -47,6 +47,7 @@ class ModuleState:
         self.large_tensors += [each.detach() for each in found.computed if not is_small(each)]
         self.is_lazy = found.is_lazy
         """Whether some weights have yet to be made by a first call."""
+        self.small_buffers = list(filter(is_small, self.buffers))
         self._requires_grad = list(map(_REQUIRES_GRAD, self.weights))
         # With its graph, a result that a layer keeps would chain every step to the one before.
         self._contents = Contents(found.containers, _Detached.of if found.computed else None)
@@ -95,6 +96,9 @@ class TensorValues:
         self._copies: list[tuple[Tensor, Tensor]] = []
         for tensor in tensors:
             self.add(tensor)
+
+    def __bool__(self) -> bool:
+        return bool(self._copies)
 
     def add(self, tensor: Tensor) -> None:
         if is_plain(tensor) and not tensor.is_meta:

@@ -1,6 +1,7 @@
 """The settings that a forward runs under: autocast, the choice of kernels, function modes and defaults."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,13 +23,14 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     (_determinism, lambda state: torch.use_deterministic_algorithms(state[0], warn_only=state[1])),
     (function_modes, set_function_modes),
 ]
+_GETTERS = [get for get, _ in _SETTINGS]
 
 
 class ThreadState:
     """Backward runs outside the forward's `with` blocks, and for a GPU on another thread."""
 
     def __init__(self) -> None:
-        self._values = [get() for get, _ in _SETTINGS]
+        self._values = list(map(operator.call, _GETTERS))
         self._autocast = [_autocast_on(device) for device in _AUTOCAST_DEVICES]
         self._caches_casts = torch.is_autocast_cache_enabled()
 
@@ -36,9 +38,12 @@ class ThreadState:
     def autocasts(self) -> bool:
         return any(enabled for _, enabled in self._autocast)
 
-    @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
+    def entered(self) -> contextlib.AbstractContextManager[None]:
         """Many of these are the whole process's, so only those that differ are touched."""
+        return contextlib.nullcontext() if vars(ThreadState()) == vars(self) else self._changed_back()
+
+    @contextlib.contextmanager
+    def _changed_back(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             for (get, set_to), wanted in zip(_SETTINGS, self._values, strict=True):
                 if (present := get()) != wanted:

@@ -34,7 +34,7 @@ from offload.options import Level
 from offload.recompute.attention_functions import attention_functions, handled_by
 from offload.recompute.checkpoints import InnerCheckpoints, watching_checkpoints
 from offload.recompute.inspection import WRITES_INPUT, WRITES_STATE, Inspection, Measurement
-from offload.recompute.saved import CheckPlan, Placeholder, Save, watch_versions
+from offload.recompute.saved import CheckPlan, Placeholder, Save, VersionWatch
 from offload.recompute.stored_results import StoredResults, stays_in_memory
 
 OnTensor = Callable[[int, bool], None]
@@ -115,17 +115,20 @@ class RecomputedCall:
             each.is_cuda for each in (*conditions.arguments.tensors, *conditions.state.weights[:1])
         )
         # Until the layer has been inspected, its kernels aren't known to be deterministic.
-        exact = self._is_on_cpu and findings.calls > 0 and not findings.may_round_differently
+        self._checksums = Checksums(
+            exact=self._is_on_cpu and findings.calls > 0 and not findings.may_round_differently
+        )
         # Compiled code reuses its buffers as it likes.
         self.results = StoredResults(
-            self._level, innermost_hooks() or stays_in_memory(), is_compiled(self._layer), exact
+            self._level, innermost_hooks() or stays_in_memory(), is_compiled(self._layer), self._checksums
         )
         try:
             output = self._run_first(call)
-            self._first_run_ended(output)
+            versions = self._first_run_ended(output)
         finally:
             self._saves = self._inspection = None
             conditions.arguments.tensors = []
+        versions.tensors_released()
         return output
 
     # The first run
@@ -166,7 +169,7 @@ class RecomputedCall:
         is_timed = self._inspection is not None and self._inspection.is_timed
         return self.results.record_function(function, forward, ctx, args, is_timed)
 
-    def _first_run_ended(self, output: Any) -> None:
+    def _first_run_ended(self, output: Any) -> VersionWatch:
         assert self._saves is not None
         findings, saves = self._findings, self._saves
         self.results.first_run_ended()
@@ -178,21 +181,20 @@ class RecomputedCall:
             findings.obstacle = WRITES_INPUT
         elif self._conditions.changed_state():
             findings.obstacle = WRITES_STATE
-        computed = watch_versions(live)
+        versions = VersionWatch(live)
         if findings.obstacle or self._conditions.state.is_lazy:
             self._save_after_all(live)
-            return
+            return versions
         findings.calls += 1
         if not live:
-            return
+            return versions
         self._placeholders = [save.placeholder for save in saves[: live[-1][0].index + 1]]
-        self._plan = CheckPlan.of(saves, computed, thorough=findings.calls <= _THOROUGH_CALLS)
-        exact = self._is_on_cpu and not findings.may_round_differently
-        self._checksums = self._plan.checksums(
-            [save.tensor for save in saves], self._checked_part_of(output), exact
-        )
+        self._plan = CheckPlan.of(saves, versions.computed, thorough=findings.calls <= _THOROUGH_CALLS)
+        self._checksums.exact = self._is_on_cpu and not findings.may_round_differently
+        self._plan.add_to(self._checksums, [save.tensor for save in saves], self._checked_part_of(output))
         # Last, because the second run wants the inputs first, and the engine prefetches the newest first.
         self._conditions.first_run_ended()
+        return versions
 
     def _learn_from(self, inspection: Inspection, saved: Sequence[Tensor]) -> None:
         inspection.first_run_ended(saved)
@@ -254,8 +256,6 @@ class RecomputedCall:
         self._unused = set(range(len(placeholders))) - {wanted}
         error = functools.partial(_second_run_differs, self._name, "it computed other values")
         expect_same(self._checksums, checksums, error, self._unused)
-        for first, second in self.results.replayed:
-            expect_same(first, second, error)
         if current_backward() == -1:
             self._drop_tensors(but=wanted)
         else:
@@ -284,7 +284,8 @@ class RecomputedCall:
             if stops_early and len(tensors) == count:
                 raise _StopEarly
 
-        loaded, output = self.results.load(), None
+        checksums = Checksums(self._checksums.exact)
+        loaded, output = self.results.load(checksums), None
         with own_checkpointing_off([self._layer]), self._conditions.restored():
             try:
                 with contextlib.ExitStack() as contexts:
@@ -309,7 +310,8 @@ class RecomputedCall:
                 raise self._error(f"it raised {type(error).__name__}: {error}") from error
             if len(tensors) != count:
                 raise self._error("it saved fewer tensors")
-            checksums = self._plan.checksums(tensors, self._checked_part_of(output), self._checksums.exact)
+            checksums.exact = self._checksums.exact
+            self._plan.add_to(checksums, tensors, self._checked_part_of(output))
         # The hook outlives this call, in any of the second run's tensors that the layer has let out.
         collected = tensors.copy()
         tensors.clear()

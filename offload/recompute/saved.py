@@ -1,9 +1,8 @@
 """What autograd holds for a recomputed layer's tensors, and which of them show that a second run differs."""
 
 import weakref
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -57,21 +56,43 @@ class Save(NamedTuple):
     """The same for all that one operator saves."""
 
 
-def watch_versions(live: Sequence[tuple[Placeholder, Tensor]]) -> list[tuple[int, Tensor]]:
-    """Gives each placeholder its witness. Returns the tensors that aren't weights, by index."""
-    computed = []
-    for placeholder, tensor in live:
-        base = base_of(tensor)
-        if isinstance(owner := tensor if base is None else base, nn.Parameter):
-            placeholder.witness = owner
-        else:
-            computed.append((placeholder, tensor))
+class VersionWatch:
+    """Gives placeholders their witnesses. Most tensors die with the call, and need none."""
+
+    def __init__(self, live: Sequence[tuple[Placeholder, Tensor]]) -> None:
+        self.computed: list[int] = []
+        """The indices of the tensors that aren't weights."""
+        self._owners: list[tuple[Placeholder, weakref.ref[Tensor]]] = []
+        for placeholder, tensor in live:
+            owner = tensor if (base := base_of(tensor)) is None else base
+            if type(owner) is not Tensor and isinstance(owner, nn.Parameter):
+                placeholder.witness = owner
+                continue
+            self.computed.append(placeholder.index)
+            if version_of(tensor) == placeholder.version:
+                self._owners.append((placeholder, weakref.ref(owner)))
+            else:
+                _give_witnesses([(placeholder, owner)])
+
+    def tensors_released(self) -> None:
+        """Those that are still alive have left the call, and can be changed later."""
+        _give_witnesses(
+            [(each, owner) for each, reference in self._owners if (owner := reference()) is not None]
+        )
+
+
+def _view_of(tensor: Tensor) -> Hashable:
+    """The same for two views that each cover all of one tensor."""
+    base = base_of(tensor)
+    return id(base if base is not None and base.numel() == tensor.numel() else tensor)
+
+
+def _give_witnesses(pairs: Sequence[tuple[Placeholder, Tensor]]) -> None:
     plain = [
-        (placeholder, tensor) for placeholder, tensor in computed if is_plain(tensor) and not tensor.is_meta
+        (placeholder, tensor) for placeholder, tensor in pairs if is_plain(tensor) and not tensor.is_meta
     ]
     for (placeholder, _), witness in zip(plain, version_witnesses([each for _, each in plain]), strict=True):
         placeholder.witness = witness
-    return [(placeholder.index, tensor) for placeholder, tensor in computed]
 
 
 class CheckPlan(NamedTuple):
@@ -83,22 +104,26 @@ class CheckPlan(NamedTuple):
     """Whether the last operator to save is fused, so that only the layer's output shows what it did."""
 
     @classmethod
-    def of(cls, saves: Sequence[Save], computed: Sequence[tuple[int, Tensor]], thorough: bool) -> "CheckPlan":
+    def of(cls, saves: Sequence[Save], computed: Sequence[int], thorough: bool) -> "CheckPlan":
         """A change spreads forward, so unless `thorough`, only the last activation is read in full."""
-        saves_of_node = Counter([save.node for save in saves])
-        is_simple = [saves_of_node[save.node] <= _SIMPLE_OPERATOR_SAVES for save in saves]
-        checked = [index for index, tensor in computed if is_simple[index] or tensor.requires_grad]
-        needs_output = bool(computed) and not is_simple[computed[-1][0]]
+        _, tensors, nodes = zip(*saves, strict=True)
+        fused = {
+            node for node, later in zip(nodes, nodes[_SIMPLE_OPERATOR_SAVES:], strict=False) if node == later
+        }
+        checked = [index for index in computed if nodes[index] not in fused or tensors[index].requires_grad]
+        needs_output = bool(computed) and nodes[computed[-1]] in fused
         if thorough:
             return cls([], checked, needs_output)
-        last = next((saves[index].node for index, tensor in reversed(computed) if tensor.requires_grad), -1)
-        summed = [index for index in checked if saves[index].node == last]
-        return cls([index for index in checked if saves[index].node != last], summed, needs_output)
+        last = next((nodes[index] for index in reversed(checked) if tensors[index].requires_grad), -1)
+        summed = [index for index in checked if nodes[index] == last]
+        # The projections of queries, keys and values each save a view of one tensor.
+        distinct = {_view_of(tensors[index]): index for index in checked if nodes[index] != last}
+        return cls(list(distinct.values()), summed, needs_output)
 
-    def checksums(self, tensors: Sequence[Any], outputs: Sequence[Tensor], exact: bool) -> Checksums:
-        checksums = Checksums(exact)
-        checksums.add_samples([(index, tensors[index]) for index in self.sampled])
-        checksums.add_sums(
-            [*((index, tensors[index]) for index in self.summed), *((None, each) for each in outputs)]
+    def add_to(self, checksums: Checksums, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        checksums.add([(index, tensors[index]) for index in self.sampled], in_full=False)
+        in_full: list[tuple[Hashable, Tensor]] = [(index, tensors[index]) for index in self.summed]
+        checksums.add(
+            [*in_full, *((("output", place), each) for place, each in enumerate(outputs))], in_full=True
         )
-        return checksums.finish()
+        checksums.finish()

@@ -34,8 +34,8 @@ class _Result:
     random_state: RandomState | None = None
     tensor_positions: Sequence[int] = ()
     checked_positions: Sequence[int] = ()
-    checksums: Checksums | None = None
-    """Of those arguments. A stored result would hide from all later checks that they have changed."""
+    """Of its arguments. A stored result would hide from all later checks that they have changed."""
+    is_checked_exactly: bool = False
     settings: Sequence[Any] = ()
     """Its other arguments, such as attention's scale."""
     needed: bool = False
@@ -44,19 +44,18 @@ class _Result:
 class StoredResults:
     """For one call of a layer. `record` gets the operators of its first run, and `replay` of a later one."""
 
-    def __init__(self, level: Level, hooks: tuple[Hook, Hook], copy_all: bool, exact: bool) -> None:
+    def __init__(self, level: Level, hooks: tuple[Hook, Hook], copy_all: bool, checksums: Checksums) -> None:
         self.costly: list[CostlyResult] = []
         self.stored_bytes = 0
         self.has_attention = False
         """Whether the output of an attention is among what is stored."""
         self.functions: set[type] = set()
         """The `attention_functions` that the layer has called."""
-        self.replayed: list[tuple[Checksums, Checksums]] = []
-        """For each result that was handed back, its arguments in the two runs."""
+        self.checksums = checksums
+        """Of the run that is going on."""
         self._level = level
         self._pack, self._unpack = hooks
         self._copy_all = copy_all
-        self._exact = exact
         self._calls: Counter[Operator] = Counter()
         self._pending: list[_Result] = []
         self._stored: dict[Call, _Result] = {}
@@ -125,9 +124,9 @@ class StoredResults:
     def discard(self) -> None:
         self._stored.clear()
 
-    def load(self) -> dict[Call, _Result]:
+    def load(self, checksums: Checksums) -> dict[Call, _Result]:
         """Newest first, as the engine prefetches. A run may change them, so a further one computes anew."""
-        stored, self._stored, self.replayed = self._stored, {}, []
+        stored, self._stored, self.checksums = self._stored, {}, checksums
         self._calls.clear()
         # A single one is next in line anyway, and takes less memory if it is fetched when its turn comes.
         if len(stored) > 1:
@@ -200,8 +199,7 @@ class StoredResults:
         result = loaded.pop(self._next_call(operator), None)
         if result is None or _settings_among(arguments) != result.settings:
             return None
-        assert result.checksums is not None
-        self.replayed.append((result.checksums, self._checksums_of(arguments, result.checked_positions)))
+        self._check_arguments(result, arguments)
         self._fetch(result)
         if result.random_state:
             result.random_state.restore()  # As if its dropout had drawn again.
@@ -214,12 +212,13 @@ class StoredResults:
             for position, each in enumerate(arguments)
             if isinstance(each, Tensor) and not is_weight(each)
         ]
-        result.checksums = self._checksums_of(arguments, result.checked_positions)
+        result.is_checked_exactly = self.checksums.exact
+        self._check_arguments(result, arguments)
 
-    def _checksums_of(self, arguments: Sequence[Any], positions: Sequence[int]) -> Checksums:
-        checksums = Checksums(self._exact)
-        checksums.add_sums((position, arguments[position]) for position in positions)
-        return checksums.finish()
+    def _check_arguments(self, result: _Result, arguments: Sequence[Any]) -> None:
+        self.checksums.exact = result.is_checked_exactly
+        tensors = [((result.call, position), arguments[position]) for position in result.checked_positions]
+        self.checksums.add(tensors, in_full=True)
 
     def _fetch(self, result: _Result) -> None:
         assert result.leaves is not None
