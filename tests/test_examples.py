@@ -100,3 +100,11 @@ def test_finetuning_with_checkpointing_on_cuda(run_example, plain_cuda, monkeypa
     output = run_example("finetune_smollm2.py", *arguments.split(), on_cuda=True)
     assert_offloaded_with_identical_losses(output, steps=2)
     assert "identical, on cuda" in output
+
+
+def test_video_lora(run_example):
+    pytest.importorskip("diffusers")
+    output = run_example("video_lora.py", "--frames", 2, "--steps", 2)
+    assert len(re.findall("^step", output, re.MULTILINE)) == 2
+    assert re.search(r"stored +\d", output)
+    assert "recomputed 4 of 4 layers; attention stored in 4" in output

@@ -147,3 +147,13 @@ def test_a_bad_report_variable_is_refused_before_the_script_starts(capsys, monke
     monkeypatch.setenv("OFFLOAD_REPORT", "nah")
     assert main(["run", "train.py"]) == 1
     assert capsys.readouterr().err == "offload: OFFLOAD_REPORT='nah': expected true or false\n"
+
+
+def test_a_frozen_model_that_gradients_flow_through_is_recomputed(script, run):
+    body = """
+        frozen = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+        frozen.requires_grad_(False)
+        frozen[0][0].register_forward_hook(lambda *_: print("ran"))
+        frozen(torch.ones(8, 4, requires_grad=True)).sum().backward()
+    """
+    assert run("--recompute", "all", script(body)).stdout.split() == ["ran", "ran"]

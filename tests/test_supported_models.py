@@ -1,0 +1,16 @@
+"""A sample of what scripts/supported_models.py checks."""
+
+import pytest
+
+supported_models = pytest.importorskip("scripts.supported_models")
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("library", "name"),
+    [("transformers", "lfm2"), ("transformers", "gemma3n_text"), ("diffusers", "Wan"), ("timm", "ConvNeXt")],
+)
+def test_it_is_exact_recomputed_and_no_larger_than_with_its_own_checkpointing(tmp_path, library, name):
+    result = supported_models.check(supported_models.FAMILIES[library][name], str(tmp_path))
+    assert result.memory is not None
+    assert result.faults == []
