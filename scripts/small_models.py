@@ -32,7 +32,7 @@ _SIZES = {
     4: "num_attention_heads num_key_value_heads n_head n_heads num_heads decoder_attention_heads "
     "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
     "linear_num_key_heads linear_num_value_heads",
-    2: "num_experts_per_tok moe_k moe_topk top_k_experts",
+    2: "num_experts_per_tok num_experts_per_token moe_k moe_topk top_k_experts",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace n_shared_experts",
     0: "pad_token_id bos_token_id eos_token_id num_kv_shared_layers",
 }
@@ -94,8 +94,8 @@ def _small_config(kind: Any, further: dict[str, Any]) -> Any:
 
 
 def _with_lora(model: nn.Module) -> nn.Module:
-    """On every linear layer but the head, and on fused experts. PEFT refuses a state-space model's own."""
-    settings = {"r": 2, "init_lora_weights": False}
+    """On every linear layer but the head and a router, and on fused experts. PEFT refuses a state-space model's own."""
+    settings = {"r": 2, "init_lora_weights": False, "exclude_modules": ["router"]}
     try:
         return peft.inject_adapter_in_model(
             peft.LoraConfig(target_modules="all-linear", **settings), model

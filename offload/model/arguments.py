@@ -64,7 +64,7 @@ class Arguments:
             return leaf
         if type(leaf) is Tensor and not leaf.requires_grad and leaf.numel() <= _COUNTER_ELEMENTS:
             return leaf.clone()
-        if type(leaf) is EmptiedTensor:
+        if type(leaf) is EmptiedTensor or leaf.is_inference():  # Autograd can't save either.
             return leaf
         self.tensors.append(leaf)
         return _Slot(len(self.tensors) - 1)
@@ -91,8 +91,8 @@ class _Copier:
         elif issubclass(kind, list | dict):
             twin = self._copies[key] = copy.copy(value)
             for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in _ATOMS:
-                    twin[place] = self.copy(item, object_depth)
+                if type(item) not in _ATOMS and (copied := self.copy(item, object_depth)) is not item:
+                    twin[place] = copied
         elif kind is set:
             twin = set(value)
         elif issubclass(kind, Tensor | _Slot | nn.Module) or is_generator(value):
@@ -107,9 +107,10 @@ class _Copier:
         return twin
 
     def _copy_object(self, value: Any, object_depth: int) -> Any:
-        twin = self._copies[id(value)] = copy.copy(value)
-        if twin is not value:  # An enum's member is its own copy.
-            vars(twin).update({name: self.copy(item, object_depth) for name, item in vars(value).items()})
+        # Not `copy.copy`, which runs the class's own code for pickling.
+        kind: Any = type(value)
+        twin = self._copies[id(value)] = kind.__new__(kind)
+        vars(twin).update({name: self.copy(item, object_depth) for name, item in vars(value).items()})
         return twin
 
 

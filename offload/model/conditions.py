@@ -122,7 +122,4 @@ def _cut_off(tensor: Tensor, requires_grad: bool) -> Tensor:
 
 
 def _versions_of(tensors: Sequence[Tensor]) -> list[int]:
-    try:
-        return list(map(version_of, tensors))
-    except RuntimeError:  # Inference tensors have none, and can't be changed here.
-        return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
+    return list(map(version_of, tensors))

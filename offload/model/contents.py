@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from offload._native import flatten_contents, has_contents
@@ -24,11 +24,13 @@ def is_plain_object(value: object) -> bool:
     kind = type(value)
     if kind not in _is_plain:
         is_library = (kind.__module__ or "").partition(".")[0] in _LIBRARIES
-        is_data = not (
-            is_library or issubclass(kind, (type, ModuleType, FunctionType)) or hasattr(kind, "__del__")
+        has_more = (
+            kind.__new__ is not object.__new__
+            or hasattr(kind, "__del__")
+            or bool(getattr(kind, "__slots__", ()))
         )
         is_namespace = kind in (SimpleNamespace, argparse.Namespace, UserDict)
-        _is_plain[kind] = is_namespace or (is_data and kind.__dictoffset__ != 0)
+        _is_plain[kind] = is_namespace or not (is_library or has_more or kind.__dictoffset__ == 0)
     return _is_plain[kind]
 
 

@@ -1,6 +1,7 @@
 """The one way to save and restore a module's state, for second runs, `verify` and `plan`."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from types import MethodType
@@ -42,12 +43,12 @@ class ModuleState:
         """`inside_hooks`: it is taken and used where the modules' own hooks have gathered their weights."""
         found = _Search(modules, inside_hooks)
         self.weights, self.buffers, self.generators = found.weights, found.buffers, found.generators
-        self.large_tensors = [*self.weights, *(each for each in self.buffers if not is_small(each))]
+        self.small_buffers = list(filter(_is_worth_copying, self.buffers))
+        self.large_tensors = [*self.weights, *itertools.filterfalse(_is_worth_copying, self.buffers)]
         """Those that aren't worth copying at every call."""
         self.large_tensors += [each.detach() for each in found.computed if not is_small(each)]
         self.is_lazy = found.is_lazy
         """Whether some weights have yet to be made by a first call."""
-        self.small_buffers = list(filter(is_small, self.buffers))
         self._requires_grad = list(map(_REQUIRES_GRAD, self.weights))
         # With its graph, a result that a layer keeps would chain every step to the one before.
         self._contents = Contents(found.containers, _Detached.of if found.computed else None)
@@ -126,8 +127,13 @@ class TensorValues:
 
 
 def is_small(tensor: Tensor) -> bool:
-    """Whether it is cheap to copy at every call. BatchNorm's statistics change with no version bump."""
+    """Whether it is cheap to copy at every call."""
     return is_plain(tensor) and tensor.untyped_storage().nbytes() <= COPIED_BYTES
+
+
+def _is_worth_copying(buffer: Tensor) -> bool:
+    """BatchNorm's statistics change with no version bump, so small buffers always are, but for masks."""
+    return is_small(buffer) and not (buffer.dtype is torch.bool and buffer.dim() > 1)
 
 
 class _Detached(NamedTuple):

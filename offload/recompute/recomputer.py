@@ -2,6 +2,7 @@
 
 import functools
 import re
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,7 +43,9 @@ class Recomputer:
         self._call = call
         self._listener = listener
         self._recomputes = recomputes
-        self._findings: dict[tuple[nn.Module, bool], Findings] = {}
+        self._findings: weakref.WeakKeyDictionary[nn.Module, dict[bool, Findings]] = (
+            weakref.WeakKeyDictionary()
+        )
 
     def around_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():
@@ -87,6 +90,8 @@ class Recomputer:
             )
         else:
             output = self._run_recomputed(layer, forward, call, device, choice, findings)
+        if layer not in self._names:  # It is a deep copy's, and its picture would keep it alive.
+            findings.habits.state = findings.habits.state_with_no_draws = None
         for cache, earlier in caches:
             empty_new_entries(cache, earlier)
         self.chooser.layer_ends()
@@ -129,8 +134,8 @@ class Recomputer:
 
     def _findings_on(self, layer: nn.Module) -> Findings:
         """Side effects that only training has would be missed if evaluation came first."""
-        key = layer, layer.training
-        return self._findings.get(key) or self._findings.setdefault(key, Findings())
+        by_mode = self._findings.setdefault(layer, {})
+        return by_mode.get(layer.training) or by_mode.setdefault(layer.training, Findings())
 
 
 def _on_tensor(

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import functools
 import gc
 import random
@@ -449,3 +450,38 @@ def test_backward_after_remove(tmp_path):
         return [weight.grad for weight in model.parameters()]
 
     assert_same_bits(gradients(True), gradients(False))
+
+
+def test_a_deep_copy_is_freed(tmp_path):
+    model = tower()
+    handle, twin = attach_flushing(model, tmp_path, recompute="all"), copy.deepcopy(model)
+    LOSS(twin).backward()
+    layer = weakref.ref(twin[1])
+    del twin
+    gc.collect()
+    assert handle.report.recomputed
+    assert layer() is None
+
+
+def test_arguments_that_cant_be_saved_or_copied(tmp_path):
+    class Settings:
+        def __init__(self):
+            self.values = {"scale": 0.5}
+
+        def __getattr__(self, name):
+            return self.values[name]
+
+    class Layer(Block):
+        def forward(self, hidden, mask, settings, lock):
+            with lock:
+                return super().forward((hidden + mask) * settings.scale)
+
+    class Passing(nn.Sequential):
+        def forward(self, hidden):
+            with torch.inference_mode():
+                mask = torch.ones(24, 32)
+            for layer in list(self)[1:]:
+                hidden = layer(hidden, mask, Settings(), threading.Lock())
+            return hidden
+
+    assert assert_trains_alike(Passing(*tower(Layer)), LOSS, tmp_path, {"recompute": "all"}).report.recomputed
