@@ -94,7 +94,7 @@ def _small_config(kind: Any, further: dict[str, Any]) -> Any:
 
 
 def _with_lora(model: nn.Module) -> nn.Module:
-    """On every linear layer but the head and a router, and on fused experts. PEFT refuses a state-space model's own."""
+    """On every linear layer but the head and a router, and on fused experts. PEFT refuses some of Mamba's."""
     settings = {"r": 2, "init_lora_weights": False, "exclude_modules": ["router"]}
     try:
         return peft.inject_adapter_in_model(
