@@ -9,7 +9,7 @@ import functools
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -72,10 +72,9 @@ class Effects(NamedTuple):
         """`None` if they aren't worth storing, or can't be repeated."""
         outputs = returned if isinstance(returned, tuple) else (returned,)
         groups = outputs, ctx.to_save or (), ctx.non_differentiable or ()
-        known = {id(each): each for each in args}
-        made = {
-            id(each): each for group in groups for each in group if each is not None and id(each) not in known
-        }
+        known = set(map(_identity, args))
+        results = {_identity(each): each for group in reversed(groups) for each in group if each is not None}
+        made = {key: each for key, each in results.items() if key not in known}
         if (
             ctx.dirty_tensors
             or not made
@@ -85,8 +84,10 @@ class Effects(NamedTuple):
         stored = sum(storage.nbytes() for storage in {each.untyped_storage() for each in made.values()})
         if stored > _MOST_STORED * max(each.nbytes for each in outputs if isinstance(each, Tensor)):
             return None
-        places = {id(each): place for place, each in enumerate([*args, *made.values()]) if each is not None}
-        numbered = ([places.get(id(each)) for each in group] for group in groups)
+        places = {
+            _identity(each): place for place, each in enumerate([*args, *made.values()]) if each is not None
+        }
+        numbered = ([places.get(_identity(each)) for each in group] for group in groups)
         return cls(list(made.values()), isinstance(returned, tuple), *numbered)
 
     def repeat(self, ctx: Any, args: Sequence[Any]) -> Any:
@@ -98,6 +99,13 @@ class Effects(NamedTuple):
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*non_differentiable)
         return tuple(outputs) if self.returns_tuple else outputs[0]
+
+
+def _identity(value: object) -> Hashable:
+    """The same for a tensor and a detached alias of it, which is what compiled graphs save."""
+    if isinstance(value, Tensor) and is_plain(value):
+        return value.data_ptr() or id(value), value.shape, value.stride(), value.dtype
+    return id(value)
 
 
 def _wrap(kind: type, original: Any) -> Any:

@@ -5,7 +5,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,14 +25,14 @@ from offload._torch import (
 from offload.errors import OffloadError
 from offload.model.arguments import Call, leaves_of
 from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
-from offload.model.conditions import Conditions, Habits
+from offload.model.conditions import Conditions
 from offload.model.hugging_face import own_checkpointing_off
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.options import Level
 from offload.recompute.attention_functions import attention_functions, handled_by
-from offload.recompute.checkpoints import InnerCheckpoints, watching_checkpoints
 from offload.recompute.inspection import WRITES_INPUT, WRITES_STATE, Inspection, Measurement
+from offload.recompute.layer import Findings, run_as_layer
 from offload.recompute.saved import CheckPlan, Placeholder, Save, VersionWatch
 from offload.recompute.stored_results import StoredResults, stays_in_memory
 
@@ -44,31 +43,12 @@ OnTensor = Callable[[int, bool], None]
 _THOROUGH_CALLS = 2
 
 
-@dataclass
-class Findings:
-    """What is known of a layer, in training mode or in evaluation mode."""
-
-    habits: Habits = field(default_factory=Habits)
-    calls: int = 0
-    obstacle: str | None = None
-    """Why it can't safely run twice. It completes "not recomputed, because"."""
-    communicates: bool = False
-    may_round_differently: bool = False
-    saved_bytes: int = 0
-    attention_functions: list[type] = field(default_factory=list)
-    has_several_checkpoints: bool = False
-    """Then they are there to lower its own peak, and stay."""
-    shares_checkpoint: bool = False
-    """The model's checkpoint around it covers more, and would run it a third time if we took it over."""
+class _Latest(threading.local):
+    call: "weakref.ref[RecomputedCall] | None" = None
+    """The one that this thread last ran again."""
 
 
-class _Running(threading.local):
-    inside_layer = False
-    latest: "weakref.ref[RecomputedCall] | None" = None
-    """The call that this thread last ran again."""
-
-
-running = _Running()
+_latest = _Latest()
 
 
 class _StopEarly(Exception):
@@ -241,9 +221,9 @@ class RecomputedCall:
 
     def _run_again(self, wanted: int) -> None:
         # Backward finishes with one call before the next, so what the last one has left is for another pass.
-        if (latest := running.latest and running.latest()) and latest is not self:
+        if (latest := _latest.call and _latest.call()) and latest is not self:
             latest._drop_tensors()
-        running.latest = weakref.ref(self)
+        _latest.call = weakref.ref(self)
         tensors, checksums = self._second_run(self._inputs())
         placeholders = [reference() for reference in self._placeholders]
         for placeholder, tensor in zip(placeholders, tensors, strict=True):
@@ -330,20 +310,6 @@ class RecomputedCall:
         for reference in self._placeholders:
             if (placeholder := reference()) and placeholder.index != but:
                 placeholder.tensor = None
-
-
-def run_as_layer(
-    forward: Forward, findings: Findings, dissolves_checkpoint: bool, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Layers that it calls, itself included, are parts of this call."""
-    inner, was_inside = InnerCheckpoints(dissolves_checkpoint), running.inside_layer
-    try:
-        running.inside_layer = True
-        with watching_checkpoints(inner):
-            return forward(*args, **kwargs)
-    finally:
-        running.inside_layer = was_inside
-        findings.has_several_checkpoints |= inner.count > 1
 
 
 def _without_graph(tensor: Tensor) -> Tensor:

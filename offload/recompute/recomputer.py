@@ -18,9 +18,10 @@ from offload.model.hugging_face import is_cache
 from offload.model.listener import ModelListener
 from offload.model.wrapping import Forward
 from offload.options import Level
-from offload.recompute.call import Findings, RecomputedCall, run_as_layer, running
+from offload.recompute.call import RecomputedCall
 from offload.recompute.checkpoints import is_inside_checkpoint, is_rerun_for_others, outside_checkpoints
 from offload.recompute.inspection import Measurement
+from offload.recompute.layer import Findings, run_as_layer, running
 from offload.recompute.levels import Choice, Cost, InputSize, LayerCosts, LevelChooser
 
 _CHECKPOINTED = "the model checkpoints it already: reentrantly, selectively, or together with other work"

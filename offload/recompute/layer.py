@@ -1,0 +1,48 @@
+"""What is known of a layer, and how its forward is run at any level."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from offload.model.conditions import Habits
+from offload.model.wrapping import Forward
+from offload.recompute.checkpoints import InnerCheckpoints, watching_checkpoints
+
+
+@dataclass
+class Findings:
+    """What is known of a layer, in training mode or in evaluation mode."""
+
+    habits: Habits = field(default_factory=Habits)
+    calls: int = 0
+    obstacle: str | None = None
+    """Why it can't safely run twice. It completes "not recomputed, because"."""
+    communicates: bool = False
+    may_round_differently: bool = False
+    saved_bytes: int = 0
+    attention_functions: list[type] = field(default_factory=list)
+    has_several_checkpoints: bool = False
+    """Then they are there to lower its own peak, and stay."""
+    shares_checkpoint: bool = False
+    """The model's checkpoint around it covers more, and would run it a third time if we took it over."""
+
+
+class _Running(threading.local):
+    inside_layer = False
+
+
+running = _Running()
+
+
+def run_as_layer(
+    forward: Forward, findings: Findings, dissolves_checkpoint: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Layers that it calls, itself included, are parts of this call."""
+    inner, was_inside = InnerCheckpoints(dissolves_checkpoint), running.inside_layer
+    try:
+        running.inside_layer = True
+        with watching_checkpoints(inner):
+            return forward(*args, **kwargs)
+    finally:
+        running.inside_layer = was_inside
+        findings.has_several_checkpoints |= inner.count > 1
