@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten as tree_flatten
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
@@ -448,8 +448,30 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks = attrgetter(*_MODULE_HOOKS)
+_global_hooks = attrgetter(*(f"_global{name}" for name in _MODULE_HOOKS))
+
+
+def module_hooks(module: torch.nn.Module | None) -> list[Any]:
+    """Those around its forward and backward. For `None`, those around every module's."""
+    tables = _global_hooks(torch.nn.modules.module) if module is None else _own_hooks(module)
+    return [hook for table in tables for hook in table.values()]
+
+
+def dispatch_modes_off() -> contextlib.AbstractContextManager[object]:
+    """Unlike with `not_intercepted`, tensor subclasses work, and so does a mode that is entered inside."""
+    return _disable_current_modes()
+
+
+def is_in_custom_forward() -> bool:
+    """Whether this is the forward of a `torch.autograd.Function`, which turns both kinds of gradient off."""
+    return not (torch.is_grad_enabled() or _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def gradient_dtypes_of(node: Any) -> set[torch.dtype]:
+    """The types of the results of the operator that made this autograd node."""
+    return {each.dtype for each in node._input_metadata}
 
 
 def call_attribute(module: torch.nn.Module) -> str:

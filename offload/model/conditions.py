@@ -71,12 +71,17 @@ class Conditions:
         return [each for each in changed if id(each) not in habits.written_weights | habits.bumped_versions]
 
     def first_run_ended(self) -> None:
-        """Saves the call's tensors through the hooks in force."""
+        """Also saves the inputs, unless that has been done."""
         has_no_draws = self._habits.state_with_no_draws is self.state and threading.active_count() > 1
         others_use = [torch.default_generator] if has_no_draws else []
         if not self._habits.uses_python_generators and threading.active_count() > 1:
             others_use += [each for each in PYTHON_GENERATORS if each not in self._own_generators()]
         self._random_state.forget_unused(others_use)
+        if self._inputs is None:
+            self.save_inputs()
+
+    def save_inputs(self) -> None:
+        """Saves the call's tensors through the hooks in force."""
         tensors, self.arguments.tensors = self.arguments.tensors, []
         self._requires_grad = [tensor.requires_grad for tensor in tensors]
         self._inputs = SavedTensors(*tensors)
@@ -89,6 +94,9 @@ class Conditions:
         assert self._inputs is not None
         with torch.enable_grad():
             return list(map(_cut_off, self._inputs.get(), self._requires_grad))
+
+    def release_inputs(self) -> None:
+        self._inputs = None
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:

@@ -47,6 +47,7 @@ class ModuleState:
         self.large_tensors = [*self.weights, *itertools.filterfalse(_is_worth_copying, self.buffers)]
         """Those that aren't worth copying at every call."""
         self.large_tensors += [each.detach() for each in found.computed if not is_small(each)]
+        self.containers = found.containers
         self.is_lazy = found.is_lazy
         """Whether some weights have yet to be made by a first call."""
         self._requires_grad = list(map(_REQUIRES_GRAD, self.weights))
