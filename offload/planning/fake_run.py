@@ -22,11 +22,12 @@ from offload.planning.recorder import record
 from offload.planning.simulated_gpu import ChunkedLoss, SimulatedGpu, flash_attention
 from offload.planning.trace import Trace
 from offload.recompute.levels import FixedLevels
-from offload.tiling.tiler import tile_size
 
 _ATTENTION = "offload_plan"
 # A trace lists the tiles of every module, so very many would take hours.
 _MOST_TILES = 1 << 16
+# What `tile=True` gives the MLP of a large model.
+_USUAL_TILE = 2048
 
 
 class FakeRun:
@@ -64,7 +65,8 @@ class FakeRun:
     def trace_mix(self, mix: Level | Sequence[Level], batch: int, seq: int) -> Trace:
         assert self._patch is not None
         tokens = batch * seq
-        if self._job.tile and tokens > _MOST_TILES * tile_size(self._job.tile, tokens):
+        tile = _USUAL_TILE if self._job.tile is True else self._job.tile
+        if tile and tokens > _MOST_TILES * tile:
             raise ConfigError(f"--tile: {tokens:,} tokens make over {_MOST_TILES:,} tiles, too many to trace")
         labels = self._job.full_logits or bool(self._job.tile)
         if not self._is_warm:  # A layer's first call is inspected, and not typical.
