@@ -31,7 +31,7 @@ def advise(report: Report, situation: Situation) -> str:
     moved = sum(report.stored.values()) + sum(report.recomputed.values()) + sum(report.tiled.values())
     held = sum(report.held_by_others.values())
     if report.peak_phase == "loss" and not situation.tiles_reach_loss:
-        return "The loss makes the peak, where tiles don't reach it. Compute it for fewer tokens at a time."
+        return "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss."
     if report.peak_phase == "loss" and not settings.tile:
         return f"The loss head makes the peak: {use('tile=True')}."
     if report.stall_seconds > 0.1 * report.step_seconds and settings.recompute != "auto":
