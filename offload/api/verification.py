@@ -1,15 +1,16 @@
 """`verify`: shows that offloading leaves the gradients of a user's own step as they are."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.autograd.graph import Node
 
-from offload._torch import local_part_of, sequence_number_of
+from offload._torch import Operator, gradient_dtypes_of, intercepted_by, local_part_of, sequence_number_of
 from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import patching
 from offload.errors import OffloadError
@@ -27,12 +28,17 @@ from offload.options import (
 from offload.paths import Directories
 from offload.sizes import format_size
 from offload.stats import Stats
+from offload.tiling.trial import keeping_everything
 
 Step = Callable[[], torch.Tensor]
-Outcome = Literal["equal", "different", "nondeterministic", "nothing_offloaded"]
+Outcome = Literal["equal", "different", "nondeterministic", "nothing_offloaded", "tiles_differ"]
 
 # Before offloading is blamed, the step must repeat itself this often without it.
 _REPEATS = 3
+
+# How far rounding can move a result, relative to its norm. And the share of the largest gradient's norm that
+# counts as the least, since a gradient that should be zero, such as that of a key's bias, is all rounding.
+_ROUNDING, _ROUNDING_IN_HALF = (1e-3, 1e-3), (0.1, 0.03)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +46,10 @@ class Verification:
     """What `verify` found. True only if bytes came back from the disk and every gradient was equal."""
 
     outcome: Outcome
-    """`"different"` is a fault of offloading. `"nondeterministic"`: the step differs from itself."""
+    """`"different"` is a fault of offloading. `"nondeterministic"`: the step differs from itself.
+
+    `"tiles_differ"`: tiles lose a gradient, or are further from untiled training than rounding explains.
+    """
 
     first_difference: str | None
     """`"the loss"`, or the name of the parameter nearest to the loss whose gradient differs."""
@@ -52,7 +61,10 @@ class Verification:
     """Of the offloaded run."""
 
     distance_from_untiled: float | None = None
-    """With `tile`: the largest difference in the loss or a gradient, relative to its norm."""
+    """With `tile`: the largest difference in the loss or a gradient, relative to its norm.
+
+    It is infinite if only one of the two runs has some gradient.
+    """
 
     def __bool__(self) -> bool:
         return self.outcome == "equal"
@@ -70,6 +82,17 @@ class Verification:
                     f"Different: offloading changes the result, first at {self.first_difference}; {moved}. "
                     "Without offloading, the step repeats itself exactly. If a raw pointer writes to a "
                     "saved tensor, hold the tensor until backward. Otherwise, please report this."
+                )
+            case "tiles_differ":
+                distance = self.distance_from_untiled or 0
+                how = (
+                    "is missing or not finite"
+                    if math.isinf(distance)
+                    else f"moves by {distance:.1e} of its norm"
+                )
+                return (
+                    f"Tiles differ: against untiled training, the result for {self.first_difference} {how}, "
+                    "which rounding doesn't explain. Train with tile=False, and please report this."
                 )
             case "nondeterministic":
                 return (
@@ -112,8 +135,8 @@ def verify(
     and random generators as they are now, and that is how they are left.
 
     To test as much as possible, `min_bytes` defaults to 0, and everything that may leave memory does so
-    before backward. With `tile`, both runs use the same tiles, and one more shows the distance from untiled
-    training.
+    before backward. With `tile`, both runs use the same tiles, and one more must show that they are
+    within rounding of untiled training. If it doesn't, two more compare them with dropout switched off.
 
     Args:
         step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
@@ -150,7 +173,16 @@ def verify(
             if own_difference := _first_difference(plain, run(no_offloading, only_tiles)):
                 outcome, difference = "nondeterministic", own_difference
                 break
-    distance = _distance(run(ssd, ModelConfig(), keep_values=True), plain) if for_model.tile else None
+    distance = None
+    if for_model.tile:
+        furthest = _furthest(run(ssd, ModelConfig(), keep_values=True), plain)
+        if not furthest.is_rounding:  # Tiles draw other masks, which is no fault.
+            with intercepted_by(_without_dropout):
+                untiled = run(no_offloading, ModelConfig(), keep_values=True)
+                furthest = _furthest(untiled, run(no_offloading, only_tiles, keep_values=True))
+        distance = furthest.distance
+        if not furthest.is_rounding and outcome in ("equal", "nothing_offloaded"):
+            outcome, difference = "tiles_differ", furthest.name
     return Verification(
         outcome=outcome,
         first_difference=difference,
@@ -167,6 +199,8 @@ class _Result(NamedTuple):
     digest: bytes
     values: torch.Tensor | None
     """On the CPU, and only where asked for."""
+    is_coarse: bool = False
+    """For the loss, where values are asked for: whether the step computes anything below float32."""
 
 
 def _run(step: Step, reachable: Reachable, ssd: Offloader, keep_values: bool = False) -> list[_Result]:
@@ -199,7 +233,8 @@ def _results_of(step: Step, reachable: Reachable, ssd: Offloader, keep_values: b
         ]
         if not gradients:
             raise OffloadError("Backward left no gradient to compare. Does a hook consume them?")
-        return [_result("the loss", loss, keep_values), *gradients]
+        is_coarse = keep_values and _is_coarse(nodes, loss)
+        return [_result("the loss", loss, keep_values)._replace(is_coarse=is_coarse), *gradients]
     finally:
         # Nodes that Python has seen free each other recursively, so a long graph must go newest first.
         nodes.sort(key=sequence_number_of)
@@ -242,20 +277,59 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return dense.view(-1).view(torch.uint8)
 
 
-def _distance(untiled: list[_Result], tiled: list[_Result]) -> float:
-    expected = {result.name: result.values for result in untiled}
-    pairs = ((expected.get(result.name), result.values) for result in tiled)
-    return max(
-        float((got.double() - wanted.double()).norm() / wanted.double().norm().clamp(min=1e-30))
-        for wanted, got in pairs
-        if wanted is not None and got is not None
+class _Furthest(NamedTuple):
+    distance: float
+    name: str
+    is_rounding: bool
+
+
+def _furthest(untiled: list[_Result], tiled: list[_Result]) -> _Furthest:
+    counts = Counter(each.name for each in untiled)
+    counts.subtract(each.name for each in tiled)
+    if missing := next((name for name, count in counts.items() if count), None):
+        return _Furthest(math.inf, missing, False)
+    tolerance, least_share = _ROUNDING_IN_HALF if untiled[0].is_coarse else _ROUNDING
+    least_norm = least_share * max(_norm(each.values) for each in untiled[1:])
+    by_name = defaultdict(list)  # Tensors that are no model's are named by their shape, so some share a name.
+    for each in tiled:
+        by_name[each.name].append(each.values)
+    distance, name = max(
+        (
+            min(
+                _distance(each.values, got, least_norm * (each is not untiled[0]))
+                for got in by_name[each.name]
+            ),
+            each.name,
+        )
+        for each in untiled
     )
+    return _Furthest(distance, name, distance <= tolerance)
+
+
+def _distance(expected: Any, actual: Any, least_norm: float) -> float:
+    if expected.shape != actual.shape or not torch.equal(expected.isfinite(), actual.isfinite()):
+        return math.inf
+    return _norm(actual - expected) / max(_norm(expected), least_norm, 1e-30)
+
+
+def _norm(values: Any) -> float:
+    return float(values.abs().nan_to_num(0, 0, 0).double().norm())
+
+
+def _is_coarse(nodes: list[Node], loss: torch.Tensor) -> bool:
+    uses_tf32 = loss.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return uses_tf32 or any(gradient_dtypes_of(node) & {torch.bfloat16, torch.float16} for node in nodes)
+
+
+def _without_dropout(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    result = keeping_everything(operator, args)
+    return operator(*args, **kwargs) if result is None else result
 
 
 def _first_difference(expected: list[_Result], actual: list[_Result]) -> str | None:
     # Tiles and checkpoints reorder the graph, so results are matched by what they are.
     unmatched = Counter((result.name, result.digest) for result in actual)
-    for name, digest, _ in expected:
+    for name, digest, *_ in expected:
         if not unmatched[name, digest]:
             return name
         unmatched[name, digest] -= 1

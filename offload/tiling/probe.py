@@ -1,25 +1,26 @@
-"""Finds out, on a few random tokens, whether a module treats each token alone."""
+"""Proves on a sample of a call's own tokens that a module treats each token alone."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch import Tensor
 
-from offload._torch import Operator, intercepted_by, is_plain, is_random, name_of
+from offload._torch import dispatch_modes_off
 from offload.model.generators import RandomState, torch_generators
-from offload.model.operators import Kind, kind_of
 from offload.model.state import ModuleState, TensorValues, is_small
-from offload.tiling.tiles import ModuleSnapshot
+from offload.model.wrapping import Forward
+from offload.tiling.effects import DRAWS_NUMBERS, KEEPS_SOMETHING, Effects, Variables, settings_in
+from offload.tiling.graphs import CannotTile, TileGraph, TileGraphs, gradients_of, running_tiles
+from offload.tiling.tiles import NO_ROWS, has_a_row_for_each
+from offload.tiling.tokens import TokenCall
+from offload.tiling.trial import MIXES, Trial
 
-# Two rows of six tokens, against uneven tiles that cut across them.
-_BATCH, _LENGTH, _TILES = 2, 6, (5, 7)
-_TOKENS = _BATCH * _LENGTH
-
-# Capacities and auxiliary losses depend on the whole batch, and a dozen tokens might not show it.
-_ROUTING = re.compile(r"aten::(topk|sort|argmax|nonzero|cumsum|bincount|histc|_local_scalar_dense)")
+# Relative to a result's norm: in float32 and above, and in half precision. A gradient gets more, since
+# rounding can put a ReLU's input on the other side of zero.
+_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = (1e-3, 0.03), (1e-2, 0.1)
+_OUTLIER = 100.0
 
 
 class Verdict(NamedTuple):
@@ -29,123 +30,257 @@ class Verdict(NamedTuple):
     """Bytes that the module saves beyond its input and weights."""
     temporaries_per_token: float = 0
     """Bytes that it allocates besides its output."""
+    output_per_token: int = 0
+    """Elements."""
     has_dropout: bool = False
+    is_exact: bool = False
+    stands_in: bool = False
+    rebound: frozenset[int] = frozenset()
+    settings_after: int | None = None
+    """If it sets itself up in a first call, whatever the tokens: its settings after that."""
 
 
-class _Rejected(Exception):
-    pass
-
-
-def probe(module: nn.Module, forward: Callable[[Tensor], Any], like: Tensor) -> Verdict:
-    """Compares outputs and gradients with and without tiles. It leaves no trace on the module."""
-    if any(map(_is_sharded, module.parameters())):
-        return Verdict("its weights are sharded, and ranks may have different numbers of tiles")
-    state = ModuleState([module])
+def probe(
+    forward: Forward, call: TokenCall, box: Sequence[int], state: ModuleState, variables: Variables
+) -> Verdict:
+    """Tries the module on a corner of the tokens that has the shape `box`. It leaves no trace."""
+    if not all(isinstance(each, torch.Generator) for each in state.generators):
+        return Verdict(DRAWS_NUMBERS)
+    effects, weights = Effects(state, variables), [each for each in state.weights if each.requires_grad]
+    gradients, is_out_of_memory = [weight.grad for weight in weights], False
     try:
-        values = TensorValues(filter(is_small, state.buffers))
-        with RandomState(torch_generators([like.device])).rewound(), state.preserved(), values.rewound():
-            verdict = _Trial(module, forward, like).run()
-            if not state.is_current():
-                return Verdict("it keeps something from each call, such as an auxiliary loss")
-            return verdict
-    except _Rejected as rejection:
-        return Verdict(str(rejection))
-    except Exception:  # Any module's code, on a shape that it may never have met.
+        with (
+            dispatch_modes_off(),  # Whoever counts or times operators shouldn't see these.
+            RandomState(torch_generators([call.tensors[0].device])).rewound(),
+            TensorValues(filter(is_small, state.buffers)).rewound(),
+            torch.autograd.set_detect_anomaly(False),
+            running_tiles(),
+        ):
+            verdict = _Probe(forward, call, box, state, variables, effects).run()
+        if any(weight.grad is not before for weight, before in zip(weights, gradients, strict=True)):
+            return Verdict("its backward accumulates gradients by itself")
+        return verdict
+    except CannotTile as obstacle:
+        return Verdict(str(obstacle))
+    except Exception as error:  # Any module's code, on a shape that it may never have met.
+        is_out_of_memory = _is_out_of_memory(error)
+        if is_out_of_memory:
+            raise
         return Verdict("it needs inputs of one particular shape")
+    finally:
+        # The program's own call fails with that error, and a failed call doesn't take back what it did.
+        effects.undo(outside=not is_out_of_memory)
+        for weight, before in zip(weights, gradients, strict=True):
+            if weight.grad is not before:
+                weight.grad = before
 
 
-def as_batch(rows: Tensor, dimensions: int) -> Tensor:
-    """Rows of tokens as a batch of one, since modules may expect the rank that they were called with."""
-    return rows[(None,) * (dimensions - 2)]
+class _Result(NamedTuple):
+    """Tensors are projected along their last dimension, so that two runs needn't fit in memory together."""
+
+    trial: Trial
+    output: Tensor
+    """A number for each token."""
+    gradients: dict[int, Tensor]
+    """The same for the tokens' tensors, and a number for each row of the captured ones."""
 
 
-class _Trial:
-    def __init__(self, module: nn.Module, forward: Callable[[Tensor], Any], like: Tensor) -> None:
-        self._snapshot = ModuleSnapshot(module, like.device)
+class _Probe:
+    def __init__(
+        self,
+        forward: Forward,
+        call: TokenCall,
+        box: Sequence[int],
+        state: ModuleState,
+        variables: Variables,
+        effects: Effects,
+    ) -> None:
         self._forward = forward
-        self._like = like
-        self._generator = torch.Generator().manual_seed(0)
-        self._saved: dict[int, torch.UntypedStorage] = {}
-        self._made: dict[int, torch.UntypedStorage] = {}
-        self._tokens = _TOKENS
-        self._has_dropout = False
+        self._call = call
+        self._box = tuple(box)
+        self._state = state
+        self._variables = variables
+        self._effects = effects
+        self._count = math.prod(box)
+        corner = tuple(map(slice, box))
+        self._rows = [each.detach()[corner].flatten(0, len(box) - 1) for each in call.tensors]
+        self._device = self._rows[0].device
+        self._graphs = TileGraphs(stands_in=True)
+        self._directions: dict[int, Tensor] = {}
+        self._token_weights = self._direction(self._count + 1)[1:].float()
 
     def run(self) -> Verdict:
-        rows = self._random(_TOKENS, self._like.shape[-1], dtype=self._like.dtype).requires_grad_()
-        rank = self._like.dim()
-        with (
-            self._snapshot.applied() as weights,
-            saved_tensors_hooks(self._note_saved, lambda tensor: tensor),
-            # On a GPU's own autograd thread, these gradients would pass for products of the enclosing layer.
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            whole = self._call(rows.view(*[1] * (rank - 3), _BATCH, _LENGTH, -1) if rank > 2 else rows)
-            self._saved.pop(id(rows.untyped_storage()), None)
-            saved = sum(storage.nbytes() for storage in self._saved.values())
-            for known in (rows, whole):
-                self._made.pop(id(known.untyped_storage()), None)
-            made = sum(storage.nbytes() for storage in self._made.values())
-            tiled = torch.cat([self._call(as_batch(tile, rank)) for tile in rows.split(_TILES)])
-            gradient = self._random(*whole.shape, dtype=whole.dtype)
-            # Gradients too, since a branch that starts at zero hides nothing from them.
-            expected, actual = (
-                (output, *torch.autograd.grad(output, [rows, *weights], gradient, materialize_grads=True))
-                for output in (whole, tiled)
+        # The first run has no backward: it could free the graph of something that the module has kept.
+        split = self._count // 3 + 1
+        with self._effects.finding_variables():
+            short = self._run(slice(0, split), backward=False)
+        settings = settings_in(self._state.containers) if self._effects.any() else None
+        self._effects.undo()
+        whole = self._run(None)
+        if settings is not None and settings != settings_in(self._state.containers):
+            raise CannotTile(KEEPS_SOMETHING)
+        self._check_sizes(short.trial, whole.trial)
+        if self._device.type != "meta":
+            later = Effects(self._state, self._variables)
+            self._check_split(whole, split)
+            self._check_changed_tokens(whole)
+            if later.any():
+                raise CannotTile(KEEPS_SOMETHING)
+        more, trial = max(1, self._count - split), whole.trial
+        return Verdict(
+            None,
+            saved_per_token=max(0, trial.saved_bytes - short.trial.saved_bytes) / more,
+            temporaries_per_token=max(
+                0, (trial.made_bytes - short.trial.made_bytes) / more - self._output_bytes
+            ),
+            output_per_token=self._output_elements,
+            has_dropout=trial.has_dropout,
+            is_exact=self._is_exact(trial),
+            stands_in=not all(each.is_leaf for each in self._graphs.captured),
+            rebound=frozenset(trial.rebound),
+            settings_after=settings,
+        )
+
+    def _check_sizes(self, short: Trial, whole: Trial) -> None:
+        """Each result is either of one size, or of one size for each token.
+
+        This sees what no values could: padding for a convolution that reaches further than the sample.
+        """
+        if self._call.has_indices:
+            return
+        scaled = {size * whole.tokens / short.tokens for size in short.sizes}
+        if not whole.sizes <= short.sizes | scaled:
+            raise CannotTile(MIXES)
+
+    def _check_split(self, whole: _Result, split: int) -> None:
+        """Gradients too, since a branch that starts at zero hides nothing from them."""
+        pieces = [self._run(place) for place in (slice(0, split), slice(split, self._count))]
+        self._expect_close(whole.output, torch.cat([each.output for each in pieces]), whole.trial)
+        norms = [float(each.nan_to_num(0, 0, 0).norm()) for each in whole.gradients.values()]
+        # A gradient that should be zero, such as that of a bias before a softmax, is all rounding.
+        noise = 8 * whole.trial.rounding * max(norms, default=0)
+        for number in set().union(*(each.gradients for each in (whole, *pieces))):
+            parts = [each.gradients[number] for each in pieces if number in each.gradients]
+            if number not in whole.gradients or not parts:
+                raise CannotTile(MIXES)
+            joined = torch.cat(parts) if number < len(self._rows) else torch.stack(parts).sum(0)
+            self._expect_close(whole.gradients[number], joined, whole.trial, _GRADIENT_TOLERANCE, noise)
+
+    def _check_changed_tokens(self, whole: _Result) -> None:
+        """At the same shape the same kernels run, so changing one token moves no bit of another."""
+        middle = self._count // 2
+        others = torch.arange(self._count, device=self._device) != middle
+
+        def change(how: Callable[[Tensor], Tensor], backward: bool) -> None:
+            def edit(rows: Tensor) -> None:
+                if rows.is_floating_point():
+                    rows[middle] = how(rows)
+
+            changed = self._run(None, backward, edit)
+            pairs = [(whole.output, changed.output)]
+            pairs += [
+                (whole.gradients[n], each) for n, each in changed.gradients.items() if n < len(self._rows)
+            ]
+            for position, (before, after) in enumerate(pairs):
+                tolerance = _GRADIENT_TOLERANCE if position else _OUTPUT_TOLERANCE
+                is_exact = position == 0 and self._is_exact(whole.trial)
+                self._expect_close(
+                    before[others], after[others], whole.trial, (0, 0) if is_exact else tolerance
+                )
+
+        if whole.trial.makes_indices:  # One that is out of range would end a GPU's whole process.
+            change(lambda rows: rows[0], backward=False)
+        else:
+            # A NaN passes through a weight of zero, and an outlier through a comparison.
+            change(lambda rows: rows[middle] * math.nan, backward=True)
+            change(lambda rows: rows[middle].sign().add(0.5) * rows.abs().max() * _OUTLIER, backward=False)
+        if self._call.has_indices:
+            # If all tokens go to the same experts, a limit on how many each takes must show.
+            same = self._run(None, False, lambda rows: rows.copy_(rows[0].clone())).output
+            self._expect_close(same[:1].expand_as(same), same, whole.trial)
+
+    def _expect_close(
+        self,
+        expected: Tensor,
+        actual: Tensor,
+        trial: Trial,
+        tolerances: tuple[float, float] = _OUTPUT_TOLERANCE,
+        noise: float = 0,
+    ) -> None:
+        # Gradient scaling lets a step with infinities go by. They must only be in the same places.
+        if expected.shape != actual.shape or not torch.equal(expected.isfinite(), actual.isfinite()):
+            raise CannotTile(MIXES)
+        expected, actual = expected.nan_to_num(0, 0, 0), actual.nan_to_num(0, 0, 0)
+        tolerance = tolerances[trial.rounding > torch.finfo(torch.float32).eps]
+        if not (expected - actual).norm() <= tolerance * expected.norm() + noise:
+            raise CannotTile(MIXES)
+
+    def _run(
+        self, place: slice | None, backward: bool = True, edit: Callable[[Tensor], object] | None = None
+    ) -> _Result:
+        """A tile of the sample, or for `None` all of it in its own shape."""
+        result = self._run_and_let_go(place, backward and self._device.type != "meta", edit)
+        if result.trial.let_tensors_out():
+            raise CannotTile(KEEPS_SOMETHING)
+        return result
+
+    def _run_and_let_go(
+        self, place: slice | None, backward: bool, edit: Callable[[Tensor], object] | None
+    ) -> _Result:
+        rows = [
+            each[place or slice(None)].clone(memory_format=torch.contiguous_format) for each in self._rows
+        ]
+        for each in rows if edit else ():
+            edit(each)  # type: ignore[misc]
+        tokens, rank = len(rows[0]), len(self._box)
+        shape = self._box if place is None else (*[1] * (rank - 1), tokens)
+        sample = [
+            each.view(*shape, *each.shape[1:]).requires_grad_(each.is_floating_point()) for each in rows
+        ]
+        trial = Trial(sample, tokens, self._call.has_indices)
+        graph: TileGraph = trial.forward(lambda: self._graphs.build(self._call.run, self._forward, sample))
+        if not has_a_row_for_each(graph.output, shape):
+            raise CannotTile(NO_ROWS)
+        numbers, output = self._graphs.number(graph, sample), graph.output.detach()
+        self._output_elements, self._output_bytes = output.numel() // tokens, output.nbytes // tokens
+        projected, gradients = self._project(output.reshape(tokens, -1)), {}
+        if backward:
+            weights, direction = (
+                self._token_weights[place or slice(None)],
+                self._direction(self._output_elements),
             )
-        precise = whole.dtype in (torch.float32, torch.float64) and not self._snapshot.autocasts
-        if not rows.is_meta and not all(
-            map(_are_close, expected, actual, [1e-3 if precise else 0.1] * len(actual))
-        ):
-            raise _Rejected("a token's result depends on other tokens or on its position")
-        return Verdict(None, saved / _TOKENS, made / _TOKENS, self._has_dropout)
-
-    def _call(self, hidden: Tensor) -> Tensor:
-        self._tokens = hidden.shape[:-1].numel()
-        with intercepted_by(self._run_operator, plain_only=True):
-            output = self._forward(hidden)
-        if not isinstance(output, Tensor) or output.shape[:-1] != hidden.shape[:-1]:
-            raise _Rejected("it doesn't return one tensor with a row for each token")
-        return output.reshape(self._tokens, -1)
-
-    def _run_operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if kind_of(operator) in (Kind.ATTENTION, Kind.COLLECTIVE):
-            raise _Rejected(
-                "it attends to other tokens" if kind_of(operator) is Kind.ATTENTION else "it communicates"
+            # A new gradient for each run, since Liger's norms write theirs into it.
+            gradients = trial.backward(
+                lambda: gradients_of(
+                    graph, numbers, (weights[:, None] * direction).to(output.dtype).view(output.shape)
+                )
             )
-        if _ROUTING.fullmatch(name_of(operator)):
-            raise _Rejected("it routes tokens, or branches on their values")
-        if not is_random(operator):
-            result = operator(*args, **kwargs)
-            if isinstance(result, Tensor) and is_plain(result) and self._has_token_rows(result):
-                self._made[id(result.untyped_storage())] = result.untyped_storage()
-            return result
-        # Dropout is made to keep everything, so that two runs can be compared.
-        self._has_dropout = True
-        if args[0].numel() % self._tokens == 0:
-            if operator.overloadpacket is torch.ops.aten.bernoulli_:
-                return args[0].fill_(1)
-            if operator.overloadpacket is torch.ops.aten.native_dropout:
-                return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        raise _Rejected("it draws random numbers other than a dropout mask for each token")
+        for number, part in gradients.items():
+            gradients[number] = self._project(part.reshape(tokens, -1) if number < len(sample) else part)
+        return _Result(trial, projected, gradients)
 
-    def _note_saved(self, tensor: Tensor) -> Tensor:
-        if is_plain(tensor) and self._tokens == _TOKENS and self._has_token_rows(tensor):
-            self._saved[id(tensor.untyped_storage())] = tensor.untyped_storage()
-        return tensor.detach()
+    def _project(self, tensor: Tensor) -> Tensor:
+        matrix: Tensor = torch.atleast_2d(tensor.to_dense().real).flatten(0, -2)
+        direction = self._direction(matrix.shape[1])
+        if matrix.is_meta:
+            return direction
+        with torch.autocast(self._device.type, enabled=False):
+            return matrix.float() @ direction
 
-    def _has_token_rows(self, tensor: Tensor) -> bool:
-        """Unlike a weight, or autocast's copy of one."""
-        return tensor.dim() > 0 and tensor.shape[:-1].numel() == _TOKENS
+    def _direction(self, length: int) -> Tensor:
+        if length not in self._directions:
+            generator = torch.Generator().manual_seed(length)
+            values = torch.randn(length, generator=generator, device="cpu", dtype=torch.float32)
+            self._directions[length] = values.to(self._device)
+        return self._directions[length]
 
-    def _random(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device="cpu").to(self._like.device, dtype)
+    def _is_exact(self, trial: Trial) -> bool:
+        return self._device.type == "cpu" and not trial.may_round_differently
 
 
-def _is_sharded(weight: Tensor) -> bool:
-    """By DTensor, or by DeepSpeed's ZeRO-3, whose hooks gather it for each call."""
-    return hasattr(weight, "device_mesh") or hasattr(weight, "ds_id")
-
-
-@torch.no_grad()
-def _are_close(expected: Tensor, actual: Tensor, tolerance: float) -> bool:
-    return bool((expected.float() - actual.float()).norm() <= tolerance * expected.float().norm() + 1e-12)
+def _is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator and cuBLAS raise a bare RuntimeError."""
+    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        each in str(error) for each in words
+    )

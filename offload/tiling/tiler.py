@@ -1,159 +1,268 @@
-"""Decides which of a model's modules run in tiles."""
+"""Decides, at each call, whether one of a model's modules runs in tiles."""
 
 import functools
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offload._torch import call_attribute, current_backward, has_forward_hooks, never_compiled
+from offload._torch import call_attribute, current_backward, is_compiled, never_compiled
+from offload.errors import OffloadError
 from offload.model.calls import ModelCall, in_tile, refuse_compiling
-from offload.model.hugging_face import is_pretrained_model
-from offload.model.layers import parts_of
+from offload.model.conditions import Habits
+from offload.model.generators import RandomState, torch_generators
 from offload.model.listener import ModelListener
-from offload.model.wrapping import Forward, Wrapping
-from offload.tiling.logits import Head, LazyLogits
-from offload.tiling.probe import Verdict, as_batch, probe
-from offload.tiling.tiles import ModuleSnapshot, TiledComputation
-
-# For `tile=True`: an eighth of the tokens, but enough for efficient products, and no more than they need.
-_AUTO_TILES, _SMALLEST_TILE, _LARGEST_TILE = 8, 128, 2048
+from offload.model.state import ModuleState
+from offload.model.wrapping import Around, Forward, Wrapping
+from offload.tiling import candidates
+from offload.tiling.effects import KEEPS_SOMETHING, Effects, Variables, settings_in, settings_outside
+from offload.tiling.graphs import CannotTile, NeedsStandIns
+from offload.tiling.head import Head
+from offload.tiling.logits import lazy_logits
+from offload.tiling.probe import Verdict, probe
+from offload.tiling.sizes import SMALLEST_TILE, tile_by_bytes
+from offload.tiling.tiles import TiledCall, Tiling
+from offload.tiling.tokens import TokenCall
+from offload.tiling.trial import ATTENDS
 
 # The logits in float32, their log-softmax, and the gradients of both.
-_LOGIT_COPIES = 3
+_BYTES_PER_LOGIT = 3 * 4
+# A proof takes at least so many tokens, however small the tiles are.
+_SHORTEST_PROOF = 32
+# For each module. A setting that follows a schedule asks for a new verdict in every step.
+_REMEMBERED_VERDICTS = 64
+
+_TOO_SHORT = "it has too few tokens"
+_GAINS_NOTHING = "it makes nothing between its input and its output, so tiles would save nothing"
+_USE_TILED_LOSS = "offload.tiled_loss can tile it together with the loss"
 
 
-def tile_size(tile: bool | int, tokens: int) -> int:
-    return min(max(tokens // _AUTO_TILES, _SMALLEST_TILE), _LARGEST_TILE) if tile is True else tile
+@dataclass
+class _Findings:
+    """What is known of one module."""
+
+    habits: Habits = field(default_factory=lambda: Habits(uses_python_generators=False))
+    variables: Variables = field(default_factory=dict)
+    verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
+    stands_in: bool = False
+    # These follow from `state`.
+    state: ModuleState | None = None
+    settings: int = 0
+    obstacle: str | None = None
 
 
 class Tiler:
     def __init__(self, call: ModelCall, listener: ModelListener, tile: bool | int) -> None:
         self._call = call
         self._listener = listener
-        self._obstacles: dict[str, None] = {}
         self._tile = tile
-        self._verdicts: weakref.WeakKeyDictionary[nn.Module, dict[Any, Verdict]] = weakref.WeakKeyDictionary()
-        self._accepted_any = False
+        self._obstacles: dict[str, None] = {}
+        self._findings: dict[nn.Module, _Findings] = {}
+        self._layers: set[nn.Module] = set()
+        self._inline_mlps: set[type] = set()
+        self._is_of_use = False
 
     def install(self, model: nn.Module, layers: Sequence[nn.Module]) -> list[Wrapping]:
-        heads = {head: None for head in map(_output_layer, model.modules()) if head is not None}
-        wrappings = [Wrapping(head, self._around_head) for head in heads]
-        compiled = [
-            layer for layer in layers if call_attribute(layer) != "forward" or hasattr(layer, "_orig_mod")
-        ]
-        for layer in compiled:
-            self._skip(layer, "it is compiled", warn=True)
-        candidates = _candidates(model, [layer for layer in layers if layer not in compiled], layers)
-        return wrappings + [
-            Wrapping(module, self._around) for module in dict.fromkeys(candidates) if module not in heads
-        ]
+        self._layers = set(layers)
+        self._inline_mlps = {type(layer) for layer in layers if candidates.has_inline_mlp(layer)}
+        arounds: dict[nn.Module, Around] = dict.fromkeys(
+            candidates.candidates_in(model, layers), self._around
+        )
+        arounds |= dict.fromkeys(candidates.other_heads(model, layers), self._around_other_head)
+        arounds |= dict.fromkeys(candidates.output_layers(model), self._around_head)
+        for module in filter(is_compiled, list(arounds)):
+            self._skip(module, "it is compiled", warn=module in self._layers)
+            del arounds[module]
+        return [Wrapping(module, around, call_attribute(module)) for module, around in arounds.items()]
 
     def warn_if_idle(self) -> None:
-        if not self._accepted_any:
-            reasons = (
-                " ".join(self._obstacles) or "No module takes just one tensor with a row for each token."
-            )
+        if not self._is_of_use:
+            reasons = " ".join(self._obstacles) or "No module takes a tensor with a row for each token."
             self._listener.warn("nothing tiled", f"`tile` found nothing to tile. {reasons}")
 
     def _skip(self, module: nn.Module, why: str, warn: bool = False) -> None:
+        if why == _TOO_SHORT:  # Other calls of the same class may well be tiled.
+            self._listener.note("Calls with too few tokens to need tiles run whole.")
+            return
+        module = candidates.base_of(module)
         self._obstacles[f"{type(module).__name__} is not tiled, because {why}."] = None
         self._listener.skipped("tiled", module, why, warn)
 
+    # Parts of layers
+
     def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        hidden = _only_input(args, kwargs)
-        if hidden is None:
+        if torch.compiler.is_compiling() or in_tile.active or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        call = functools.partial(_call_by_keyword, forward, next(iter(kwargs))) if kwargs else forward
-        return self._run_tiled(module, call, hidden)
+        output = self._try_tiles(module, forward, TokenCall((args, kwargs)))
+        return forward(*args, **kwargs) if output is None else output
 
     @never_compiled
-    def _run_tiled(self, module: nn.Module, forward: Forward, hidden: Tensor) -> Any:
-        verdict = self._verdict(module, forward, hidden)
-        # Input and output stay whole, so a module that makes little else, such as a Linear, gains nothing.
-        if verdict.obstacle or verdict.temporaries_per_token < hidden.shape[-1] * hidden.element_size() / 2:
-            return forward(hidden)
-        self._accepted_any = True
-        tokens, rank = hidden.shape[:-1].numel(), hidden.dim()
-        snapshot = ModuleSnapshot(module, hidden.device)
-        if tokens <= tile_size(self._tile, tokens) or not (hidden.requires_grad or snapshot.trained):
-            return forward(hidden)
+    def _try_tiles(self, module: nn.Module, forward: Forward, call: TokenCall) -> Tensor | None:
+        if not call.count:
+            return None
+        try:
+            tiling, verdict = self._prove(module, forward, call, is_head=False)
+            output = self._run(tiling, verdict, forward, call)
+        except CannotTile as obstacle:
+            self._explain(module, call, str(obstacle))
+            return None
+        role = "experts" if call.has_indices else "norm" if candidates.is_norm(module) else "MLP"
+        self._count(module, role, call.count * verdict.saved_per_token)
+        return output
+
+    def _run(self, tiling: Tiling, verdict: Verdict, forward: Forward, call: TokenCall) -> Tensor:
+        """What no sample showed can still turn up. Then the tiles are undone, and CannotTile is raised."""
+        findings, tiled = self._findings[tiling.module], TiledCall(tiling, forward, call)
+        conditions = tiled.conditions
+        effects = Effects(conditions.state, findings.variables)
+        draws = RandomState(torch_generators([call.tensors[0].device]) if verdict.has_dropout else ())
+        try:
+            output = tiled.run(call)
+            if conditions.changed_state():
+                raise OffloadError(
+                    f"{type(tiling.module).__name__} has written to a weight or a large buffer for each of "
+                    "its tiles, which it didn't do when it was probed. Train with tile=False."
+                )
+            if effects.any() and settings_in(conditions.state.containers) != verdict.settings_after:
+                raise CannotTile(KEEPS_SOMETHING)
+        except (CannotTile, NeedsStandIns) as error:
+            effects.undo()
+            conditions.values.restore()
+            draws.restore()
+            if isinstance(error, CannotTile):
+                raise
+            findings.stands_in = True
+            output = tiled.run_with_stand_ins(call)
+        return tiled.connect(call, output)
+
+    def _explain(self, module: nn.Module, call: TokenCall, why: str) -> None:
+        """Nobody expects attention, an activation or a layer with attention in it to be tiled."""
+        is_expected = candidates.is_attention(module) or why == ATTENDS
+        if type(module) in self._inline_mlps and (why == ATTENDS or not call.has_only_tensors_and_settings()):
+            self._listener.note(
+                f"The MLP of {type(module).__name__} is not tiled, because it is no module of its own: the "
+                "layer calls its Linear layers one by one."
+            )
+        is_expected |= module in self._layers and not call.has_only_tensors_and_settings()
+        is_expected |= why == _GAINS_NOTHING and not candidates.is_norm(module)
+        if not is_expected:
+            self._skip(module, why)
+
+    def _count(self, module: nn.Module, role: str, spared_bytes: float) -> None:
         if current_backward() == -1:
-            self._listener.spared("tiled", type(module).__name__, int(tokens * verdict.saved_per_token))
+            self._listener.covered("tiled", module, role)
+            self._listener.spared("tiled", type(candidates.base_of(module)).__name__, int(spared_bytes))
 
-        def compute(rows: Tensor, _: slice) -> Tensor:
-            output: Tensor = forward(as_batch(rows, rank))
-            return output.reshape(len(rows), -1)
-
-        return TiledComputation(compute, snapshot, tile_size(self._tile, tokens)).apply(hidden)
+    # The output layer
 
     def _around_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        hidden = _only_input(args, {}) if self._call.has_labels and not kwargs else None
-        return forward(*args, **kwargs) if hidden is None else self._defer_logits(head, forward, hidden)
+        if not torch.is_grad_enabled() or in_tile.active:
+            return forward(*args, **kwargs)
+        refuse_compiling()
+        logits = self._try_lazy_logits(head, forward, TokenCall((args, kwargs)))
+        return forward(*args, **kwargs) if logits is None else logits
 
     @never_compiled
-    def _defer_logits(self, head: nn.Module, forward: Forward, hidden: Tensor) -> Any:
-        if has_forward_hooks(head):
-            self._skip(head, "it is the output layer, and has hooks, as sharding it alone gives it")
-            return forward(hidden)
-        verdict = self._verdict(head, forward, hidden)
-        if verdict.has_dropout:
-            self._skip(head, "it is the output layer, and has dropout")
-        if verdict.obstacle or verdict.has_dropout:
-            return forward(hidden)
-        self._accepted_any = True
-        tokens = hidden.shape[:-1].numel()
-        snapshot = ModuleSnapshot(head, hidden.device)
-        if tokens <= tile_size(self._tile, tokens) or not (hidden.requires_grad or snapshot.trained):
-            return forward(hidden)
-        with torch.no_grad(), snapshot.applied():
-            sample = forward(hidden.new_zeros(1, hidden.shape[-1]))
-        self._listener.spared("tiled", type(head).__name__, _LOGIT_COPIES * 4 * tokens * sample.shape[-1])
-        on_whole = functools.partial(self._skip, head, "the program reads its whole logits")
-        return LazyLogits.of(Head(forward, snapshot, tile_size(self._tile, tokens), on_whole), hidden, sample)
+    def _try_lazy_logits(self, head: nn.Module, forward: Forward, call: TokenCall) -> Tensor | None:
+        if not call.count or len(call.call[0]) != 1 or call.call[1]:
+            return None
+        try:
+            if not self._call.has_labels:
+                raise CannotTile(f"it is the output layer, and the model got no labels. {_USE_TILED_LOSS}")
+            if candidates.has_hooks(head) or candidates.has_hooks(None):
+                raise CannotTile("it is the output layer, and has hooks, as sharding it alone gives it")
+            tiling, verdict = self._prove(head, forward, call, is_head=True)
+            if verdict.has_dropout:
+                raise CannotTile("it is the output layer, and has dropout")
+            on_whole = functools.partial(self._skip, head, "the program reads its whole logits")
+            variables = self._findings[head].variables
+            logits = lazy_logits(Head(tiling, forward, variables, self._call, on_whole), call)
+        except CannotTile as obstacle:
+            self._skip(head, str(obstacle))
+            return None
+        self._count(head, "head", _BYTES_PER_LOGIT * logits.numel())
+        return logits
 
-    def _verdict(self, module: nn.Module, forward: Forward, hidden: Tensor) -> Verdict:
-        verdicts = self._verdicts.setdefault(module, {})
-        situation = module.training, hidden.dim(), hidden.dtype
-        if situation not in verdicts:
-            verdicts[situation] = probe(module, forward, hidden)
-            if obstacle := verdicts[situation].obstacle:
-                self._skip(module, obstacle)
-        return verdicts[situation]
+    def _around_other_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not in_tile.active:
+            self._skip(head, f"it is an output layer whose loss is the program's own. {_USE_TILED_LOSS}")
+        return forward(*args, **kwargs)
 
+    # The proof
 
-def _only_input(args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """The call's argument, if this is training, and it has just one that could be tokens."""
-    if not torch.is_grad_enabled() or len(args) + len(kwargs) != 1:
-        return None
-    refuse_compiling()
-    (hidden,) = *args, *kwargs.values()
-    is_tokens = (
-        type(hidden) is Tensor and hidden.dim() > 1 and hidden.is_floating_point() and not hidden.is_nested
-    )
-    return hidden if is_tokens and not in_tile.active else None
+    def _prove(
+        self, module: nn.Module, forward: Forward, call: TokenCall, is_head: bool
+    ) -> tuple[Tiling, Verdict]:
+        """Raises CannotTile. Given the same state it decides the same, as a layer's second run needs."""
+        if not call.has_only_tensors_and_settings():
+            raise CannotTile("it takes other arguments than tensors and numbers")
+        if call.count <= (SMALLEST_TILE if self._tile is True else self._tile):
+            self._is_of_use = True  # It may be, for a longer input.
+            raise CannotTile(_TOO_SHORT)
+        findings, state = self._look_at(module)
+        if findings.obstacle:
+            raise CannotTile(findings.obstacle)
+        if candidates.has_hooks(None) and any(True for _ in module.children()):
+            raise CannotTile("there are hooks on every module, which must see the whole input")
+        verdict = self._verdict(findings, state, forward, call, call.small_box())
+        tokens = self._tile_size(module, state, call, verdict, is_head)
+        if not call.tensors[0].is_meta:
+            self._verdict(findings, state, forward, call, call.long_box(max(tokens, _SHORTEST_PROOF)))
+        self._is_of_use = True
+        if call.count <= tokens:
+            raise CannotTile(_TOO_SHORT)
+        habits = findings.habits
+        habits.state_with_no_draws = None if verdict.has_dropout else state
+        habits.bumped_versions |= verdict.rebound
+        return Tiling(
+            module, habits, tokens, verdict.is_exact, verdict.stands_in or findings.stands_in
+        ), verdict
 
-
-def _call_by_keyword(forward: Forward, keyword: str, hidden: Tensor) -> Any:
-    return forward(**{keyword: hidden})
-
-
-def _candidates(
-    model: nn.Module, tileable: Sequence[nn.Module], layers: Sequence[nn.Module]
-) -> Iterator[nn.Module]:
-    """The layers, their parts, and small modules beside them, such as a final norm."""
-    for layer in tileable:
-        yield from (layer, *parts_of(layer))
-    for module in model.modules():
-        parts = list(parts_of(module))
-        if any(part in layers for part in parts):
-            yield from (
-                part for part in parts if part not in layers and not any(True for _ in part.children())
+    def _look_at(self, module: nn.Module) -> tuple[_Findings, ModuleState]:
+        """Usually one pass of identity checks."""
+        findings = self._findings.get(module) or self._findings.setdefault(module, _Findings())
+        state = findings.state
+        if state is None or not state.is_current():
+            state = findings.habits.state = ModuleState([module])
+            findings.settings = settings_in(state.containers)
+            findings.obstacle = (
+                "its weights aren't made yet" if state.is_lazy else candidates.obstacle_in(module)
             )
+            findings.state = state
+        return findings, state
 
+    def _verdict(
+        self, findings: _Findings, state: ModuleState, forward: Forward, call: TokenCall, box: Sequence[int]
+    ) -> Verdict:
+        device = call.tensors[0].device.type
+        autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        # A proof holds for these settings, and for inputs up to twice as long as its sample.
+        situation = findings.settings, call.kind(), autocast, *(size.bit_length() for size in box)
+        verdict = findings.verdicts.get((situation, settings_outside(findings.variables)))
+        if verdict is None:
+            verdict = probe(forward, call, box, state, findings.variables)
+            if len(findings.verdicts) >= _REMEMBERED_VERDICTS:
+                findings.verdicts.clear()
+            findings.verdicts[situation, settings_outside(findings.variables)] = verdict
+        if verdict.obstacle:
+            raise CannotTile(verdict.obstacle)
+        return verdict
 
-def _output_layer(module: Any) -> nn.Module | None:
-    head = module.get_output_embeddings() if is_pretrained_model(module) else None
-    return head if isinstance(head, nn.Module) else None
+    def _tile_size(
+        self, module: nn.Module, state: ModuleState, call: TokenCall, verdict: Verdict, is_head: bool
+    ) -> int:
+        hidden, temporaries = call.tensors[0], verdict.temporaries_per_token
+        row_bytes = hidden.shape[-1] * hidden.element_size()
+        if is_head:
+            temporaries += _BYTES_PER_LOGIT * verdict.output_per_token
+        elif call.has_indices:  # A small sample reaches few experts, and says little about their bytes.
+            temporaries = max(temporaries, row_bytes)
+        # Input and output stay whole. A fused norm gains only that its gradient can take its input's place.
+        elif temporaries < row_bytes / 2 and (self._tile is True or not candidates.is_norm(module)):
+            raise CannotTile(_GAINS_NOTHING)
+        if self._tile is not True:
+            return self._tile
+        weight_bytes = sum(each.numel() * each.element_size() for each in state.large_tensors)
+        return tile_by_bytes(call.count, temporaries, weight_bytes, hidden.device)

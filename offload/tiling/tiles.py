@@ -1,216 +1,240 @@
-"""Runs a token-wise computation a tile of tokens at a time, in forward and in backward."""
+"""Runs a token-wise call a tile of tokens at a time, in forward and in backward."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+import functools
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch import (
-    Operator,
-    intercepted_by,
-    is_plain,
-    is_sole_user,
-    keeps_graph,
-    own_parameters,
-    retyped,
-    version_of,
-)
+from offload._torch import is_sole_user, keeps_graph, never_compiled, version_of
 from offload.autograd.saved import modified_in_place
+from offload.errors import OffloadError
 from offload.model.calls import in_tile
-from offload.model.generators import RandomState, torch_generators
-from offload.model.saving import SavedTensors
+from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
+from offload.model.conditions import Conditions, Habits
+from offload.model.wrapping import Forward
+from offload.tiling.graphs import (
+    CannotTile,
+    GradientSums,
+    NeedsStandIns,
+    TileGraph,
+    TileGraphs,
+    gradients_of,
+    running_tiles,
+    saving_in_memory,
+    saving_nothing,
+)
+from offload.tiling.tokens import TokenCall
 
-Compute = Callable[[Tensor, slice], Tensor]
-"""From a tile of rows, and their place among all rows, to the result's rows."""
-
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-
-
-class ModuleSnapshot:
-    """A module's weights, mode and autocast settings, as they are at its call."""
-
-    def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self._training = {part: part.training for part in module.modules()}
-        self._places = [
-            (part, name, weight)
-            for part in self._training
-            for name, weight in own_parameters(part).items()
-            if weight is not None
-        ]
-        self.weights = list({id(weight): weight for _, _, weight in self._places}.values())
-        self.trained = [weight for weight in self.weights if weight.requires_grad]
-        self._versions = [version_of(weight) for weight in self.trained]
-        self._autocast = None
-        if device.type != "meta":
-            self._autocast = (
-                device.type,
-                torch.get_autocast_dtype(device.type),
-                torch.is_autocast_enabled(device.type),
-            )
-
-    @property
-    def autocasts(self) -> bool:
-        return self._autocast is not None and self._autocast[2]
-
-    def is_intact(self) -> bool:
-        """Whether the weights are unchanged, and haven't been sharded again."""
-        has_memory = all(weight.untyped_storage().nbytes() for weight in filter(is_plain, self.weights))
-        return has_memory and self._versions == [version_of(weight) for weight in self.trained]
-
-    def check_unchanged(self) -> None:
-        for weight, version in zip(self.trained, self._versions, strict=True):
-            if version_of(weight) != version:
-                raise modified_in_place(f"{weight.type()} {list(weight.shape)}", weight, version)
-
-    @contextlib.contextmanager
-    def applied(self, values: Sequence[Tensor] | None = None) -> Iterator[list[Tensor]]:
-        """Yields stand-ins for the trained weights, so that their hooks fire once, and not for each tile."""
-        stand_ins = {}
-        for weight, value in zip(self.trained, values or self.trained, strict=True):
-            stand_ins[id(weight)] = retyped(value, type(weight)).requires_grad_()
-            stand_ins[id(weight)].__dict__ = weight.__dict__
-        present = [own_parameters(part)[name] for part, name, _ in self._places]
-        modes = {part: part.training for part in self._training}
-        was_in_tile, in_tile.active = in_tile.active, True
-        try:
-            for part, name, weight in self._places:
-                own_parameters(part)[name] = stand_ins.get(id(weight), weight)
-            for part, training in self._training.items():
-                part.training = training
-            # Autocast's cache would keep a copy of each weight that is cut off from the graph.
-            with (
-                torch.autocast(*self._autocast, cache_enabled=False)
-                if self._autocast
-                else contextlib.nullcontext()
-            ):
-                yield list(stand_ins.values())
-        finally:
-            in_tile.active = was_in_tile
-            for (part, name, _), weight in zip(self._places, present, strict=True):
-                own_parameters(part)[name] = weight
-            for part, training in modes.items():
-                part.training = training
+NO_ROWS = "it doesn't return one tensor with a row for each token"
+NO_DOUBLE_BACKWARD = "Tiles have no double backward. For create_graph=True, train without them."
+_SAMPLE = slice(0, 1)
 
 
-class TiledComputation:
-    """`compute` may use the weights in `module`, and must treat each row alone."""
+class Tiling(NamedTuple):
+    """How a module's calls are tiled."""
 
-    def __init__(self, compute: Compute, module: ModuleSnapshot, tile: int) -> None:
-        self._compute = compute
-        self._module = module
-        self._tile = tile
-        self._saves_per_tile: int | None = None
+    module: nn.Module
+    habits: Habits
+    tokens: int
+    """In a tile."""
+    is_exact: bool
+    """Whether two runs give the same bits."""
+    stands_in: bool
+    """Whether it uses tensors that were computed outside it. See `TileGraphs`."""
 
-    def apply(self, hidden: Tensor, placeholder: Callable[[], Tensor] | None = None) -> Tensor:
-        """Saves only `hidden`. With `placeholder`, forward computes nothing, and returns its result."""
-        # Before the computation, so that a checkpoint's second run can stop short of it.
-        self._saved: SavedTensors | None = SavedTensors(hidden)
-        self._random_state = RandomState(torch_generators([hidden.device]))
-        result: Tensor = _Tiled.apply(self, placeholder, hidden, *self._module.trained)
-        return result
 
-    def forward(self, hidden: Tensor, weights: Sequence[Tensor] | None = None) -> Tensor:
-        rows = hidden.detach().reshape(-1, hidden.shape[-1])
-        output = None
-        with torch.no_grad(), self._module.applied(weights):
-            for place in self._places(len(rows)):
-                part = self._compute(rows[place], place)
+class TiledCall:
+    """One call, which saves only its arguments. `run` it, and then `connect` the result to the graph."""
+
+    def __init__(self, tiling: Tiling, forward: Forward, call: TokenCall) -> None:
+        self._tiling = tiling
+        self._forward = forward
+        self._count = call.count
+        self._stands_in = tiling.stands_in
+        self._captured: list[Tensor] = []
+        self._numbers: dict[int, list[int]] = {}
+        """For the first token of each tile, which tensors its graph ends at."""
+        self._is_sampled = self._is_released = False
+        self.conditions = Conditions(tiling.module, call.call, tiling.habits)
+        # Before the computation, so that a recomputed layer's second run can stop short of it.
+        self.conditions.save_inputs()
+
+    # Forward
+
+    def run(self, call: TokenCall) -> Tensor:
+        """Returns the output, which has no graph yet. Raises CannotTile or NeedsStandIns."""
+        return self._run(call, self._places(), call.shape)
+
+    def run_sample(self, call: TokenCall) -> Tensor:
+        """Only the first token, for an output that may never be read. It stands for every tile."""
+        self._is_sampled = True
+        return self._run(call, [_SAMPLE], (1,))
+
+    def run_with_stand_ins(self, call: TokenCall) -> Tensor:
+        """Repeats the run that has raised NeedsStandIns."""
+        self._stands_in = True
+        return self.run_sample(call) if self._is_sampled else self.run(call)
+
+    def _run(self, call: TokenCall, places: Iterable[slice], shape: Sequence[int]) -> Tensor:
+        graphs, checksums = TileGraphs(self._stands_in), Checksums(self._tiling.is_exact)
+        rows, rank = call.rows(), len(call.shape)
+        output: Tensor | None = None
+        with running_tiles(), saving_nothing():
+            for place in places:
+                tile = call.tile(rows, place)
+                graph = graphs.build(call.run, self._forward, tile)
+                if not has_a_row_for_each(graph.output, tile[0].shape[:rank]):
+                    raise CannotTile(NO_ROWS)
+                self._numbers[place.start] = graphs.number(graph, tile)
+                part = graph.output.detach()
+                checksums.add_sums([(None, part)])
                 if output is None:
-                    output = part.new_empty(*hidden.shape[:-1], part.shape[-1])
-                output.view(len(rows), -1)[place] = part
+                    output = part.new_empty(*shape, *part.shape[rank:])
+                    output_rows = output.view(-1, *part.shape[rank:])
+                output_rows[place] = part
+                del graph, part
         assert output is not None
+        self._captured, self._checksums = graphs.captured, checksums.finish()
         return output
 
-    def backward(self, gradient: Tensor, needed: Sequence[bool]) -> list[Tensor | None]:
-        if self._saved is None:
+    def connect(self, call: TokenCall, output: Tensor) -> Tensor:
+        self.conditions.first_run_ended()
+        captured, self._captured = self._captured, []
+        self._dtypes = [each.dtype for each in captured]
+        self._computed = [weakref.ref(each) for each in captured if not each.is_leaf]
+        bumped = self._tiling.habits.bumped_versions
+        self._versions = [
+            (each, version_of(each)) for each in captured if each.is_leaf and id(each) not in bumped
+        ]
+        used = set().union(*self._numbers.values())
+        tokens = [each if number in used else None for number, each in enumerate(call.tensors)]
+        result: Tensor = _Tiled.apply(self, [output], *tokens, *captured)
+        return result
+
+    # Backward
+
+    def backward(self, gradient: Tensor | None) -> list[Tensor | None] | None:
+        if self._is_released:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True."
             )
-        self._module.check_unchanged()
-        (hidden,) = self._saved.get()
+        if gradient is None:
+            self._release()
+            return None
+        if torch.is_grad_enabled():
+            raise OffloadError(NO_DOUBLE_BACKWARD)
+        for weight, version in self._versions:
+            if version_of(weight) != version:
+                raise modified_in_place(f"{weight.type()} {list(weight.shape)}", weight, version)
+        inputs = list(map(_without_base, self.conditions.inputs()))
+        self._release()
+        with self.conditions.restored(), running_tiles(), saving_in_memory():
+            run = functools.partial(self._run_again, gradient)
+            gradients: list[Tensor | None] = self.conditions.arguments.call(run, inputs)
+        return gradients
+
+    def _run_again(self, gradient: Tensor, /, *args: Any, **kwargs: Any) -> list[Tensor | None]:
+        call = TokenCall((args, kwargs))
+        reusable = list(map(is_sole_user, call.tensors))
+        rows, rank = call.rows(), len(call.shape)
+        gradient = gradient.reshape(*[1] * (rank - 1), call.count, *gradient.shape[rank:])
+        graphs = TileGraphs(self._stands_in, [each for ref in self._computed if (each := ref()) is not None])
+        sums, checksums = GradientSums(rows, reusable), Checksums(self._tiling.is_exact)
+        if self._is_sampled:
+            checksums.add_sums([(None, self._rebuild(graphs, call, rows, _SAMPLE).output)])
+        for place in self._places():
+            graph = self._rebuild(graphs, call, rows, place)
+            if not self._is_sampled:
+                checksums.add_sums([(None, graph.output)])
+            numbers = self._numbers[0 if self._is_sampled else place.start]
+            if not _correspond(numbers, graph):
+                raise self._error("it used other tensors")
+            sums.add(gradients_of(graph, numbers, gradient[(*[slice(None)] * (rank - 1), place)]), place)
+            del graph
+        expect_same(self._checksums, checksums.finish(), functools.partial(_differs, self._name))
+        gradients: list[Tensor | None] = []
+        for tensor in call.tensors:
+            total = sums.take(len(gradients))
+            gradients.append(None if total is None else total.reshape(tensor.shape))
+        for dtype in self._dtypes:
+            total = sums.take(len(gradients))
+            gradients.append(None if total is None else total.to(dtype))
+        return gradients
+
+    def _rebuild(self, graphs: TileGraphs, call: TokenCall, rows: list[Tensor], place: slice) -> TileGraph:
+        try:
+            return graphs.build(call.run, self._forward, call.tile(rows, place))
+        except (OffloadError, torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # The module's own code, which got by the first time.
+            raise self._error(f"it raised {type(error).__name__}: {error}") from error
+
+    def _release(self) -> None:
         if not keeps_graph():
-            self._saved = None
-        shape, gradient = hidden.shape, gradient.reshape(-1, gradient.shape[-1])
-        rows = hidden.reshape(-1, shape[-1]).data  # Unlike a view, this doesn't hold `hidden`.
-        del hidden
-        # Each tile of the input is dead once it has been used, so its gradient can take its place.
-        input_gradient = None
-        if needed[0]:
-            input_gradient = rows.data if is_sole_user(rows) else torch.empty_like(rows)
-        sums: dict[int, Tensor] = {}
-        with self._random_state.rewound(), self._module.applied() as weights:
-            for place in self._places(len(rows)):
-                tile = rows[place].requires_grad_(needed[0])
-                wanted = {index: each for index, each in enumerate([tile, *weights]) if needed[index]}
-                output = self._compute_with_graph(tile, place)
-                with (
-                    torch.autocast(rows.device.type, enabled=False)
-                    if not rows.is_meta
-                    else contextlib.nullcontext()
-                ):
-                    parts = torch.autograd.grad(
-                        output, list(wanted.values()), gradient[place], allow_unused=True
-                    )
-                for index, part in zip(wanted, parts, strict=True):
-                    if index == 0 and input_gradient is not None:
-                        input_gradient[place] = 0 if part is None else part
-                    elif part is not None and index in sums:
-                        sums[index] += part
-                    elif part is not None:
-                        # In bfloat16, a sum over a hundred tiles would lose most of its digits.
-                        sums[index] = part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
-                del output, parts
-        weight_gradients = [
-            sums.pop(index).to(weight.dtype) if index in sums else None
-            for index, weight in enumerate(weights, 1)
-        ]
-        return [None if input_gradient is None else input_gradient.view(shape), *weight_gradients]
+            self._is_released = True
+            self.conditions.release_inputs()
 
-    def _compute_with_graph(self, tile: Tensor, place: slice) -> Tensor:
-        """Backward needs only what is saved, so from the second tile on, later products are skipped."""
-        saves, skipped = 0, False
+    def _places(self) -> Iterable[slice]:
+        return places_of(self._count, self._tiling.tokens)
 
-        def count(tensor: Tensor) -> Tensor:
-            nonlocal saves
-            saves += 1
-            return tensor.detach()
+    @property
+    def _name(self) -> str:
+        return type(self._tiling.module).__name__
 
-        def run(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-            nonlocal skipped
-            if operator in _PRODUCTS and saves == self._saves_per_tile:
-                skipped = True
-                return args[-1].new_empty(len(args[-2]), args[-1].shape[1])
-            return operator(*args, **kwargs)
+    def _error(self, what: str) -> OffloadError:
+        return _differs(self._name, what)
 
-        # These hooks also keep a tile's tensors from the offloader's.
-        with (
-            torch.enable_grad(),
-            saved_tensors_hooks(count, lambda tensor: tensor),
-            intercepted_by(run, True),
-        ):
-            output = self._compute(tile, place)
-        if skipped and saves != self._saves_per_tile:
-            raise RuntimeError(
-                "A tiled module saved more for one tile than for another. Train with tile=False."
-            )
-        self._saves_per_tile = saves
-        return output
 
-    def _places(self, rows: int) -> Iterable[slice]:
-        return in_tile.visit([slice(start, start + self._tile) for start in range(0, rows, self._tile)])
+def run_in_tiles(tiling: Tiling, forward: Forward, call: TokenCall) -> Tensor:
+    """For a call that is known to be safe."""
+    tiled = TiledCall(tiling, forward, call)
+    try:
+        return tiled.connect(call, tiled.run(call))
+    except (CannotTile, NeedsStandIns) as error:
+        raise _differs(type(tiling.module).__name__, "it used other tensors") from error
+
+
+def places_of(count: int, tile: int) -> Iterable[slice]:
+    return in_tile.visit([slice(start, start + tile) for start in range(0, count, tile)])
+
+
+def has_a_row_for_each(output: object, tokens: Sequence[int]) -> bool:
+    return type(output) is Tensor and output.is_floating_point() and output.shape[: len(tokens)] == tokens
 
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, computation: TiledComputation, placeholder: Any, hidden: Tensor, *_: Tensor) -> Any:
-        ctx.computation = computation
-        return placeholder() if placeholder else computation.forward(hidden)
+    def forward(ctx: Any, tiled: TiledCall, output: list[Tensor], *_: Tensor | None) -> Tensor:
+        ctx.tiled = tiled
+        ctx.set_materialize_grads(False)
+        return output.pop()  # As an argument, it would come back as a view.
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.computation.backward(gradient, ctx.needs_input_grad[2:])
+    @never_compiled
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *(ctx.tiled.backward(gradient) or [None] * (len(ctx.needs_input_grad) - 2))
+
+
+def _correspond(numbers: Sequence[int], graph: TileGraph) -> bool:
+    """Whether the graph ends at one tensor wherever forward's did.
+
+    They needn't be the same objects: an argument has been saved and read back, for one.
+    """
+    ends = [id(end) if isinstance(end, Tensor) else (end.node, end.output_nr) for end in graph.ends]
+    pairs = set(zip(numbers, ends, strict=False))
+    return len(ends) == len(numbers) and len(pairs) == len(set(ends)) == len(set(numbers))
+
+
+def _without_base(tensor: Tensor) -> Tensor:
+    """Unlike a view, it doesn't hold the saved tensor, so it can be the sole user of their memory."""
+    return tensor.data.requires_grad_(tensor.requires_grad) if type(tensor) is Tensor else tensor
+
+
+def _differs(name: str, what: str = "it computed other values") -> OffloadError:
+    return OffloadError(
+        f"{name} ran differently when its tiles ran again for backward: {what}. {LIKELY_CAUSES} Keep that as "
+        "it is until backward, or train with tile=False. This step's gradients are wrong, so discard them."
+    )

@@ -1,0 +1,29 @@
+"""How many tokens a tile has when the user leaves that to us."""
+
+import torch
+
+SMALLEST_TILE = 128
+"""Fewer tokens make products inefficient."""
+
+_FEWEST_TILES = 8
+_LARGEST_LOSS_TILE = 1024
+_MIB = 1 << 20
+# The least and the most that a tile's temporaries should take. Each tile costs launches, which a GPU hides
+# only behind larger kernels, while a CPU gains from tiles that stay in its cache.
+_BYTES_ON_CPU, _BYTES_ON_GPU = (_MIB // 2, 16 * _MIB), (16 * _MIB, 256 * _MIB)
+
+
+def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device: torch.device) -> int:
+    """A power of two, for an eighth of the tokens or fewer. It may be all of them, for a short input."""
+    least, most = _BYTES_ON_CPU if device.type == "cpu" else _BYTES_ON_GPU
+    # Every tile reads all of the weights, and makes gradients of their size.
+    most = max(most, 2 * weight_bytes)
+    fitting = max(least / bytes_per_token, min(tokens / _FEWEST_TILES, most / bytes_per_token))
+    return max(SMALLEST_TILE, 1 << int(fitting).bit_length() >> 1)
+
+
+def rows_for_loss(shape: torch.Size) -> int:
+    """For `tiled_loss`, whose function isn't probed. A row of a batch of sequences has many tokens."""
+    tokens_in_row = max(1, shape[1:-1].numel())
+    tokens = min(max(shape[0] * tokens_in_row // _FEWEST_TILES, SMALLEST_TILE), _LARGEST_LOSS_TILE)
+    return max(1, tokens // tokens_in_row)

@@ -1,0 +1,81 @@
+"""Sums a function over tiles. A sum's gradients are known up to a factor, so nothing has to run twice."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offload._torch import keeps_graph, never_compiled
+from offload.errors import ConfigError, OffloadError
+from offload.tiling.graphs import (
+    CannotTile,
+    GradientSums,
+    TileGraphs,
+    gradients_of,
+    running_tiles,
+    saving_in_memory,
+)
+from offload.tiling.sizes import rows_for_loss
+from offload.tiling.tiles import NO_DOUBLE_BACKWARD, places_of
+
+
+@never_compiled
+def tiled_sum(function: Callable[..., Tensor], tensors: Sequence[Tensor], tile: int | None) -> Tensor:
+    count, tile = len(tensors[0]), tile or rows_for_loss(tensors[0].shape)
+    if count <= tile:
+        return _checked(function(*tensors)).sum()
+    takes_gradients = torch.is_grad_enabled()
+    rows = [each.detach() for each in tensors]
+    graphs, sums, totals = TileGraphs(stands_in=True), GradientSums(rows, [False] * len(rows)), []
+    with running_tiles(), torch.set_grad_enabled(takes_gradients), saving_in_memory():
+        for place in places_of(count, tile):
+            parts = [
+                each[place].requires_grad_(of.requires_grad) for each, of in zip(rows, tensors, strict=True)
+            ]
+            graph = graphs.build(function, *parts)
+            losses = _checked(graph.output).detach()
+            totals.append(losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)))
+            try:
+                sums.add(gradients_of(graph, graphs.number(graph, parts), torch.ones_like(losses)), place)
+            except CannotTile as obstacle:
+                raise OffloadError(f"tiled_loss can't tile fn, because {obstacle}.") from None
+            del graph
+    inputs = [*tensors, *graphs.captured]
+    gradients = [sums.take(number) for number in range(len(inputs))]
+    used = [None if gradient is None else each for each, gradient in zip(inputs, gradients, strict=True)]
+    total: Tensor = _WithGradients.apply([torch.stack(totals).sum().to(losses.dtype)], gradients, *used)
+    return total
+
+
+def _checked(losses: object) -> Tensor:
+    if not (isinstance(losses, Tensor) and losses.is_floating_point()):
+        got = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
+        raise ConfigError(f"tiled_loss: expected fn to return a floating-point tensor, but got {got}")
+    return losses
+
+
+class _WithGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: list[Tensor], gradients: list[Tensor | None], *_: Tensor | None) -> Tensor:
+        ctx.gradients = gradients
+        return total.pop()  # As an argument, it would come back as a view.
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.gradients is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True."
+            )
+        if torch.is_grad_enabled():
+            raise OffloadError(NO_DOUBLE_BACKWARD)
+        gradients = ctx.gradients
+        if keeps_graph():
+            gradients = [None if each is None else each.clone() for each in gradients]
+        else:
+            ctx.gradients = None
+        return (
+            None,
+            None,
+            *(None if each is None else each.mul_(factor.to(each.device)) for each in gradients),
+        )

@@ -1,0 +1,96 @@
+"""A call's tokens: which arguments have a row for each, and how they are cut into tiles."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offload.model.arguments import Call
+
+_SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class TokenCall:
+    """The first floating-point tensor has the tokens, in all dimensions but its last.
+
+    Other tensors that begin with the same dimensions, such as a residual or experts' indices, are cut with
+    it. The rest of the arguments go to every tile as they are.
+    """
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self._values = [*call[0], *call[1].values()]
+        hidden = next(filter(_could_be_tokens, self._values), None)
+        self.shape = torch.Size() if hidden is None else hidden.shape[:-1]
+        """Of the tokens. It is empty if the call has none."""
+        self.count = self.shape.numel() if self.shape else 0
+        found = {id(each): each for each in (hidden, *self._values) if self.shape and self._has_rows(each)}
+        self.tensors: list[Any] = list(found.values())
+        """Each once, with the hidden states first."""
+        order = list(found)
+        self._places = [
+            (at, order.index(id(each))) for at, each in enumerate(self._values) if id(each) in found
+        ]
+
+    @property
+    def has_indices(self) -> bool:
+        """Whether each token comes with integers, as it does for experts."""
+        return any(each.dtype in (torch.int64, torch.int32) for each in self.tensors)
+
+    def has_only_tensors_and_settings(self) -> bool:
+        """An object, such as a cache, could be changed by each tile, or hold something for every token."""
+        return all(isinstance(each, Tensor) or _is_setting(each) for each in self._values)
+
+    def kind(self) -> Hashable:
+        """It is equal for calls that differ only in their values, and in how many tokens they have."""
+        rank = len(self.shape)
+        described = (
+            (each.dtype, each.device, self._has_rows(each), each.shape[rank * self._has_rows(each) :])
+            if isinstance(each, Tensor)
+            else each
+            for each in self._values
+        )
+        return *described, *self.call[1], *(size > 1 for size in self.shape)
+
+    def rows(self) -> list[Tensor]:
+        """The tensors without their graph, and with all tokens in their first dimension."""
+        return [each.detach().reshape(self.count, *each.shape[len(self.shape) :]) for each in self.tensors]
+
+    def tile(self, rows: Sequence[Tensor], place: slice) -> list[Tensor]:
+        """As a batch of one, since modules may expect the rank that they were called with."""
+        index = (*[None] * (len(self.shape) - 1), place)
+        return [
+            each[index].requires_grad_(of.requires_grad) for each, of in zip(rows, self.tensors, strict=True)
+        ]
+
+    def run(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
+        """Makes the call with `tensors` in the places of its own."""
+        values, positional = self._values.copy(), len(self.call[0])
+        for at, number in self._places:
+            values[at] = tensors[number]
+        return function(*values[:positional], **dict(zip(self.call[1], values[positional:], strict=True)))
+
+    def small_box(self) -> tuple[int, ...]:
+        """The shape of a sample with a few tokens along every dimension."""
+        return *(min(size, 2) for size in self.shape[:-1]), min(self.shape[-1], 13)
+
+    def long_box(self, tokens: int) -> tuple[int, ...]:
+        """The shape of a sample of up to so many consecutive tokens."""
+        box: list[int] = []
+        for size in reversed(self.shape):
+            box.insert(0, min(size, max(1, tokens // math.prod(box))))
+        return tuple(box)
+
+    def _has_rows(self, value: object) -> bool:
+        return type(value) is Tensor and not value.is_nested and value.shape[: len(self.shape)] == self.shape
+
+
+def _could_be_tokens(value: object) -> bool:
+    is_strided = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    return is_strided and isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point()
+
+
+def _is_setting(value: object) -> bool:
+    return all(map(_is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)

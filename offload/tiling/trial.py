@@ -1,0 +1,169 @@
+"""One run of a module on a sample of tokens, with every operator watched."""
+
+import re
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.autograd.graph import saved_tensors_hooks
+
+from offload._torch import (
+    Operator,
+    arguments_by_name,
+    intercepted_by,
+    is_mutating,
+    is_plain,
+    name_of,
+    version_of,
+    written_arguments,
+)
+from offload.model.arguments import leaves_of
+from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
+from offload.tiling.effects import DRAWS_NUMBERS
+from offload.tiling.graphs import CannotTile
+
+ATTENDS = "it attends to other tokens"
+MIXES = "a token's result depends on other tokens or on its position"
+
+# Capacities and auxiliary losses depend on the whole batch, and a sample might not show it.
+_ROUTING = re.compile(r"aten::(topk|sort|argmax|nonzero|cumsum|bincount|histc|_local_scalar_dense)")
+# A slice with no end has this one.
+_OPEN_END = sys.maxsize // 2
+
+
+class Trial:
+    """Raises CannotTile at the first operator that tiles could not repeat, before it has any effect."""
+
+    def __init__(self, sample: Sequence[Tensor], tokens: int, is_routed: bool) -> None:
+        """`is_routed`: the tokens come with indices, so the module may sort and count them."""
+        self.tokens = tokens
+        self.sizes: set[int] = set()
+        """The numbers of elements in forward's results."""
+        self.made_bytes = self.saved_bytes = 0
+        self.rounding = 0.0
+        """The epsilon of the coarsest type that it computes in."""
+        self.has_dropout = self.may_round_differently = self.makes_indices = False
+        self.rebound: set[int] = set()
+        """The `id`s of weights whose version it bumps with no write."""
+        self._is_routed = is_routed
+        self._in_forward = True
+        self._inputs = weakref.WeakSet(_storages_in(sample))
+        self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._from_tokens = self._inputs.copy()
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        with saved_tensors_hooks(self._pack, _unpack), intercepted_by(self._run, plain_only=True):
+            return run()
+
+    def backward(self, run: Callable[[], Any]) -> Any:
+        self._in_forward = False
+        with intercepted_by(self._run, plain_only=True):
+            return run()
+
+    def let_tensors_out(self) -> bool:
+        """Ask when the sample, the output and the graph are gone."""
+        return bool(self._from_tokens)
+
+    def _run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        name, given = name_of(operator), _storages_in((args, kwargs))
+        if name == "aten::set_":
+            self.rebound.add(id(args[0]))
+        elif is_mutating(operator):
+            self._check_writes(_storages_in(written_arguments(operator, args, kwargs)))
+        if self._in_forward:
+            self._check(operator, name, args, kwargs)
+        if self._in_forward and draws_numbers(operator, args, kwargs):
+            result = self._without_dropout(operator, args)
+        else:
+            result = operator(*args, **kwargs)
+        results = [each for each in leaves_of(result) if isinstance(each, Tensor) and is_plain(each)]
+        # `torch.tensor` makes its storage unseen, and then calls this operator.
+        new = {each for each in _storages_in(results) if each not in given or name == "aten::lift_fresh"}
+        self._made.update(new)
+        if self._in_forward:
+            self.made_bytes += sum(storage.nbytes() for storage in new)
+            self._note(results, args)
+            if any(each in self._from_tokens for each in given):
+                self._from_tokens.update(each for each in _storages_in(results) if each in self._made)
+        return result
+
+    def _check_writes(self, storages: Iterable[UntypedStorage]) -> None:
+        for storage in storages:
+            if storage in self._inputs and self._in_forward:
+                raise CannotTile("it changes its input in place")
+            if storage not in self._made and storage not in self._inputs:
+                raise CannotTile("it writes to a buffer, a weight or another tensor that outlasts the call")
+
+    def _check(self, operator: Operator, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        kind = kind_of(operator)
+        if kind in (Kind.ATTENTION, Kind.COLLECTIVE):
+            raise CannotTile(ATTENDS if kind is Kind.ATTENTION else "it communicates")
+        self.may_round_differently |= may_round_differently(operator, args, kwargs)
+        if self._is_routed or not (name == "aten::slice" or _ROUTING.fullmatch(name)):
+            return
+        given = arguments_by_name(operator, args, kwargs)
+        if self._is_along_features(args[0], given.get("dim")):
+            return
+        if name != "aten::slice":
+            raise CannotTile("it routes tokens, or branches on their values")
+        # A shift by more tokens than the sample has would seem to do nothing.
+        if any(
+            args[0].shape[given["dim"]] < abs(given[bound] or 0) < _OPEN_END for bound in ("start", "end")
+        ):
+            raise CannotTile(MIXES)
+
+    def _is_along_features(self, tensor: Tensor, dim: object) -> bool:
+        has_rows = tensor.dim() > 1 and tensor.shape[:-1].numel() % self.tokens == 0
+        return has_rows and dim in (-1, tensor.dim() - 1)
+
+    def _without_dropout(self, operator: Operator, args: Sequence[Any]) -> Any:
+        self.has_dropout = True
+        result = keeping_everything(operator, args)
+        if result is None or args[0].numel() % self.tokens:
+            raise CannotTile(DRAWS_NUMBERS)
+        return result
+
+    def _note(self, results: Sequence[Tensor], args: Sequence[Any]) -> None:
+        for result in results:
+            self.sizes.add(result.numel())
+            if result.is_floating_point():
+                self.rounding = max(
+                    self.rounding, torch.finfo(result.dtype).eps if result.itemsize > 1 else 0
+                )
+            elif result.dtype is not torch.bool and len(results) == 1 and args:
+                is_cast = isinstance(args[0], Tensor) and args[0].shape == result.shape
+                self.makes_indices |= is_cast and args[0].is_floating_point()
+
+    def _pack(self, tensor: Tensor) -> tuple[Tensor, int]:
+        for storage in _storages_in(tensor):
+            if storage in self._made and storage not in self._saved:
+                self._saved.add(storage)
+                self.saved_bytes += storage.nbytes()
+        return tensor.detach(), version_of(tensor)
+
+
+def keeping_everything(operator: Operator, args: Sequence[Any]) -> Any:
+    """A dropout's result if it drops nothing, so that tiles can be compared with the whole. Else `None`."""
+    if name_of(operator) == "aten::bernoulli_":
+        return args[0].fill_(1)
+    if name_of(operator) == "aten::native_dropout":
+        return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+    return None
+
+
+def _unpack(saved: tuple[Tensor, int]) -> Tensor:
+    """Hooks switch autograd's own check off. Untiled, the module will get PyTorch's error."""
+    tensor, version = saved
+    if version_of(tensor) != version:
+        raise CannotTile("it changes a tensor in place that its backward needs")
+    return tensor
+
+
+def _storages_in(values: object) -> list[UntypedStorage]:
+    return [
+        each.untyped_storage() for each in leaves_of(values) if isinstance(each, Tensor) and is_plain(each)
+    ]
