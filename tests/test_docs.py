@@ -11,6 +11,7 @@ import torch
 import offload
 from offload.autograd.hooks import Hooks
 from offload.stats import Reason
+from offload.tiling.graphs import TileGraphs
 from tests.integrations.conftest import contained  # noqa: F401
 from tests.integrations.extras import require
 
@@ -77,14 +78,15 @@ def run_example(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLOAD_MIN_BYTES", "0")
     monkeypatch.setattr("offload.engine.devices.Device.window", 1)
     monkeypatch.setattr("offload.engine.devices.CudaDevice.window", 1)
-    monkeypatch.setattr("offload.tiling.tiler._SMALLEST_TILE", language_model.LENGTH)
+    monkeypatch.setattr("offload.tiling.tiler.SMALLEST_TILE", language_model.LENGTH)
+    monkeypatch.setattr("offload.tiling.tiler.tile_by_bytes", lambda *_: language_model.LENGTH)
     flags = ["--max_steps", "1", "--use_cpu", "--save_strategy", "no"]
     monkeypatch.setattr(sys, "argv", ["train.py", *flags, "--offload_dir", str(tmp_path)])
     (args,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(flags)
     model, dataset = language_model.llama(layers=2), language_model.rows()
     tokens = torch.tensor([row["input_ids"] for row in dataset])
 
-    counters, mlp_tokens, attention_in_backward = set(), [], []
+    counters, tiles, attention_in_backward = set(), [], []
     initialize = Hooks.__init__
 
     def initialize_and_track(hooks, *arguments):
@@ -94,7 +96,16 @@ def run_example(tmp_path, monkeypatch):
     # The planner's simulations have counters too, but no hooks.
     monkeypatch.setattr(Hooks, "__init__", initialize_and_track)
     layer = model.model.layers[0]
-    layer.mlp.up_proj.register_forward_pre_hook(lambda _, args: mlp_tokens.append(args[0].shape[:-1].numel()))
+    build = TileGraphs.build
+
+    def build_and_track(graphs, *arguments):
+        graph = build(graphs, *arguments)
+        # A probe's samples are built in forward only. A hook inside the MLP would keep it from being tiled.
+        if in_backward() or graph.output.dim() == 0:
+            tiles.append(graph.output.shape)
+        return graph
+
+    monkeypatch.setattr(TileGraphs, "build", build_and_track)
     layer.self_attn.register_forward_pre_hook(lambda *_: attention_in_backward.append(in_backward()))
 
     def run(code):
@@ -108,7 +119,7 @@ def run_example(tmp_path, monkeypatch):
             bytes_read=sum(each.bytes_read for each in counters),
             bytes_within_keep=sum(each.bytes_kept[Reason.KEEP] for each in counters),
             recomputed=any(attention_in_backward),
-            tiled=language_model.LENGTH in mlp_tokens,
+            tiled=len(tiles) > 1,
         )
 
     return run
@@ -124,7 +135,7 @@ def assert_does_what_it_says(code, effects):
     else:
         assert effects.bytes_read > 0, "offloading did nothing"
     assert effects.recomputed or "recompute=" not in code
-    assert effects.tiled or "tile=" not in code
+    assert effects.tiled or not re.search("tile=|tiled_loss", code)
 
 
 @pytest.mark.parametrize("code", EXAMPLES)

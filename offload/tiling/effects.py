@@ -44,7 +44,7 @@ class Effects:
         self._values: list[tuple[Any, str, Any]] = []
         self._outside: list[Contents] = []
         self._seen_code: set[CodeType] = set()
-        self._importing = False
+        self._is_paused = False
         for (_, name), owner in list(variables.items()):
             self._watch(owner, name)
 
@@ -78,11 +78,12 @@ class Effects:
     @never_compiled
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         code = frame.f_code
-        if self._importing:
+        if self._is_paused:
             return None
-        if code.co_name == "<module>":  # What an import registers must stay.
-            self._importing = True
-            return self._on_import_event
+        # What an import registers must stay, and so must the caches of an operator's kernel.
+        if code.co_name in ("<module>", "__torch_dispatch__"):
+            self._is_paused, frame.f_trace_lines = True, False
+            return self._resume_on_return
         if _is_library(frame.f_globals.get("__name__")) or (code in self._seen_code and not code.co_freevars):
             return None
         self._seen_code.add(code)
@@ -104,9 +105,9 @@ class Effects:
                     self._add(owner, name, key=id(owner))
         return None
 
-    def _on_import_event(self, _: FrameType, event: str, __: object) -> Any:
-        self._importing = event != "return"
-        return self._on_import_event
+    def _resume_on_return(self, _: FrameType, event: str, __: object) -> Any:
+        self._is_paused = event != "return"
+        return self._resume_on_return
 
     def _add(self, owner: Any, name: str, key: int) -> None:
         if (key, name) not in self._variables:

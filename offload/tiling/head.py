@@ -1,6 +1,7 @@
 """One call of the output layer that hasn't been computed yet, and how to compute it later."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ class Head:
             self._check_sample()
             with running_tiles(), torch.no_grad():
                 for place in places_of(call.count, self._tiling.tokens):
-                    part = self._logits(steps, *call.tile(rows, place))
+                    part = _logits(self._forward, self._hidden.dim(), steps, *call.tile(rows, place))
                     if output is None:
                         output = part.new_empty(*call.shape, part.shape[-1])
                     output.view(call.count, -1)[place] = part
@@ -88,9 +89,11 @@ class Head:
 
     def losses(self, hidden: Tensor, steps: Sequence[Step], target: Tensor, **options: Any) -> Tensor:
         """Each token's cross-entropy, in float32 or better."""
+        # Through `self`, the graph would keep the hidden states in memory.
+        logits_of = functools.partial(_logits, self._forward, self._hidden.dim(), steps)
 
         def compute(hidden: Tensor, target: Tensor) -> Tensor:
-            logits = self._logits(steps, hidden)
+            logits = logits_of(hidden)
             precise = logits.to(torch.promote_types(logits.dtype, torch.float32))
             return functional.cross_entropy(precise, target, reduction="none", **options)
 
@@ -104,14 +107,6 @@ class Head:
             trained = (each for each in self._weights if each.requires_grad)
             self._weights_before_step = {id(each): each.detach().clone().requires_grad_() for each in trained}
 
-    def _logits(self, steps: Sequence[Step], hidden: Tensor) -> Tensor:
-        """The layer gets the rank that it was proven for, however the tokens have been reshaped since."""
-        batch = hidden.reshape(*[1] * (self._hidden.dim() - 2), -1, hidden.shape[-1])
-        logits: Tensor = self._forward(batch).reshape(*hidden.shape[:-1], -1)
-        for step in steps:
-            logits = step(logits)
-        return logits
-
     def _check_sample(self) -> None:
         """It shows what no picture does: a write through `.data`, or a global."""
         call = TokenCall(((self._hidden,), {}))
@@ -122,7 +117,7 @@ class Head:
 
     def _checksums_of(self, sample: Tensor) -> Checksums:
         checksums = Checksums(self._tiling.is_exact)
-        checksums.add_sums([(None, sample)])
+        checksums.add([(0, sample)], in_full=True)
         return checksums.finish()
 
     def _is_intact(self) -> bool:
@@ -145,6 +140,15 @@ class Recipe(NamedTuple):
 
     def values(self) -> Tensor:
         return self.head.values(self.hidden, self.steps)
+
+
+def _logits(forward: Forward, rank: int, steps: Sequence[Step], hidden: Tensor) -> Tensor:
+    """The layer gets the rank that it was proven for, however the tokens have been reshaped since."""
+    batch = hidden.reshape(*[1] * (rank - 2), -1, hidden.shape[-1])
+    logits: Tensor = forward(batch).reshape(*hidden.shape[:-1], -1)
+    for step in steps:
+        logits = step(logits)
+    return logits
 
 
 def _changed() -> OffloadError:

@@ -52,7 +52,7 @@ def probe(
         with (
             dispatch_modes_off(),  # Whoever counts or times operators shouldn't see these.
             RandomState(torch_generators([call.tensors[0].device])).rewound(),
-            TensorValues(filter(is_small, state.buffers)).rewound(),
+            TensorValues(state.small_buffers).rewound(),
             torch.autograd.set_detect_anomaly(False),
             running_tiles(),
         ):
@@ -249,12 +249,14 @@ class _Probe:
                 self._token_weights[place or slice(None)],
                 self._direction(self._output_elements),
             )
-            # A new gradient for each run, since Liger's norms write theirs into it.
-            gradients = trial.backward(
-                lambda: gradients_of(
-                    graph, numbers, (weights[:, None] * direction).to(output.dtype).view(output.shape)
-                )
-            )
+
+            def differentiate() -> dict[int, Tensor]:
+                # A new gradient for each run, since Liger's norms write theirs into it.
+                gradient = (weights[:, None] * direction).to(output.dtype).view(output.shape)
+                return gradients_of(graph, numbers, gradient)
+
+            # Watching takes time, and one backward shows what it writes to.
+            gradients = trial.backward(differentiate) if place is None and not edit else differentiate()
         for number, part in gradients.items():
             gradients[number] = self._project(part.reshape(tokens, -1) if number < len(sample) else part)
         return _Result(trial, projected, gradients)

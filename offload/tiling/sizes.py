@@ -10,7 +10,7 @@ _LARGEST_LOSS_TILE = 1024
 _MIB = 1 << 20
 # The least and the most that a tile's temporaries should take. Each tile costs launches, which a GPU hides
 # only behind larger kernels, while a CPU gains from tiles that stay in its cache.
-_BYTES_ON_CPU, _BYTES_ON_GPU = (_MIB // 2, 16 * _MIB), (16 * _MIB, 256 * _MIB)
+_BYTES_ON_CPU, _BYTES_ON_GPU = (_MIB // 2, 8 * _MIB), (16 * _MIB, 256 * _MIB)
 
 
 def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device: torch.device) -> int:

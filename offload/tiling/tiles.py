@@ -90,7 +90,7 @@ class TiledCall:
                     raise CannotTile(NO_ROWS)
                 self._numbers[place.start] = graphs.number(graph, tile)
                 part = graph.output.detach()
-                checksums.add_sums([(None, part)])
+                checksums.add([(place.start, part)], in_full=True)
                 if output is None:
                     output = part.new_empty(*shape, *part.shape[rank:])
                     output_rows = output.view(-1, *part.shape[rank:])
@@ -144,11 +144,11 @@ class TiledCall:
         graphs = TileGraphs(self._stands_in, [each for ref in self._computed if (each := ref()) is not None])
         sums, checksums = GradientSums(rows, reusable), Checksums(self._tiling.is_exact)
         if self._is_sampled:
-            checksums.add_sums([(None, self._rebuild(graphs, call, rows, _SAMPLE).output)])
+            checksums.add([(0, self._rebuild(graphs, call, rows, _SAMPLE).output)], in_full=True)
         for place in self._places():
             graph = self._rebuild(graphs, call, rows, place)
             if not self._is_sampled:
-                checksums.add_sums([(None, graph.output)])
+                checksums.add([(place.start, graph.output)], in_full=True)
             numbers = self._numbers[0 if self._is_sampled else place.start]
             if not _correspond(numbers, graph):
                 raise self._error("it used other tensors")

@@ -100,8 +100,11 @@ class Trial:
 
     def _check(self, operator: Operator, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         kind = kind_of(operator)
-        if kind in (Kind.ATTENTION, Kind.COLLECTIVE):
-            raise CannotTile(ATTENDS if kind is Kind.ATTENTION else "it communicates")
+        if kind is Kind.COLLECTIVE:
+            raise CannotTile("it communicates")
+        # Cross-attention treats each query alone.
+        if kind is Kind.ATTENTION and any(each in self._from_tokens for each in _storages_in(args[1:])):
+            raise CannotTile(ATTENDS)
         self.may_round_differently |= may_round_differently(operator, args, kwargs)
         if self._is_routed or not (name == "aten::slice" or _ROUTING.fullmatch(name)):
             return
