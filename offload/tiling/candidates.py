@@ -120,3 +120,9 @@ def is_norm(module: nn.Module) -> bool:
 
 def is_attention(module: nn.Module) -> bool:
     return bool(re.search("attention|attn|mixer|rotary", type(module).__name__.lower()))
+
+
+def role_of(module: nn.Module, has_indices: bool) -> str:
+    if is_norm(module):
+        return "norm"
+    return "cross-attention" if is_attention(module) else "experts" if has_indices else "MLP"

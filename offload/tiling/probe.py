@@ -252,8 +252,10 @@ class _Probe:
 
             def differentiate() -> dict[int, Tensor]:
                 # A new gradient for each run, since Liger's norms write theirs into it.
-                gradient = (weights[:, None] * direction).to(output.dtype).view(output.shape)
-                return gradients_of(graph, numbers, gradient)
+                gradient = (weights[:, None] * direction).to(output.dtype)
+                if edit:
+                    edit(gradient)
+                return gradients_of(graph, numbers, gradient.view(output.shape))
 
             # Watching takes time, and one backward shows what it writes to.
             gradients = trial.backward(differentiate) if place is None and not edit else differentiate()

@@ -108,8 +108,7 @@ class Tiler:
         except CannotTile as obstacle:
             self._explain(module, call, str(obstacle))
             return None
-        role = "experts" if call.has_indices else "norm" if candidates.is_norm(module) else "MLP"
-        self._count(module, role, call.count * verdict.saved_per_token)
+        self._count(module, candidates.role_of(module, call.has_indices), call.count * verdict.saved_per_token)
         return output
 
     def _run(self, tiling: Tiling, verdict: Verdict, forward: Forward, call: TokenCall) -> Tensor:

@@ -70,6 +70,8 @@ class Trial:
 
     def _run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name, given = name_of(operator), _storages_in((args, kwargs))
+        if kind_of(operator) is Kind.COLLECTIVE:
+            raise CannotTile("it communicates")
         if name == "aten::set_":
             self.rebound.add(id(args[0]))
         elif is_mutating(operator):
@@ -100,8 +102,6 @@ class Trial:
 
     def _check(self, operator: Operator, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         kind = kind_of(operator)
-        if kind is Kind.COLLECTIVE:
-            raise CannotTile("it communicates")
         # Cross-attention treats each query alone.
         if kind is Kind.ATTENTION and any(each in self._from_tokens for each in _storages_in(args[1:])):
             raise CannotTile(ATTENDS)

@@ -14,7 +14,8 @@ import torch
 from torch import distributed, nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Shard, parallel
 from torch.utils.checkpoint import checkpoint
 
@@ -205,7 +206,10 @@ def tiled_language_model(parallelism, path):
         config = transformers.LlamaConfig(vocab_size=211, tie_word_embeddings=True, **sizes)
         model = wrapped = transformers.LlamaForCausalLM(config)
         if parallelism == "ddp":
-            wrapped = nn.parallel.DistributedDataParallel(model)
+            wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        elif parallelism == "fsdp1":
+            policy = ModuleWrapPolicy({type(model.model.layers[0])})
+            wrapped = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
         else:
             for module in [*model.model.layers, model]:
                 fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)))
@@ -213,7 +217,7 @@ def tiled_language_model(parallelism, path):
         tokens = torch.randint(211, (2, 45 + 30 * distributed.get_rank()))
         for _ in range(2):
             wrapped(tokens, labels=tokens).loss.backward()
-        return [local(weight.grad) for weight in model.parameters()], handle.report
+        return [local(weight.grad) for weight in wrapped.parameters()], handle.report
 
     return *gradients(tile=16, recompute="all_but_attention"), gradients()[0]
 
@@ -253,7 +257,7 @@ def main(folder):
         results[name] = {"tensors": tensors, "expected": expected, "stats": stats, "sizes": set(sizes)}
 
     results["language_model"] = {
-        name: tiled_language_model(name, folder / "shared") for name in ("ddp", "fsdp2")
+        name: tiled_language_model(name, folder / "shared") for name in ("ddp", "fsdp1", "fsdp2")
     }
 
     os.environ["LOCAL_RANK"] = str(10 + distributed.get_rank())  # On one machine it equals the rank.

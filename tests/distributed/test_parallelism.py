@@ -68,10 +68,11 @@ def test_placeholders_give_each_rank_its_own_directory(folder, ranks):
         assert results["placeholders"]["stats"][0].bytes_written > 0
 
 
-@pytest.mark.parametrize("parallelism", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp1", "fsdp2"])
 def test_a_tiled_language_model_is_within_rounding(ranks, parallelism):
     for results in ranks:
         tiled, report, untiled = results["language_model"][parallelism]
         assert {"LlamaMLP", "Linear"} <= report.tiled.keys()
+        assert "whole logits" not in str(report)
         for actual, expected in zip(tiled, untiled, strict=True):
             assert (actual - expected).norm() <= 1e-5 * expected.norm()

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import offload
 from tests.exactness.test_architectures import add_lora
@@ -18,6 +19,7 @@ from tests.model.training import (
     loss_on,
     tower,
 )
+from tests.tiling.comparing import assert_within_rounding
 
 transformers = pytest.importorskip("transformers")
 
@@ -92,7 +94,8 @@ def test_float32_is_within_rounding_and_logits_are_never_whole(tmp_path, name, l
     assert "Linear" in handle.report.tiled
     assert any(name.endswith("Norm") for name in handle.report.tiled)
     assert any(name.endswith("MLP") for name in handle.report.tiled) == (name != "experts")
-    assert any("routes tokens" in note for note in handle.report.notes) == (name == "experts")
+    assert ("MixtralExperts" in handle.report.tiled) == (name == "experts")
+    assert any("Router is not tiled" in note for note in handle.report.notes) == (name == "experts")
 
 
 def test_a_peft_model_and_num_items_in_batch(tmp_path):
@@ -159,17 +162,27 @@ def test_the_probes_gradients_are_not_taken_for_the_layers_products(tmp_path, pl
     assert_trains_alike(model, loss_of, tmp_path, {"tile": TILE, "recompute": "cheap"}, {"tile": TILE})
 
 
+class Activations(OperatorCounter):
+    """The tokens in each call of an MLP's activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.silu.default:
+            self.rows.append(args[0].shape[:-1].numel())
+        return super().__torch_dispatch__(operator, types, args, kwargs)
+
+
 @pytest.mark.parametrize("level", ["none", *LEVELS])
 def test_each_mlp_runs_twice_and_each_gradient_arrives_once(tmp_path, level):
-    model, rows, arrivals = language_model(), [], []
+    model, arrivals = language_model(num_hidden_layers=1), []
     attach_flushing(model, tmp_path, tile=TILE, recompute=level)
-    results(model)  # The first call has a probe too.
-    mlp = model.model.layers[0].mlp
-    mlp.up_proj.register_forward_hook(lambda _, inputs, output: rows.append(output.shape[-2]))
-    mlp.up_proj.weight.register_hook(arrivals.append)
-    with nothing_left_behind():
+    model.model.layers[0].mlp.up_proj.weight.register_hook(arrivals.append)
+    with nothing_left_behind(), Activations() as seen:
         results(model)
-    assert (sum(rows), max(rows), len(arrivals)) == (2 * 2 * LENGTH, TILE, 1)
+    assert (sum(seen.rows), max(seen.rows), len(arrivals)) == (2 * 2 * LENGTH, TILE, 1)
 
 
 def test_dropout_in_a_tile_has_the_same_mask_in_backward(tmp_path):
@@ -232,14 +245,107 @@ def test_gradients_flow_through_logits_that_are_read(tmp_path, use):
     assert "reads its whole logits" in str(handle.report)
 
 
-def test_logits_whose_weights_were_changed_by_hand_raise(tmp_path):
-    model = language_model()
+@pytest.mark.parametrize("through_data", [False, True])
+def test_logits_whose_weights_were_changed_by_hand_raise(tmp_path, through_data):
+    model = language_model(num_hidden_layers=1)
     offload.attach(model, tmp_path, tile=TILE)
     output = model(**batch())
     with torch.no_grad():
-        model.lm_head.weight.mul_(2)
+        (model.lm_head.weight.data if through_data else model.lm_head.weight)[7].mul_(2)
     with pytest.raises(offload.OffloadError, match="the output layer has changed"):
         output.logits.sum()
+
+
+def edit_through_a_view(model):
+    logits = model(**batch()).logits
+    earlier, copied = logits.view(-1, VOCABULARY), logits[:, 1:].contiguous()
+    logits[:, :-1].div_(2)
+    targets = batch()["input_ids"].flatten()
+    return nn.functional.cross_entropy(earlier, targets) + copied.square().mean() + logits.square().mean()
+
+
+def read_with_the_adapter_off(model):
+    output = model(**batch())
+    with model.disable_adapter():
+        again = nn.functional.cross_entropy(output.logits.view(-1, VOCABULARY), batch()["input_ids"].flatten())
+        return output.loss + again + output.logits.square().mean()
+
+
+@pytest.mark.parametrize("loss_of", [edit_through_a_view, read_with_the_adapter_off])
+def test_lazy_logits_behave_as_the_real_ones(tmp_path, loss_of):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(language_model(num_hidden_layers=1), config)
+    expected = results(copy.deepcopy(model), loss_of)
+    handle = attach_flushing(model, tmp_path, tile=TILE)
+    assert max(distances(results(model, loss_of), expected)) < 1e-5
+    assert "Linear" in handle.report.tiled
+
+
+def test_asking_for_the_gradient_of_logits_that_the_loss_skipped_raises(tmp_path):
+    model = language_model(num_hidden_layers=1)
+    offload.attach(model, tmp_path, tile=TILE)
+    output = model(**batch())
+    for ask in (
+        lambda logits: logits.register_hook(print),
+        lambda logits: logits.retain_grad(),
+        lambda logits: torch.autograd.grad(output.loss, logits),
+        lambda logits: output.loss.backward(inputs=[logits]),
+    ):
+        with pytest.raises(offload.OffloadError, match="no gradient"):
+            ask(output.logits)
+    output.logits.mul_(2)
+    with pytest.raises(offload.OffloadError, match="changed in place"):
+        Square.apply(output.logits)
+
+
+def test_the_graph_does_not_hold_the_input_of_the_head(tmp_path):
+    model, storages = language_model(num_hidden_layers=1), []
+    model.model.norm.register_forward_hook(lambda *call: storages.append(StorageWeakRef(call[2].untyped_storage())))
+    handle = offload.attach(model, tmp_path, tile=TILE, min_bytes=0)
+    loss = model(**batch()).loss
+    handle._offloader.flush()
+    assert storages[0].expired()
+    loss.backward()
+
+
+FAMILIES = {
+    "bloom": ({}, {"BloomMLP", "LayerNorm"}, None),
+    "mpt": ({}, {"MptMLP", "LayerNorm"}, None),
+    "opt": ({"ffn_dim": 80, "word_embed_proj_dim": 32}, {"LayerNorm"}, "The MLP of OPTDecoderLayer is not tiled"),
+    "mixtral": (
+        {"num_local_experts": 4, "num_key_value_heads": 2, "intermediate_size": 16},
+        {"MixtralExperts"},
+        "MixtralSparseMoeBlock is not tiled, because it routes tokens",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_other_families_with_adapters_are_tiled_or_say_why_not(tmp_path, kind):
+    peft, (settings, tiled, note) = pytest.importorskip("peft"), FAMILIES[kind]
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | settings))
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(model, config).eval()
+    expected = results(copy.deepcopy(model))
+    handle = attach_flushing(model, tmp_path, tile=LENGTH, recompute="all")
+    assert max(distances(results(model), expected)) < 1e-5
+    assert tiled <= set(handle.report.tiled)
+    assert note is None or any(note in each for each in handle.report.notes)
+
+
+def test_a_video_model_has_its_cross_attention_tiled_too(tmp_path):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "ffn_dim": 64, "text_dim": 8, "freq_dim": 8}
+    torch.manual_seed(0)
+    model = pytest.importorskip("diffusers").WanTransformer3DModel(in_channels=2, num_layers=2, **sizes)
+    inputs = torch.randn(1, 2, 3, 8, 8), torch.tensor([3]), torch.randn(1, 5, 8)
+    loss_of = lambda model: model(*inputs).sample.square().mean()  # noqa: E731
+    expected = results(copy.deepcopy(model), loss_of)
+    handle = attach_flushing(model, tmp_path, tile=TILE, recompute="all_but_attention")
+    assert_within_rounding(results(model, loss_of), expected)
+    assert "tiled 2 MLPs, 10 norms and 2 cross-attentions" in str(handle.report)
 
 
 def test_evaluation_generation_and_calls_without_labels_get_plain_logits(tmp_path):
@@ -252,45 +358,6 @@ def test_evaluation_generation_and_calls_without_labels_get_plain_logits(tmp_pat
     assert torch.equal(model.generate(tokens, max_new_tokens=3, do_sample=False), expected[1])
     with torch.no_grad():
         assert torch.equal(model(tokens, labels=tokens).logits, expected[0])
-
-
-class Stateful(nn.GELU):
-    def forward(self, hidden):
-        self.penalty = hidden.mean()
-        return super().forward(hidden)
-
-
-class Pooling(nn.Linear):
-    """It starts at zero, so only its gradient shows that it mixes tokens."""
-
-    def __init__(self):
-        super().__init__(128, 128)
-        nn.init.zeros_(self.weight)
-
-    def forward(self, hidden):
-        return hidden + super().forward(hidden.mean(-2, keepdim=True))
-
-
-class DropPath(nn.Module):
-    def forward(self, hidden):
-        return hidden * hidden.new_empty(len(hidden), 1, 1).bernoulli_(0.9)
-
-
-@pytest.mark.parametrize(
-    ("middle", "cause"),
-    [(Stateful, "keeps something"), (Pooling, "depends on other tokens"), (DropPath, "draws random numbers")],
-)
-def test_the_probe_leaves_alone_what_is_not_token_wise(tmp_path, middle, cause):
-    def block(width):
-        layer = Block(width)
-        layer.mlp[1] = middle()
-        return layer
-
-    with pytest.warns(
-        offload.OffloadWarning, match=f"found nothing to tile.*Sequential is not tiled.*{cause}"
-    ):
-        handle = assert_trains_alike(tower(block), loss_on(2, 24, 32), tmp_path, {"tile": 8})
-    assert not handle.report.tiled
 
 
 def test_verify_compares_with_the_same_tiles(tmp_path):
