@@ -14,10 +14,11 @@ from offload.planning.largest import SizeSearch
 from offload.planning.report import Plan
 from offload.planning.snippet import python_for, yaml_for
 from offload.sizes import format_size
+from offload.tiling.sizes import FULL_SIZE_FROM
 
 Dimension = Literal["seq", "batch"]
 
-# Large enough that kernels aren't bound by their launch, and that tiles have their full size.
+# Large enough that kernels aren't bound by their launch.
 _TOKENS_TO_SCALE_FROM = 16384
 # So that whatever grows with the tokens is offloaded at both of the sizes that are traced.
 _MIN_BYTES_FOR_SCALING = _TOKENS_TO_SCALE_FROM // 2
@@ -36,7 +37,8 @@ def project(job: Job, hardware: Hardware) -> Plan:
 def searcher_for(job: Job, hardware: Hardware, what: Dimension, run: FakeRun | None = None) -> SizeSearch:
     run = run or FakeRun(job, _MIN_BYTES_FOR_SCALING)
     # A batch of one makes views where larger ones make copies.
-    base = _TOKENS_TO_SCALE_FROM if what == "seq" else max(2, _TOKENS_TO_SCALE_FROM // job.seq)
+    tokens = FULL_SIZE_FROM if job.tile else _TOKENS_TO_SCALE_FROM
+    base = tokens if what == "seq" else max(2, tokens // job.seq)
     return SizeSearch(
         lambda size: run.traces(*_shape(job, what, size)),
         lambda mix, size: run.trace_mix(mix, *_shape(job, what, size)),
