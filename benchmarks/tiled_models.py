@@ -82,7 +82,11 @@ class Video:
         clips = max(1, self.tokens // ROW)
 
         def draw_batch() -> tuple[Tensor, ...]:
-            return torch.randn(clips, 2, 4, 16, 16), torch.randint(1000, (clips,)), torch.randn(clips, 4, WIDTH)
+            return (
+                torch.randn(clips, 2, 4, 16, 16),
+                torch.randint(1000, (clips,)),
+                torch.randn(clips, 4, WIDTH),
+            )
 
         def loss(latents: Tensor, time: Tensor, text: Tensor) -> Any:
             return (model(latents, time, text).sample - latents).float().square().mean()

@@ -4,7 +4,12 @@ from collections import defaultdict
 
 from torch import nn
 
-_TILED = {"MLP": ("MLP", "MLPs"), "experts": ("set of experts", "sets of experts"), "norm": ("norm", "norms"), "cross-attention": ("cross-attention", "cross-attentions")}
+_TILED = {
+    "MLP": ("MLP", "MLPs"),
+    "experts": ("set of experts", "sets of experts"),
+    "norm": ("norm", "norms"),
+    "cross-attention": ("cross-attention", "cross-attentions"),
+}
 
 
 class Coverage:

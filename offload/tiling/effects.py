@@ -80,8 +80,8 @@ class Effects:
         code = frame.f_code
         if self._is_paused:
             return None
-        # What an import registers must stay, and so must the caches of an operator's kernel.
-        if code.co_name in ("<module>", "__torch_dispatch__"):
+        # What an import registers must stay, and so must what a kernel or a finalizer does.
+        if code.co_name in ("<module>", "__torch_dispatch__", "__del__"):
             self._is_paused, frame.f_trace_lines = True, False
             return self._resume_on_return
         if _is_library(frame.f_globals.get("__name__")) or (code in self._seen_code and not code.co_freevars):

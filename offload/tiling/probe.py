@@ -1,5 +1,6 @@
 """Proves on a sample of a call's own tokens that a module treats each token alone."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -41,9 +42,17 @@ class Verdict(NamedTuple):
 
 
 def probe(
-    forward: Forward, call: TokenCall, box: Sequence[int], state: ModuleState, variables: Variables
+    forward: Forward,
+    call: TokenCall,
+    box: Sequence[int],
+    state: ModuleState,
+    variables: Variables,
+    compares: bool,
 ) -> Verdict:
-    """Tries the module on a corner of the tokens that has the shape `box`. It leaves no trace."""
+    """Tries the module on a corner of the tokens that has the shape `box`. It leaves no trace.
+
+    Without `compares` it only watches the operators, which gives the bytes and proves nothing.
+    """
     if not all(isinstance(each, torch.Generator) for each in state.generators):
         return Verdict(DRAWS_NUMBERS)
     effects, weights = Effects(state, variables), [each for each in state.weights if each.requires_grad]
@@ -56,7 +65,7 @@ def probe(
             torch.autograd.set_detect_anomaly(False),
             running_tiles(),
         ):
-            verdict = _Probe(forward, call, box, state, variables, effects).run()
+            verdict = _Probe(forward, call, box, state, variables, effects).run(compares)
         if any(weight.grad is not before for weight, before in zip(weights, gradients, strict=True)):
             return Verdict("its backward accumulates gradients by itself")
         return verdict
@@ -106,21 +115,21 @@ class _Probe:
         self._rows = [each.detach()[corner].flatten(0, len(box) - 1) for each in call.tensors]
         self._device = self._rows[0].device
         self._graphs = TileGraphs(stands_in=True)
+        self._has_run = False
         self._directions: dict[int, Tensor] = {}
         self._token_weights = self._direction(self._count + 1)[1:].float()
 
-    def run(self) -> Verdict:
+    def run(self, compares: bool) -> Verdict:
         # The first run has no backward: it could free the graph of something that the module has kept.
         split = self._count // 3 + 1
-        with self._effects.finding_variables():
-            short = self._run(slice(0, split), backward=False)
+        short = self._run(slice(0, split), backward=False)
         settings = settings_in(self._state.containers) if self._effects.any() else None
         self._effects.undo()
-        whole = self._run(None)
+        whole = self._run(None, backward=compares)
         if settings is not None and settings != settings_in(self._state.containers):
             raise CannotTile(KEEPS_SOMETHING)
         self._check_sizes(short.trial, whole.trial)
-        if self._device.type != "meta":
+        if compares:
             later = Effects(self._state, self._variables)
             self._check_split(whole, split)
             self._check_changed_tokens(whole)
@@ -219,7 +228,7 @@ class _Probe:
         self, place: slice | None, backward: bool = True, edit: Callable[[Tensor], object] | None = None
     ) -> _Result:
         """A tile of the sample, or for `None` all of it in its own shape."""
-        result = self._run_and_let_go(place, backward and self._device.type != "meta", edit)
+        result = self._run_and_let_go(place, backward, edit)
         if result.trial.let_tensors_out():
             raise CannotTile(KEEPS_SOMETHING)
         return result
@@ -238,7 +247,7 @@ class _Probe:
             each.view(*shape, *each.shape[1:]).requires_grad_(each.is_floating_point()) for each in rows
         ]
         trial = Trial(sample, tokens, self._call.has_indices)
-        graph: TileGraph = trial.forward(lambda: self._graphs.build(self._call.run, self._forward, sample))
+        graph: TileGraph = trial.forward(lambda: self._graphs.build(self._call_module, sample))
         if not has_a_row_for_each(graph.output, shape):
             raise CannotTile(NO_ROWS)
         numbers, output = self._graphs.number(graph, sample), graph.output.detach()
@@ -262,6 +271,11 @@ class _Probe:
         for number, part in gradients.items():
             gradients[number] = self._project(part.reshape(tokens, -1) if number < len(sample) else part)
         return _Result(trial, projected, gradients)
+
+    def _call_module(self, sample: Sequence[Tensor]) -> object:
+        is_first, self._has_run = not self._has_run, True
+        with self._effects.finding_variables() if is_first else contextlib.nullcontext():
+            return self._call.run(self._forward, sample)
 
     def _project(self, tensor: Tensor) -> Tensor:
         matrix: Tensor = torch.atleast_2d(tensor.to_dense().real).flatten(0, -2)

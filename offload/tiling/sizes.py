@@ -5,6 +5,9 @@ import torch
 SMALLEST_TILE = 128
 """Fewer tokens make products inefficient."""
 
+FULL_SIZE_FROM = 32768
+"""From so many tokens on, a longer input has more tiles, and no larger ones."""
+
 _FEWEST_TILES = 8
 _LARGEST_LOSS_TILE = 1024
 _MIB = 1 << 20
@@ -18,7 +21,8 @@ def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device
     least, most = _BYTES_ON_CPU if device.type == "cpu" else _BYTES_ON_GPU
     # Every tile reads all of the weights, and makes gradients of their size.
     most = max(most, 2 * weight_bytes)
-    fitting = max(least / bytes_per_token, min(tokens / _FEWEST_TILES, most / bytes_per_token))
+    worth_launching = min(least / bytes_per_token, FULL_SIZE_FROM / 2)
+    fitting = max(worth_launching, min(min(tokens, FULL_SIZE_FROM) / _FEWEST_TILES, most / bytes_per_token))
     return max(SMALLEST_TILE, 1 << int(fitting).bit_length() >> 1)
 
 

@@ -108,7 +108,9 @@ class Tiler:
         except CannotTile as obstacle:
             self._explain(module, call, str(obstacle))
             return None
-        self._count(module, candidates.role_of(module, call.has_indices), call.count * verdict.saved_per_token)
+        self._count(
+            module, candidates.role_of(module, call.has_indices), call.count * verdict.saved_per_token
+        )
         return output
 
     def _run(self, tiling: Tiling, verdict: Verdict, forward: Forward, call: TokenCall) -> Tensor:
@@ -205,10 +207,13 @@ class Tiler:
             raise CannotTile(findings.obstacle)
         if candidates.has_hooks(None) and any(True for _ in module.children()):
             raise CannotTile("there are hooks on every module, which must see the whole input")
-        verdict = self._verdict(findings, state, forward, call, call.small_box())
+        verdict_on = functools.partial(self._verdict, findings, state, forward, call)
+        # A long sample may lie within one row of the batch. Then only the small one crosses rows.
+        has_values, has_rows = not call.tensors[0].is_meta, call.count > call.shape[-1]
+        verdict = verdict_on(call.small_box(), compares=has_values and has_rows)
         tokens = self._tile_size(module, state, call, verdict, is_head)
-        if not call.tensors[0].is_meta:
-            self._verdict(findings, state, forward, call, call.long_box(max(tokens, _SHORTEST_PROOF)))
+        if has_values and call.count > tokens:
+            verdict_on(call.long_box(max(tokens, _SHORTEST_PROOF)), compares=True)
         self._is_of_use = True
         if call.count <= tokens:
             raise CannotTile(_TOO_SHORT)
@@ -233,15 +238,21 @@ class Tiler:
         return findings, state
 
     def _verdict(
-        self, findings: _Findings, state: ModuleState, forward: Forward, call: TokenCall, box: Sequence[int]
+        self,
+        findings: _Findings,
+        state: ModuleState,
+        forward: Forward,
+        call: TokenCall,
+        box: Sequence[int],
+        compares: bool,
     ) -> Verdict:
         device = call.tensors[0].device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         # A proof holds for these settings, and for inputs up to twice as long as its sample.
-        situation = findings.settings, call.kind(), autocast, *(size.bit_length() for size in box)
+        situation = findings.settings, call.kind(), autocast, compares, *(size.bit_length() for size in box)
         verdict = findings.verdicts.get((situation, settings_outside(findings.variables)))
         if verdict is None:
-            verdict = probe(forward, call, box, state, findings.variables)
+            verdict = probe(forward, call, box, state, findings.variables, compares)
             if len(findings.verdicts) >= _REMEMBERED_VERDICTS:
                 findings.verdicts.clear()
             findings.verdicts[situation, settings_outside(findings.variables)] = verdict

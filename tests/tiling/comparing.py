@@ -45,7 +45,9 @@ def assert_within_rounding(actual, expected, tolerance=1e-4):
         assert (got is None) == (wanted is None), f"result {number} is missing"
         if wanted is not None:
             assert got.shape == wanted.shape
-            assert (got - wanted).float().norm() <= tolerance * wanted.float().norm() + 1e-7, f"result {number}"
+            assert (got - wanted).float().norm() <= tolerance * wanted.float().norm() + 1e-7, (
+                f"result {number}"
+            )
 
 
 def compare(program, path, tolerance=1e-4, **options):

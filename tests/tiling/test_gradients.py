@@ -45,7 +45,11 @@ def test_a_tensor_from_outside_gets_its_gradient(tmp_path, recompute, use, where
     def program(attach):
         source = torch.randn(4 * WIDTH, requires_grad=True)
         vector = source.sin() if is_computed else source
-        finders = {"closure": lambda _: vector, "list": lambda mlp: mlp.tied[0], "attribute": lambda mlp: mlp.own}
+        finders = {
+            "closure": lambda _: vector,
+            "list": lambda mlp: mlp.tied[0],
+            "attribute": lambda mlp: mlp.own,
+        }
         model = Mlp(lambda mlp, hidden: use(hidden, finders[where](mlp)))
         model.tied, model.own = [vector] * (where == "list"), vector if where == "attribute" else None
         return [*train(attach(model)), source.grad]

@@ -25,7 +25,9 @@ def test_distillation_has_the_untiled_gradients(tile, rows, reduction):
             with torch.no_grad():
                 wanted = teacher(teachers).softmax(-1)
             logits = student(hidden) / temperature
-            return sum(functional.cross_entropy(logits, each, reduction=reduction) for each in (labels, wanted))
+            return sum(
+                functional.cross_entropy(logits, each, reduction=reduction) for each in (labels, wanted)
+            )
 
         loss = add_up(loss_of, hidden.sin(), hidden.cos(), labels) / 300
         wanted = [hidden, heat, *student.parameters(), *teacher.parameters()]
@@ -34,7 +36,9 @@ def test_distillation_has_the_untiled_gradients(tile, rows, reduction):
 
     expected = results(lambda function, *tensors: function(*tensors).sum())
     seen.clear()
-    assert_within_rounding(results(lambda *arguments: offload.tiled_loss(*arguments, tile=tile)), expected, 1e-5)
+    assert_within_rounding(
+        results(lambda *arguments: offload.tiled_loss(*arguments, tile=tile)), expected, 1e-5
+    )
     assert (seen, len(arrivals)) == (rows, 4)
 
 
@@ -74,7 +78,9 @@ class Gpt(nn.Module):
 
     def forward(self, words):
         tensors = self.blocks(self.words(words)), words
-        return offload.tiled_loss(self.loss_of, *tensors, tile=TILE) if self.is_tiled else self.loss_of(*tensors)
+        return (
+            offload.tiled_loss(self.loss_of, *tensors, tile=TILE) if self.is_tiled else self.loss_of(*tensors)
+        )
 
 
 @pytest.mark.parametrize("is_tiled", [False, True])

@@ -238,13 +238,15 @@ def test_the_probe_holds_one_set_of_gradients_at_a_time(tmp_path, monkeypatch):
 def test_tile_true_sizes_tiles_by_bytes():
     gpu, llama_mlp = torch.device("cuda"), 4 * 14336 * 2
     assert tile_by_bytes(500_000, llama_mlp, 0, gpu) == 2048
-    assert tile_by_bytes(500_000, llama_mlp / 4, 0, gpu) == 8192
+    assert tile_by_bytes(500_000, llama_mlp / 2, 0, gpu) == 4096
     assert tile_by_bytes(4096, llama_mlp, 0, gpu) == 512
     assert tile_by_bytes(500_000, 12 * 128_000, 1024 * MIB, gpu) == 1024
     assert tile_by_bytes(4096, 1024, 0, gpu) >= 4096
 
 
-@pytest.mark.parametrize(("length", "tile", "is_tiled"), [(300, True, False), (300, 16, True), (9000, True, True)])
+@pytest.mark.parametrize(
+    ("length", "tile", "is_tiled"), [(300, True, False), (300, 16, True), (9000, True, True)]
+)
 def test_a_short_input_needs_no_tiles_unless_their_size_is_given(tmp_path, length, tile, is_tiled):
     report = compare(lambda attach: train(attach(Mlp()), tokens(1, length)), tmp_path, tile=tile)
     assert ("Mlp" in report.tiled) == is_tiled
@@ -288,7 +290,11 @@ def test_random_modules_are_within_rounding_and_tiled_if_token_wise(tmp_path, se
     shape[choose.randrange(rank)] = choose.randint(17, 70)
     parts = choose.choices(TOKEN_WISE, k=choose.randint(1, 3)) + choose.choices(MIXING, k=seed % 2)
     choose.shuffle(parts)
-    dim, is_computed, recompute = choose.randrange(rank), choose.random() < 0.5, choose.choice(["none", "all"])
+    dim, is_computed, recompute = (
+        choose.randrange(rank),
+        choose.random() < 0.5,
+        choose.choice(["none", "all"]),
+    )
 
     def program(attach):
         source = torch.randn(4 * WIDTH, requires_grad=True)
