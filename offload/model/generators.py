@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from offload._torch import never_compiled
+from offload._torch import never_compiled, unobserved
 
 PYTHON_GENERATORS: tuple[Any, ...] = (random, np.random)
 """Every thread draws from these two."""
@@ -147,7 +147,8 @@ def _are_equal(before: Any, now: Any) -> bool:
     if before is now:
         return True
     if isinstance(before, torch.Tensor):
-        return torch.equal(before, now)
+        with unobserved():  # The planner would take it for one of the model's operators.
+            return torch.equal(before, now)
     if isinstance(before, dict):
         return all(_are_equal(before[key], now[key]) for key in before)
     return bool((before == now).all() if isinstance(before, np.ndarray) else before == now)
