@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from offload._torch import dispatch_modes_off
-from offload.model.generators import RandomState, torch_generators
-from offload.model.state import ModuleState, TensorValues, is_small
+from offload.model.state import ModuleState, TensorValues
 from offload.model.wrapping import Forward
 from offload.tiling.effects import DRAWS_NUMBERS, KEEPS_SOMETHING, Effects, Variables, settings_in
 from offload.tiling.graphs import CannotTile, TileGraph, TileGraphs, gradients_of, running_tiles
@@ -55,20 +54,16 @@ def probe(
     """
     if not all(isinstance(each, torch.Generator) for each in state.generators):
         return Verdict(DRAWS_NUMBERS)
-    effects, weights = Effects(state, variables), [each for each in state.weights if each.requires_grad]
-    gradients, is_out_of_memory = [weight.grad for weight in weights], False
+    effects, is_out_of_memory = Effects(state, variables), False
     try:
+        # No generator needs rewinding, since a trial lets nothing draw from one.
         with (
             dispatch_modes_off(),  # Whoever counts or times operators shouldn't see these.
-            RandomState(torch_generators([call.tensors[0].device])).rewound(),
             TensorValues(state.small_buffers).rewound(),
             torch.autograd.set_detect_anomaly(False),
             running_tiles(),
         ):
-            verdict = _Probe(forward, call, box, state, variables, effects).run(compares)
-        if any(weight.grad is not before for weight, before in zip(weights, gradients, strict=True)):
-            return Verdict("its backward accumulates gradients by itself")
-        return verdict
+            return _Probe(forward, call, box, state, variables, effects).run(compares)
     except CannotTile as obstacle:
         return Verdict(str(obstacle))
     except Exception as error:  # Any module's code, on a shape that it may never have met.
@@ -79,9 +74,6 @@ def probe(
     finally:
         # The program's own call fails with that error, and a failed call doesn't take back what it did.
         effects.undo(outside=not is_out_of_memory)
-        for weight, before in zip(weights, gradients, strict=True):
-            if weight.grad is not before:
-                weight.grad = before
 
 
 class _Result(NamedTuple):
@@ -153,12 +145,13 @@ class _Probe:
     def _check_sizes(self, short: Trial, whole: Trial) -> None:
         """Each result is either of one size, or of one size for each token.
 
-        This sees what no values could: padding for a convolution that reaches further than the sample.
+        This sees what no values could: a shift that reaches further than the sample, or positions that
+        only matter beyond it.
         """
         if self._call.has_indices:
             return
         scaled = {size * whole.tokens / short.tokens for size in short.sizes}
-        if not whole.sizes <= short.sizes | scaled:
+        if not whole.sizes <= short.sizes | scaled or whole.position_counts != short.position_counts:
             raise CannotTile(MIXES)
 
     def _check_split(self, whole: _Result, split: int) -> None:
@@ -252,7 +245,8 @@ class _Probe:
             raise CannotTile(NO_ROWS)
         numbers, output = self._graphs.number(graph, sample), graph.output.detach()
         self._output_elements, self._output_bytes = output.numel() // tokens, output.nbytes // tokens
-        projected, gradients = self._project(output.reshape(tokens, -1)), {}
+        projected = self._project(output.reshape(tokens, -1))
+        gradients: dict[int, Tensor] = {}
         if backward:
             weights, direction = (
                 self._token_weights[place or slice(None)],

@@ -1,6 +1,7 @@
 """Decides, at each call, whether one of a model's modules runs in tiles."""
 
 import functools
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -59,7 +60,8 @@ class Tiler:
         self._listener = listener
         self._tile = tile
         self._obstacles: dict[str, None] = {}
-        self._findings: dict[nn.Module, _Findings] = {}
+        self._findings: weakref.WeakKeyDictionary[nn.Module, _Findings] = weakref.WeakKeyDictionary()
+        self._wrapped: set[nn.Module] = set()
         self._layers: set[nn.Module] = set()
         self._inline_mlps: set[type] = set()
         self._is_of_use = False
@@ -75,6 +77,7 @@ class Tiler:
         for module in filter(is_compiled, list(arounds)):
             self._skip(module, "it is compiled", warn=module in self._layers)
             del arounds[module]
+        self._wrapped = set(arounds)
         return [Wrapping(module, around, call_attribute(module)) for module, around in arounds.items()]
 
     def warn_if_idle(self) -> None:
@@ -89,6 +92,11 @@ class Tiler:
         module = candidates.base_of(module)
         self._obstacles[f"{type(module).__name__} is not tiled, because {why}."] = None
         self._listener.skipped("tiled", module, why, warn)
+
+    def _let_go_if_copy(self, module: nn.Module) -> None:
+        """A deep copy shares our wrappers, and its picture would keep it alive."""
+        if module not in self._wrapped and (findings := self._findings.get(module)):
+            findings.state = findings.habits.state = findings.habits.state_with_no_draws = None
 
     # Parts of layers
 
@@ -108,6 +116,8 @@ class Tiler:
         except CannotTile as obstacle:
             self._explain(module, call, str(obstacle))
             return None
+        finally:
+            self._let_go_if_copy(module)
         self._count(
             module, candidates.role_of(module, call.has_indices), call.count * verdict.saved_per_token
         )
@@ -183,6 +193,8 @@ class Tiler:
         except CannotTile as obstacle:
             self._skip(head, str(obstacle))
             return None
+        finally:
+            self._let_go_if_copy(head)
         self._count(head, "head", _BYTES_PER_LOGIT * logits.numel())
         return logits
 

@@ -13,6 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from offload._torch import (
     Operator,
     arguments_by_name,
+    current_backward,
     intercepted_by,
     is_mutating,
     is_plain,
@@ -30,6 +31,8 @@ MIXES = "a token's result depends on other tokens or on its position"
 
 # Capacities and auxiliary losses depend on the whole batch, and a sample might not show it.
 _ROUTING = re.compile(r"aten::(topk|sort|argmax|nonzero|cumsum|bincount|histc|_local_scalar_dense)")
+_WINDOWS = re.compile(r"aten::(_?convolution|\w+_pool\dd\w*|im2col|col2im)")
+_POSITIONS = ("aten::arange", "aten::linspace", "aten::slice")
 # A slice with no end has this one.
 _OPEN_END = sys.maxsize // 2
 
@@ -42,6 +45,8 @@ class Trial:
         self.tokens = tokens
         self.sizes: set[int] = set()
         """The numbers of elements in forward's results."""
+        self.position_counts: set[int] = set()
+        """The same for ranges, and for slices of tensors from outside."""
         self.made_bytes = self.saved_bytes = 0
         self.rounding = 0.0
         """The epsilon of the coarsest type that it computes in."""
@@ -50,6 +55,7 @@ class Trial:
         """The `id`s of weights whose version it bumps with no write."""
         self._is_routed = is_routed
         self._in_forward = True
+        self._passes = {current_backward()}
         self._inputs = weakref.WeakSet(_storages_in(sample))
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._saved: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -72,6 +78,10 @@ class Trial:
         name, given = name_of(operator), _storages_in((args, kwargs))
         if kind_of(operator) is Kind.COLLECTIVE:
             raise CannotTile("it communicates")
+        # A backward pass of the module's own could leave gradients in the weights.
+        self._passes.add(current_backward())
+        if len(self._passes) > (1 if self._in_forward else 2):
+            raise CannotTile("it runs a backward pass of its own")
         if name == "aten::set_":
             self.rebound.add(id(args[0]))
         elif is_mutating(operator):
@@ -89,6 +99,8 @@ class Trial:
         if self._in_forward:
             self.made_bytes += sum(storage.nbytes() for storage in new)
             self._note(results, args)
+            if name in _POSITIONS and not any(each in self._made or each in self._inputs for each in given):
+                self.position_counts.update(each.numel() for each in results)
             if any(each in self._from_tokens for each in given):
                 self._from_tokens.update(each for each in _storages_in(results) if each in self._made)
         return result
@@ -106,6 +118,9 @@ class Trial:
         if kind is Kind.ATTENTION and any(each in self._from_tokens for each in _storages_in(args[1:])):
             raise CannotTile(ATTENDS)
         self.may_round_differently |= may_round_differently(operator, args, kwargs)
+        # Their own padding can hide a tap that reaches further than the sample.
+        if _WINDOWS.fullmatch(name) and len(args[0]) % self.tokens and not _is_pointwise(name, args):
+            raise CannotTile(MIXES)
         if self._is_routed or not (name == "aten::slice" or _ROUTING.fullmatch(name)):
             return
         given = arguments_by_name(operator, args, kwargs)
@@ -156,6 +171,10 @@ def keeping_everything(operator: Operator, args: Sequence[Any]) -> Any:
     if name_of(operator) == "aten::native_dropout":
         return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
     return None
+
+
+def _is_pointwise(name: str, args: Sequence[Any]) -> bool:
+    return "convolution" in name and args[1].shape[2:].numel() == 1
 
 
 def _unpack(saved: tuple[Tensor, int]) -> Tensor:

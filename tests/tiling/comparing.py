@@ -66,3 +66,7 @@ def compare(program, path, tolerance=1e-4, **options):
 def assert_refused(report, cause):
     assert "Mlp" not in report.tiled
     assert any(note.startswith("Mlp is not tiled") and cause in note for note in report.notes), report.notes
+
+
+def came_from_tiles(output):
+    return type(output.grad_fn).__name__ == "_TiledBackward"

@@ -1,7 +1,10 @@
 """Every tensor that a tiled module used gets its gradient, and backward's run is forward's, or raises."""
 
+import copy
+import gc
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from tests.tiling.comparing import (
     assert_refused,
     assert_within_rounding,
     attach,
+    came_from_tiles,
     compare,
     tokens,
     train,
@@ -180,7 +184,7 @@ def test_the_model_has_its_own_weights_inside_every_tile(tmp_path):
 def test_two_threads_train_one_model(tmp_path):
     model, hidden, interval = Mlp(), tokens().detach(), sys.getswitchinterval()
     expected = [10 * each for each in torch.autograd.grad(model(hidden).sum(), list(model.parameters()))]
-    handle = attach(model, tmp_path)
+    attach(model, tmp_path)
     threads = [
         threading.Thread(target=lambda: [model(hidden).sum().backward() for _ in range(5)]) for _ in range(2)
     ]
@@ -193,7 +197,18 @@ def test_two_threads_train_one_model(tmp_path):
     finally:
         sys.setswitchinterval(interval)
     assert_within_rounding([weight.grad for weight in model.parameters()], expected)
-    assert "Mlp" in handle.report.tiled
+    assert came_from_tiles(model(hidden))
+
+
+def test_a_deep_copy_is_tiled_and_can_be_freed(tmp_path):
+    model = Mlp()
+    attach(model, tmp_path)
+    twin = copy.deepcopy(model)
+    assert came_from_tiles(train(twin)[0])
+    weight = weakref.ref(twin.up.weight)
+    del twin
+    gc.collect()
+    assert weight() is None
 
 
 class Conditioned(Mlp):

@@ -13,10 +13,21 @@ from torch.nn import functional
 import offload
 from offload.tiling import probe
 from offload.tiling.sizes import tile_by_bytes
-from tests.tiling.comparing import TILE, WIDTH, Mlp, assert_refused, attach, compare, tokens, train
+from tests.tiling.comparing import (
+    TILE,
+    WIDTH,
+    Mlp,
+    assert_refused,
+    attach,
+    came_from_tiles,
+    compare,
+    tokens,
+    train,
+)
 
 TRACKER = []
 TOTAL = 0
+LATE_ZEROS = torch.ones(40, 1).index_fill_(0, torch.tensor(38), 0)
 MIB = 1 << 20
 
 
@@ -51,6 +62,9 @@ MIXERS = {
     "behind two weights of zero": lambda h: h + 0 * (0 * h.cumprod(-2)),
     "a shift by more than the sample": lambda h: h + shifted(h, 35),
     "the same with no padding": lambda h: added_further_on(h, 35),
+    "a padded convolution": lambda h: functional.conv1d(h.mT, torch.ones(32, 32, 3), None, 1, 35, 35).mT,
+    "late positions": lambda h: h * (torch.arange(h.shape[-2]) < 35)[:, None],
+    "a table whose start is even": lambda h: h * LATE_ZEROS[: h.shape[-2]],
     "positions": lambda h: h + torch.arange(h.shape[-2])[:, None].sin(),
     "the length": lambda h: h / math.sqrt(h.shape[-2]),
     "a scale for the whole tensor": quantized,
@@ -60,8 +74,10 @@ MIXERS = {
 
 @pytest.mark.parametrize("name", MIXERS)
 def test_what_mixes_tokens_sees_the_whole_input(tmp_path, name):
-    report = compare(lambda attach: train(attach(Mlp(lambda _, h: MIXERS[name](h)))), tmp_path, tolerance=0)
-    assert_refused(report, "depends on other tokens")
+    def program(attach):
+        return train(attach(Mlp(lambda _, hidden: MIXERS[name](hidden))), tokens(1 + ("first" in name), 40))
+
+    assert_refused(compare(program, tmp_path, tolerance=0), "depends on other tokens")
 
 
 def test_a_scale_for_the_whole_tensor_under_autocast(tmp_path):
@@ -165,6 +181,25 @@ def test_a_side_effect_that_no_sample_shows_is_undone(tmp_path):
     assert_refused(compare(program, tmp_path), "keeps something")
 
 
+def test_a_module_that_accumulates_its_own_gradients(tmp_path):
+    class OwnBackward(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, hidden, bias):
+            ctx.bias = bias[0]
+            return hidden + bias[0]
+
+        @staticmethod
+        def backward(ctx, gradient):
+            with torch.enable_grad():
+                ctx.bias.expand_as(gradient).backward(gradient)
+            return gradient, None
+
+    def program(attach):
+        return train(attach(Mlp(lambda mlp, hidden: OwnBackward.apply(hidden, [mlp.up.bias]))))
+
+    assert_refused(compare(program, tmp_path), "backward pass of its own")
+
+
 def test_a_module_that_sets_itself_up_once_is_tiled(tmp_path):
     def set_up(mlp, hidden):
         mlp.is_ready = True
@@ -178,7 +213,7 @@ def test_the_proof_follows_the_settings_and_hooks_at_each_call(tmp_path):
     attach(model, tmp_path)
 
     def is_tiled():
-        return "Tiled" in model(tokens()).grad_fn.name()
+        return came_from_tiles(model(tokens()))
 
     for model.mixes in (False, True, False):
         assert is_tiled() != model.mixes
@@ -214,7 +249,7 @@ def test_the_probe_leaves_no_trace(tmp_path):
         torch.manual_seed(0)
         with torch.autograd.set_detect_anomaly(True):
             outputs.append(model(tokens()))
-    assert "Tiled" in outputs[0].grad_fn.name()
+    assert came_from_tiles(outputs[0])
     assert torch.equal(*outputs)
     assert all(weight.grad is None for weight in model.parameters())
 
