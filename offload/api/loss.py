@@ -21,7 +21,7 @@ def tiled_loss(fn: Callable[..., Tensor], *tensors: Tensor, tile: int | None = N
 
     Args:
         fn: Takes a tile of each tensor. It returns the sum of their rows' losses, or a loss for each row.
-            Take a mean by dividing the result: a mean inside `fn` would be over one tile.
+            Take a mean by dividing the result. A mean inside `fn` would be over one tile.
         tensors: All have the same length.
         tile: The rows in a tile. By default an eighth of the tokens, between 128 and 1,024.
 
