@@ -97,7 +97,7 @@ class Video:
 def main() -> None:
     parser = script_parser(__doc__)
     parser.add_argument("what", choices=["experts", "video"])
-    parser.add_argument("--tokens", type=positive_count, default=32768, help="default: 32768")
+    parser.add_argument("--tokens", type=positive_count, default=16384, help="default: 16384")
     parser.add_argument("--layers", type=positive_count, default=30, help="default: 30")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], action="append", help="default: both")
     arguments = parser.parse_args()
