@@ -96,12 +96,15 @@ def holds_alone(holder: StorageHolder) -> bool:
     )
 
 
-def is_sole_user(tensor: torch.Tensor) -> bool:
-    """Whether this tensor is all of a torch storage that no other tensor and no Python code has."""
+def is_sole_user(tensor: torch.Tensor, foreign: bool = False) -> bool:
+    """Whether this tensor is all of a torch storage that no other tensor and no Python code has.
+
+    With `foreign`, of a storage that torch didn't allocate, such as part of a mapped file.
+    """
     storage = tensor.untyped_storage()
     is_shared = tensor.is_cpu and storage.is_shared()
     if is_shared or not (
-        storage.resizable() and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+        storage.resizable() != foreign and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
     ):
         return False
     return _references_to(storage) == _references_when_alone()
@@ -178,6 +181,30 @@ def detach_with_version(tensor: torch.Tensor) -> torch.Tensor:
 def without_torch_function() -> contextlib.AbstractContextManager[None]:
     guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunction()
     return guard
+
+
+def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
+    """Function modes still apply."""
+    guard: contextlib.AbstractContextManager[None] = _C.DisableTorchFunctionSubclass()
+    return guard
+
+
+def has_one_owner(tensor: torch.Tensor) -> bool:
+    """Whether only its Python object holds it, and no view, graph or other C++ code."""
+    with without_torch_function():
+        return bool(tensor._use_count() == 1)
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each Python object becomes the other tensor. Unlike `swap_tensors`, it leaves attributes in place."""
+    # No call comes between the two, so Ctrl-C can't either.
+    first.__class__, second.__class__ = type(second), type(first)
+    _C._swap_tensor_impl(first, second)
+
+
+def drop_storage(tensor: torch.Tensor, message: str) -> None:
+    """It keeps its shape. C++ code that asks for its memory gets a RuntimeError with the message."""
+    _C._set_storage_access_error_msg(tensor, message)
 
 
 def has_torch_dispatch(kind: type[torch.Tensor]) -> bool:
@@ -275,12 +302,12 @@ def never_compiled(function: _Function) -> _Function:
 _observers: list[torch.library.Library] = []
 
 
-def observe_data_assignment(observer: Callable[[torch.Tensor], None]) -> None:
-    """Calls `observer(tensor)` before each `tensor.data = ...`, which first asks this operator."""
+def observe_data_assignment(observer: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Calls `observer(tensor, data)` before each `tensor.data = data`, which first asks this operator."""
     is_compatible = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def kernel(_: Any, tensor: torch.Tensor, data: torch.Tensor) -> Any:
-        observer(tensor)
+        observer(tensor, data)
         return is_compatible.decompose(tensor, data)
 
     # Inference mode skips autograd's keys.

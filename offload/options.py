@@ -192,10 +192,11 @@ class ModelConfig:
     layers: tuple[object, ...] | None = _option(
         None, _parse_layers, "The repeated layers, where the search finds none or the wrong ones."
     )
+    stream_weights: bool = _option(False, parse_switch, "Keep the layers' frozen weights on the drives.")
 
     @property
     def changes_model(self) -> bool:
-        return self.recompute != Level.NONE or bool(self.tile)
+        return self.recompute != Level.NONE or bool(self.tile) or self.stream_weights
 
 
 def _options_of(settings: Any) -> Mapping[str, Option]:
@@ -238,7 +239,7 @@ def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[
     """Like `Config.parse`, for all the options of `attach`."""
     for_model = ModelConfig(**_parse_each(MODEL_OPTIONS, options))
     if for_model.layers is not None and not for_model.changes_model:
-        raise ConfigError("layers has no effect without recompute or tile")
+        raise ConfigError("layers has no effect without recompute or tile, or stream_weights")
     rest = {name: value for name, value in options.items() if name not in MODEL_OPTIONS}
     if for_model.recompute == "auto" and "memory" not in _parse_each(OPTIONS, rest):
         if "keep" in _parse_each(OPTIONS, rest):

@@ -53,6 +53,12 @@ class Stats:
     backend: str
     """What carries the bytes."""
 
+    weight_bytes_written: int = 0
+    """Streamed weights that were written to the disk. `bytes_written` counts only activations."""
+
+    weight_bytes_read: int = 0
+    """Streamed weights that were read from the disk."""
+
     def __str__(self) -> str:
         by_size = sorted(self.bytes_kept.items(), key=lambda item: -item[1])
         reasons = ", ".join(f"{reason} {format_size(nbytes)}" for reason, nbytes in by_size)
@@ -65,6 +71,9 @@ class Stats:
             "peak resident": format_size(self.peak_resident_bytes),
             "stalled": f"{self.stall_seconds:.3f} s",
         }
+        if self.weight_bytes_written:
+            written, read = format_size(self.weight_bytes_written), format_size(self.weight_bytes_read)
+            rows["weights"] = f"{written} written, {read} read"
         return "\n".join(f"{label:<15}{value}" for label, value in rows.items())
 
 

@@ -44,11 +44,14 @@ class Attachment:
         run = offloader._run
         # First, so that a model with no layers keeps its earlier attachment.
         layers = choose_layers(module, for_model.layers) if run and for_model.changes_model else []
+        # Before an earlier attachment is removed, which would bring all of its weights back at once.
+        streams = run and for_model.stream_weights
+        streamer = run.stream_weights(module, layers, offloader._counters) if run and streams else None
         _detach_all_from(module)
         self._module = weakref.ref(module)
         self._offloader = offloader
         self._nesting = _Nesting()
-        self._patch = ModelPatch(module, layers, for_model, run) if layers else None
+        self._patch = ModelPatch(module, layers, for_model, run, streamer) if layers else None
         self._wrappings = [Wrapping(entry, self._around_forward) for entry in entries]
         self._bypass_alarm = BypassAlarm(module, run) if run and entries else None
         if run:
@@ -69,7 +72,12 @@ class Attachment:
         """Leaves the module as it was. Backward still works on the graphs that exist.
 
         `stats` and `report` stay readable, and a second call does nothing.
+
+        Raises:
+            OffloadError: Streamed weights don't fit in memory. The module then stays attached, and works.
         """
+        if self._patch and self._patch.streamer:
+            self._patch.streamer.bring_back()
         self._disarm_alarm()
         while self._wrappings:
             self._wrappings.pop().remove()
@@ -131,6 +139,7 @@ def attach(
     recompute: str | None = None,
     tile: Switch | int = None,
     layers: Layers = None,
+    stream_weights: Switch = None,
     keep: Size = None,
     host: Size = None,
     disk: Size = None,
@@ -163,6 +172,8 @@ def attach(
         tile: Run MLPs, norms and the loss head a tile of tokens at a time: `True`, or the tokens in a tile.
             Results are then equal up to rounding.
         layers: The repeated layers, as modules, classes or the names of classes. By default they are found.
+        stream_weights: Keep the layers' frozen weights on the drives, and read them ahead of their use. It
+            takes over a `device_map` with "disk". `memory` and `host` hold the layers that fit.
         keep: Saved activations that may stay on each device: a size, or "auto". By default none.
         host: Pinned RAM for the newest activations that leave a GPU. By default none.
         disk: Cap on the process's scratch space. What doesn't fit stays in memory.

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from offload.model.listener import ModelListener
+from offload.weights.hollow import is_hollow
 
 
 class BypassAlarm:
@@ -15,7 +16,10 @@ class BypassAlarm:
         self._hooks = [
             weight.register_post_accumulate_grad_hook(self._warn)
             for weight in module.parameters()
-            if weight.requires_grad and weight.is_leaf and not nn.parameter.is_lazy(weight)
+            if weight.requires_grad
+            and weight.is_leaf
+            and not nn.parameter.is_lazy(weight)
+            and not is_hollow(weight)
         ]
 
     def disarm(self) -> None:

@@ -1,4 +1,4 @@
-"""Installs recomputation and tiles on a model, and takes them off again."""
+"""Installs recomputation, tiles and weight streaming on a model, and takes them off again."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,27 +8,35 @@ import torch
 from torch import nn
 
 from offload._torch import call_attribute
+from offload.engine.counters import Counters
 from offload.errors import ConfigError
 from offload.model.calls import ModelCall, refuse_compiling
 from offload.model.hugging_face import entry_points, own_checkpointing_off
 from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
-from offload.model.wrapping import Forward, Wrapping
+from offload.model.wrapping import Around, Forward, Wrapping
 from offload.options import Level, ModelConfig
 from offload.recompute.checkpoints import watching_checkpoints
 from offload.recompute.levels import FixedLevels, frugal_level
 from offload.recompute.recomputer import Recomputer
 from offload.run.run import Run
 from offload.tiling.tiler import Tiler
+from offload.weights.streamer import Streamer
 
 
 class ModelPatch:
     """Without a `run`, as in the planner's trials, nothing is reported and there is no memory target."""
 
     def __init__(
-        self, model: nn.Module, layers: Sequence[nn.Module], config: ModelConfig, run: Run | None = None
+        self,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        config: ModelConfig,
+        run: Run | None = None,
+        streamer: Streamer | None = None,
     ) -> None:
         self.layers = layers
+        self.streamer = streamer
         self._call = ModelCall()
         self._recomputes = config.recompute != Level.NONE
         listener, chooser = run or ModelListener(), run or FixedLevels([frugal_level(config.recompute)])
@@ -38,12 +46,20 @@ class ModelPatch:
         self._tiler = Tiler(self._call, listener, config.tile) if config.tile else None
         self.wrappings = self._tiler.install(model, layers) if self._tiler else []
         """Innermost first."""
-        self.wrappings += [
-            Wrapping(layer, self.recomputer.around_layer, call_attribute(layer)) for layer in layers
-        ]
-        self.wrappings += [Wrapping(entry, self._around_entry) for entry in entry_points(model)]
+        around_layers: list[Around] = [self.recomputer.around_layer]
+        around_entries: list[Around] = [self._around_entry]
+        if streamer:
+            around_layers = [streamer.inside_layer, *around_layers, streamer.around_layer]
+            around_entries.append(streamer.around_model)
+        for around in around_layers:
+            self.wrappings += [Wrapping(layer, around, call_attribute(layer)) for layer in layers]
+        for around in around_entries:
+            self.wrappings += [Wrapping(entry, around) for entry in entry_points(model)]
 
     def remove(self) -> None:
+        """Raises OffloadError, and changes nothing, if streamed weights don't fit."""
+        if self.streamer:
+            self.streamer.bring_back()
         while self.wrappings:
             self.wrappings.pop().remove()
 
@@ -71,15 +87,24 @@ class ModelPatch:
 
 @contextlib.contextmanager
 def patching(
-    models: Sequence[nn.Module], config: ModelConfig, run: Run | None = None
+    models: Sequence[nn.Module], config: ModelConfig, run: Run | None = None, counters: Counters | None = None
 ) -> Iterator[list[ModelPatch]]:
-    """Patches those of the models that have layers. Raises ConfigError if none has."""
+    """Patches those of the models that have layers. Raises ConfigError if none has.
+
+    Weights are streamed only in a `run`, and count in its offloader's `counters`.
+    """
     patches: list[ModelPatch] = []
     refusal = ConfigError("recompute and tile need a model, and step() refers to no torch.nn.Module")
     try:
         for model in models if config.changes_model else ():
             try:
-                patches.append(ModelPatch(model, choose_layers(model, config.layers), config, run))
+                layers = choose_layers(model, config.layers)
+                streamer = (
+                    run.stream_weights(model, layers, counters)
+                    if run and counters and config.stream_weights
+                    else None
+                )
+                patches.append(ModelPatch(model, layers, config, run, streamer))
             except ConfigError as error:
                 refusal = error
         if config.changes_model and not patches:

@@ -70,7 +70,9 @@ class Verification:
         return self.outcome == "equal"
 
     def __str__(self) -> str:
-        moved = f"{format_size(self.stats.bytes_read)} went to disk and back"
+        moved = (
+            f"{format_size(self.stats.bytes_read + self.stats.weight_bytes_written)} went to disk and back"
+        )
         match self.outcome:
             case "equal":
                 text = f"Equal: the loss and all gradients ({self.gradients}) match bit for bit; {moved}."
@@ -115,6 +117,7 @@ def verify(
     recompute: str | None = None,
     tile: Switch | int = None,
     layers: Layers = None,
+    stream_weights: Switch = None,
     keep: Size = None,
     host: Size = None,
     disk: Size = None,
@@ -141,7 +144,7 @@ def verify(
     Args:
         step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
         path: As for `to_ssd`.
-        memory, recompute, tile, layers: As for `attach`. They apply to the models that `step` refers to.
+        memory, recompute, tile, layers, stream_weights: As for `attach`. They apply to the models that `step` refers to.
         keep, host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 
     Returns:
@@ -154,19 +157,19 @@ def verify(
     config, for_model = parse_with_model(path, given_options(locals()))
     ssd, no_offloading = open_offloader(config, for_model), open_offloader(replace(config, enabled=False))
     reachable = Reachable(step)
-    only_tiles = replace(for_model, recompute="none")
+    only_tiles = replace(for_model, recompute="none", stream_weights=False)
 
     def run(offloader: Offloader, settings: ModelConfig, keep_values: bool = False) -> list[_Result]:
         with patching(reachable.models, settings, offloader._run):
             return _run(step, reachable, offloader, keep_values)
 
     plain = run(no_offloading, only_tiles, keep_values=bool(for_model.tile))
-    with patching(reachable.models, for_model, ssd._run):
+    with patching(reachable.models, for_model, ssd._run, ssd._counters):
         difference = _first_difference(plain, _run(step, reachable, ssd))
         if for_model.recompute == "auto":  # The first step only measures.
             difference = difference or _first_difference(plain, _run(step, reachable, ssd))
 
-    outcome: Outcome = "equal" if ssd.stats.bytes_read else "nothing_offloaded"
+    outcome: Outcome = "equal" if ssd.stats.bytes_read or ssd.stats.weight_bytes_read else "nothing_offloaded"
     if difference:
         outcome = "different"
         for _ in range(_REPEATS):

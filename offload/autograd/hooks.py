@@ -20,6 +20,7 @@ from offload._torch import (
 from offload.autograd.origin import watch_data_swaps
 from offload.autograd.rules import is_weight, reason_to_keep, shows_progress
 from offload.autograd.saved import KeptTensor, SavedView
+from offload.autograd.streamed import SavedWeight, Source, source_of
 from offload.autograd.subclasses import SavedWithAttributes, SavedWrapper, is_unfinished_collective
 from offload.engine.block import Block
 from offload.engine.counters import BlockStats, Counters
@@ -66,7 +67,8 @@ class Hooks:
             return self._pack_wrapper(tensor)
         with without_torch_function():
             if isinstance(tensor, torch.nn.Parameter):
-                plain: Saved = self._keep(tensor, Reason.PARAMETER)
+                source = source_of(tensor.untyped_storage()) if as_dense(tensor) else None
+                plain: Saved = self._keep(tensor, Reason.PARAMETER, source)
             else:
                 plain = self._pack_plain(tensor)
             return plain if as_dense(tensor) is None else SavedWithAttributes(tensor, plain)
@@ -91,6 +93,10 @@ class Hooks:
             storage = tensor.untyped_storage()
         except RuntimeError:  # A sparse tensor, say.
             return self._keep(tensor, Reason.UNSUPPORTED)
+        if (source := source_of(storage)) and not (
+            tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
+        ):
+            return self._keep(tensor, Reason.PARAMETER, source)
         if reason := reason_to_keep(tensor, storage.nbytes(), self._min_bytes):
             return self._keep(tensor, reason)
         dense = as_dense(tensor)
@@ -115,12 +121,13 @@ class Hooks:
             return self._keep(tensor, Reason.UNSUPPORTED)
         return SavedWrapper(tensor, self.pack)
 
-    def _keep(self, tensor: torch.Tensor, reason: Reason) -> KeptTensor:
+    def _keep(self, tensor: torch.Tensor, reason: Reason, source: Source | None = None) -> KeptTensor:
         elements = tensor.numel()
         if type(elements) is int:
             self.counters.bytes_kept[reason] += elements * tensor.element_size()
         self.engine.release_finished()
-        return KeptTensor(tensor, next(_orders) if shows_progress(elements) else -1)
+        order = next(_orders) if shows_progress(elements) else -1
+        return SavedWeight(tensor, source, order) if source else KeptTensor(tensor, order)
 
     def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
         if isinstance(saved, KeptTensor):

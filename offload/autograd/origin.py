@@ -11,6 +11,9 @@ import torch
 
 from offload._torch import next_sequence_number, observe_data_assignment, sequence_number_of
 
+BEFORE_ASSIGNED = "_offload_before_assigned"
+"""A tensor subclass's method of this name is called before `other.data = self`."""
+
 
 class Origin(weakref.ref[torch.Tensor]):
     """A weak reference to a saved tensor, which becomes a strong one if its data is swapped."""
@@ -36,7 +39,9 @@ def watch_data_swaps() -> None:
     observe_data_assignment(_before_swap)
 
 
-def _before_swap(tensor: torch.Tensor) -> None:
+def _before_swap(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if data is not tensor and (prepare := getattr(type(data), BEFORE_ASSIGNED, None)):
+        prepare(data)
     for origin in weakref.getweakrefs(tensor):
         if isinstance(origin, Origin):
             origin.has_own_data = False

@@ -32,7 +32,9 @@ def _counter(setup: Setup, variants: Sequence[Variant]) -> Callable[[], int]:
     def most_for(variant: Variant) -> int:
         for_model = variant.for_model(setup.config)
         if for_model.recompute == "auto":
-            for_model = ModelConfig(tile=for_model.tile)  # It may choose to recompute nothing.
+            for_model = ModelConfig(
+                tile=for_model.tile, stream_weights=for_model.stream_weights
+            )  # It may choose to recompute nothing.
         return saved_bytes(variant.checkpointed, variant.saver is TorchSave, for_model)
 
     return lambda: sum(map(most_for, variants))
@@ -41,7 +43,7 @@ def _counter(setup: Setup, variants: Sequence[Variant]) -> Callable[[], int]:
 def _saved_bytes(setup: Setup, checkpointed: bool, each_view: bool, for_model: ModelConfig) -> int:
     task = setup.build(checkpointed)
     weights = {weight.untyped_storage().data_ptr() for weight in task.model.parameters()}
-    total = 0
+    total = sum(weight.nbytes for weight in task.model.parameters()) if for_model.stream_weights else 0
 
     def count_and_drop(tensor: torch.Tensor) -> None:
         nonlocal total

@@ -10,6 +10,7 @@ from offload.benchmark import probes
 from offload.benchmark.variants import Moved, moved_by, variant_named
 from offload.benchmark.workloads import Task, Workload
 from offload.engine.machine import synchronize
+from offload.model.layers import find_layers
 from offload.options import Config
 
 
@@ -25,6 +26,8 @@ class Setup:
     learning_rate: float | None = None
     """For AdamW. With `None` there is no optimizer, and a step is forward and backward alone."""
     untimed_steps: int = 1
+    frozen: bool = False
+    """Whether the layers' matrices are frozen, as under LoRA."""
 
     @property
     def warm_up_steps(self) -> int:
@@ -45,6 +48,9 @@ class Setup:
         with self.device:
             task = self.workload.build(checkpointed)
         task.model.to(self.device, self.dtype).train()
+        for layer in find_layers(task.model) if self.frozen else ():
+            for weight in layer.parameters():
+                weight.requires_grad_(weight.requires_grad and weight.dim() < 2)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()  # The float32 weights' memory is of more use to the other variants.
         return task

@@ -124,7 +124,7 @@ class Variant(NamedTuple):
             name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(defaults, name)
         }
         # The name says all that is done to the model, whatever the environment has.
-        return {"recompute": "none", "tile": False, **shared, **(self.options or {})}
+        return {"recompute": "none", "tile": False, "stream_weights": False, **shared, **(self.options or {})}
 
 
 VARIANTS = {
@@ -166,7 +166,7 @@ class Moved(NamedTuple):
 def moved_by(saver: Saver | Attachment) -> Moved:
     if isinstance(saver, Offloader | Attachment):
         stats = saver.stats
-        return Moved(stats.bytes_written, stats.bytes_read, stats.stall_seconds)
+        return Moved(stats.bytes_written, stats.bytes_read + stats.weight_bytes_read, stats.stall_seconds)
     if isinstance(saver, TorchSave):
         return Moved(saver.bytes_written, saver.bytes_read)
     return Moved()

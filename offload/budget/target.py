@@ -4,6 +4,10 @@ The first step, and any that is larger than those before, keeps nothing and meas
 Later steps may hold whatever that leaves. All steps watch the real usage too, and back off at once.
 """
 
+from typing import Protocol
+
+import torch
+
 from offload.budget.headroom import NO_GROWTH, Growth, Sample, allowance, tightest
 from offload.engine.keep import Budget
 from offload.engine.scheduler import DeviceScheduler
@@ -19,13 +23,29 @@ _SAMPLES_PER_TARGET = 256
 _SAMPLES_PER_MARGIN = 64
 # What an operation may allocate before the next sample, in units of the tensor that it saves or uses.
 _TEMPORARIES = 2
+# Streamed weights leave room for this many layers' activations to be on their way to the drive.
+_LAYERS_IN_FLIGHT = 4
+
+
+class Weights(Protocol):
+    """Streamed weights, as a target knows them."""
+
+    def bytes_in_memory(self, device: torch.device) -> int: ...
+
+    def bytes_in_ram_tier(self) -> int: ...
+
+    def keep(self, device: torch.device, room: int) -> int:
+        """As many layers as fit in `room` stay on the device. Returns how much of it they take."""
 
 
 class MemoryTarget:
     """Sets the limits of one device's scheduler, from the steps and samples that it is told of."""
 
-    def __init__(self, scheduler: DeviceScheduler, memory: int | str) -> None:
+    def __init__(
+        self, scheduler: DeviceScheduler, memory: int | str, weights: Weights, place: torch.device
+    ) -> None:
         self.scheduler = scheduler
+        self.weights, self._place, self._kept_weights = weights, place, 0
         self._device, self._policy = scheduler.device, scheduler.policy
         self._device.require_exact_usage()
         scheduler.budget = Budget()
@@ -36,7 +56,7 @@ class MemoryTarget:
         self.layers = 0
         """For `Sample.layers`. Whoever knows the model keeps it current, and watches input sizes."""
         self.baseline = 0
-        """What was in use before this step."""
+        """What was in use before this step, with the streamed weights that stay for all of it."""
         self.peak = 0
         """Of this step."""
         self.was_frugal = True
@@ -71,9 +91,10 @@ class MemoryTarget:
         self.peak = usage.peak  # The optimizer's, say.
         self._measure_baseline(force=was_measuring)
         self._shortfall = self._find_shortfall()
+        self._keep_weights(0 if self.measuring else self._room_for_weights())
         self._last_resident = self._policy.resident_bytes
         self._set_allowance(0 if self.measuring else allowance(self.samples, self.room))
-        self.was_frugal = self._allowance == 0
+        self.was_frugal = self._allowance == self._kept_weights == 0
 
     def expect(self, growth: Growth) -> None:
         """The model's layers will save this much more than when they were measured."""
@@ -81,11 +102,14 @@ class MemoryTarget:
         if not self.measuring:
             self._growth = growth
             self._set_allowance(allowance(self.samples, self.room, growth))
-            self.was_frugal = self._allowance == 0 and not (growth.movable[-1] or growth.unmovable[-1])
+            self.was_frugal = not (
+                self._allowance or self._kept_weights or growth.movable[-1] or growth.unmovable[-1]
+            )
 
     def measure_again(self) -> None:
         """This step is larger than any before. What is known of those stays valid."""
         self.measuring, self._growth = True, NO_GROWTH
+        self._keep_weights(0)
         self._set_allowance(0)
 
     def block_is_coming(self, nbytes: int) -> None:
@@ -137,6 +161,19 @@ class MemoryTarget:
         movable = max(0, self._policy.movable_bytes - more_movable)
         self.samples.append(Sample(unmovable - more_unmovable - self.baseline, movable, self.layers))
 
+    def _room_for_weights(self) -> int:
+        """They come before activations, since each layer that stays spares the drive two reads a step."""
+        if not self.samples:
+            return 0
+        unmovable, movable, layers = map(max, zip(*self.samples, strict=True))
+        in_flight = min(movable, max(self._device.window, _LAYERS_IN_FLIGHT * movable // max(1, layers)))
+        return int(self.room + self._kept_weights - unmovable - in_flight)
+
+    def _keep_weights(self, room: int) -> None:
+        kept = self.weights.keep(self._place, room)
+        self.baseline += kept - self._kept_weights
+        self._kept_weights = kept
+
     def _find_shortfall(self) -> int:
         """The device may be full before the target is reached, and keeping more fragments it more."""
         return max(0, self.target - self._device.usage_limit())
@@ -152,6 +189,8 @@ class MemoryTarget:
 
     def _back_off(self, excess: int, resident: int, is_sampled: bool) -> None:
         self.is_exhausted |= excess > resident
+        if excess > resident and self._kept_weights:
+            self._keep_weights(self._kept_weights + resident - excess)
         if not is_sampled:
             self._margin += min(excess, resident)
         if resident:
@@ -162,7 +201,8 @@ class MemoryTarget:
         allocated = self._device.allocated_bytes() - self._policy.resident_bytes
         has_moved = abs(allocated - self._allocated_at_baseline) > self._margin // 4
         if force or has_moved or not self._device.hoards_freed_memory():
-            self.baseline = self._reclaim() - self._policy.resident_bytes
+            passing_weights = self.weights.bytes_in_memory(self._place) - self._kept_weights
+            self.baseline = self._reclaim() - self._policy.resident_bytes - passing_weights
             self._allocated_at_baseline = allocated
 
     def _is_settled(self, usage: Usage) -> bool:

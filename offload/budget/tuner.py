@@ -66,7 +66,11 @@ class Tuner:
         situation = target.room * 128 // target.target, self._trust_in_drive, tuple(target.samples)
         if situation != self._chosen_for:
             self._chosen_for = situation
-            ram = self._engine.config.host if self.device.type == "cuda" else 0
+            ram = (
+                max(0, self._engine.config.host - target.weights.bytes_in_ram_tier())
+                if self.device.type == "cuda"
+                else 0
+            )
             speed = self._drive_speed * self._trust_in_drive
             transport = Transport(speed, SECONDS_PER_BYTE[self.device.type], ram, _ASSUMED_BUS_SPEED)
             self._mix = choose_mix(self._costs, target.samples, target.room, transport)

@@ -120,5 +120,5 @@ def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     """A flag for each of these options of `attach`."""
     for name in names:
         flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name == "tile" else {}
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name in ("tile", "stream_weights") else {}
         parser.add_argument(*flags, help=help_for(name), **bare)

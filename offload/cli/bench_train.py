@@ -65,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for name in ("recompute", "memory"):
         parser.add_argument(f"--{name}", action="append", help=f"{help_for(name)}; each adds a variant")
-    add_options(parser, ("tile", *_SHARED_OPTIONS))
+    add_options(parser, ("tile", "stream_weights", *_SHARED_OPTIONS))
     parser.add_argument("--backend", choices=BACKENDS, help="what carries offload's bytes (default: auto)")
     parser.add_argument(
         "--device", type=available_device, help="cpu, cuda or cuda:N (default: a GPU, if any)"
@@ -86,6 +86,8 @@ def run(arguments: argparse.Namespace) -> int:
     title = ", ".join([arguments.model, *(f"{name} {n}" for name, n in sizes.items()), arguments.dtype])
     require_memory(device, workload.least_elements() * setup.dtype.itemsize, title)
     variants = _choose_variants(arguments, setup)
+    if any(variant_named(name).for_model(config).stream_weights for name in variants):
+        setup, title = dataclasses.replace(setup, frozen=True), f"{title}, the layers' matrices frozen"
     check_backend(config)
     require_space(config.directories, 0)  # An unusable directory should fail before a model is loaded.
     if arguments.plot and not (arguments.variant or _variants_from_flags(arguments) or config.keep):
@@ -103,6 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
         settings = {name: getattr(arguments, name) for name in ("model", "dtype", "threads", "rounds")}
         settings |= sizes | {
             "device": str(device),
+            "frozen": setup.frozen,
             "backend": config.backend,
             "directories": config.directories,
             "environment": allocator_settings(setup),
@@ -143,11 +146,12 @@ def _choose_variants(arguments: argparse.Namespace, setup: Setup) -> list[str]:
 
 
 def _variants_from_flags(arguments: argparse.Namespace) -> list[str]:
-    """A variant for each combination of --recompute, --memory and --tile, or of their variables."""
+    """A variant for each combination of --recompute, --memory, --tile and --stream-weights, or of their variables."""
     given = {
         "recompute": arguments.recompute,
         "memory": arguments.memory,
         "tile": arguments.tile and [arguments.tile],
+        "stream_weights": arguments.stream_weights and [arguments.stream_weights],
     }
     choices = [
         [f"{name}={value}" for value in values]

@@ -70,7 +70,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="steps for each optimizer step",
     )
-    add_options(parser, ["tile"])
+    add_options(parser, ["tile", "stream_weights"])
 
     add("--gpu", help=f"one of {', '.join(GPUS)} (default: the one in this machine)")
     add(
@@ -114,6 +114,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise ConfigError(
             f"--quantize {arguments.quantize} contradicts the model, which is stored in {stored_as}"
         )
+    options = {"tile": arguments.tile, "stream_weights": arguments.stream_weights}
+    for_model = parse_with_model(arguments.directories, options)[1]
     job = Job(
         name=name,
         config=config,
@@ -122,7 +124,8 @@ def run(arguments: argparse.Namespace) -> int:
         gpu=gpu,
         lora_rank=arguments.lora,
         full_logits=arguments.full_logits,
-        tile=parse_with_model(arguments.directories, {"tile": arguments.tile})[1].tile,
+        tile=for_model.tile,
+        stream_weights=for_model.stream_weights,
         quantize=arguments.quantize or stored_as,
         float32_adapters=arguments.adapter_dtype == "float32",
         master_weights=arguments.master_weights,

@@ -33,7 +33,7 @@ def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
         if word == "--":
             break
         following = words[index] if index < len(words) else ""
-        if word == "--tile":
+        if word in ("--tile", "--stream-weights", "--stream_weights"):
             takes_value = following.lower().removesuffix("k").isdecimal() or following.lower() in (
                 "true",
                 "false",

@@ -19,6 +19,8 @@ class Counters:
         self.stall_seconds = 0.0
         self.reads = 0
         self.prefetch_misses = 0
+        self.weight_bytes_written = self.weight_bytes_read = 0
+        self.weight_stall_seconds = 0.0
         self.trace: Timeline | None = None
 
     def stalled(self, seconds: float) -> None:
@@ -39,6 +41,8 @@ class Counters:
             reads=self.reads,
             prefetch_misses=self.prefetch_misses,
             backend=backend,
+            weight_bytes_written=self.weight_bytes_written,
+            weight_bytes_read=self.weight_bytes_read,
         )
 
 

@@ -15,6 +15,7 @@ from offload.api.attachment import Attachment
 from offload.errors import ConfigError
 from offload.integrations._session import Session
 from offload.model.hugging_face import entry_points
+from offload.model.layers import choose_layers
 from offload.model.wrapping import Forward
 from offload.options import ModelConfig
 from offload.paths import Directories, is_first_rank
@@ -55,11 +56,8 @@ class ModelFinder:
         if self._session is None or (self._session.enabled and self._session.offloader.report is None):
             return ["no training step was seen in this process, so nothing was offloaded"]
         self._session.print_report(is_first_rank(), training_ended=True)
-        return (
-            [f"recompute and tile did nothing: {self._refusal}"]
-            if self._refusal and not self._has_patched
-            else []
-        )
+        options = "stream_weights" if self._session.for_model.stream_weights else "recompute and tile"
+        return [f"{options} did nothing: {self._refusal}"] if self._refusal and not self._has_patched else []
 
     @never_compiled
     def _before_forward(self, module: nn.Module, args: Any) -> None:
@@ -74,6 +72,8 @@ class ModelFinder:
         attachment = self._attach(module, self._session)
         attachment.has_been_in_training_mode = module.training
         attachment._disarm_alarm()
+        if attachment._patch and attachment._patch.streamer:
+            attachment._patch.streamer.before_forward()
         if self._first_call is not None:
             return
         # This call has already looked `forward` up, so the wrappers' work is done here.
@@ -101,9 +101,10 @@ class ModelFinder:
     def _attach(self, module: nn.Module, session: Session) -> _TrainingOnly:
         for_model = session.for_model
         try:
-            attachment = _TrainingOnly(module, session.offloader, for_model, entry_points(module))
+            if for_model.changes_model and session.enabled:
+                choose_layers(module, for_model.layers)
         except ConfigError as error:  # A head or a loss has no layers, and another module may well have.
             self._refusal = error
             return _TrainingOnly(module, session.offloader, ModelConfig(), entry_points(module))
         self._has_patched = True
-        return attachment
+        return _TrainingOnly(module, session.offloader, for_model, entry_points(module))

@@ -2,13 +2,14 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Mapping
 
 from torch import nn
 
 from offload.api.attachment import Attachment
 from offload.api.offloader import open_offloader
-from offload.errors import ConfigError
+from offload.errors import ConfigError, OffloadError, OffloadWarning
 from offload.model.hugging_face import entry_points
 from offload.options import parse_switch, parse_with_model
 from offload.paths import Directories
@@ -34,7 +35,10 @@ class Session:
 
     def detach(self) -> None:
         if self._attachment:
-            self._attachment.remove()
+            try:
+                self._attachment.remove()
+            except OffloadError as error:  # Raising would cost the user a finished training.
+                warnings.warn(str(error), OffloadWarning, stacklevel=2)
         self._attachment = self._model = None
 
     def print_report(self, is_first_rank: bool, training_ended: bool = False) -> None:

@@ -29,8 +29,8 @@ class OffloadCallback(TrainerCallback):
     Args:
         path: Where saved activations go: one directory for each drive.
         report: Print a report after the first steps, on rank 0. By default it does.
-        memory, recompute, tile, layers, keep, host, disk, min_bytes, backend, checksum, max_write_rate,
-            trace, enabled: As for `offload.attach`.
+        memory, recompute, tile, layers, stream_weights, keep, host, disk, min_bytes, backend, checksum,
+            max_write_rate, trace, enabled: As for `offload.attach`.
 
     Raises:
         ConfigError: An option is wrong, or competes with one of the trainer's.
@@ -46,6 +46,7 @@ class OffloadCallback(TrainerCallback):
         recompute: str | None = None,
         tile: Switch | int = None,
         layers: Layers = None,
+        stream_weights: Switch = None,
         keep: Size = None,
         host: Size = None,
         disk: Size = None,

@@ -68,6 +68,7 @@ class OffloadArgumentsMixin(_Arguments):
     offload_recompute: str | None = _flag("recompute")
     offload_tile: int | str | None = _flag("tile", nargs="?", const="true")
     offload_layers: list[str] | str | None = _flag("layers")  # noqa: RUF009
+    offload_stream_weights: bool | None = _flag("stream_weights", nargs="?", const=True)
     offload_report: bool | None = _flag("report", nargs="?", const=True)
 
     def __post_init__(self) -> None:

@@ -67,6 +67,6 @@ def refuse_compiling() -> None:
 @never_compiled
 def _raise_outside_the_graph() -> None:
     raise OffloadError(
-        "recompute and tile can't run inside torch.compile, which would trace them away. Compile each layer "
-        "by itself, before attach; or leave them out."
+        "recompute and tile can't run inside torch.compile, which would trace them away, and nor can "
+        "stream_weights. Compile each layer by itself, before attach; or leave them out."
     )

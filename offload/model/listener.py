@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-Technique = Literal["recomputed", "tiled"]
+Technique = Literal["recomputed", "tiled", "streamed"]
 
 
 class ModelListener:

@@ -22,6 +22,7 @@ def plan(
     recompute: str | None = None,
     tile: Switch | int = None,
     layers: Layers = None,
+    stream_weights: Switch = None,
     keep: Size = None,
     host: Size = None,
     disk: Size = None,
@@ -46,7 +47,7 @@ def plan(
         drive_speed: Of each drive, such as "3GB/s". By default it is measured.
         tbw: The terabytes that each drive is rated to write.
         recompute: A level leaves out the other levels.
-        tile, layers: As for `attach`. They apply to the rows for `recompute`.
+        tile, layers, stream_weights: As for `attach`. They apply to the rows for `recompute`.
         keep: As for `to_ssd`. By default the plan finds the largest that fits.
         host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 

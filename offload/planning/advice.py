@@ -1,17 +1,19 @@
 """From the estimates to one recommendation."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from offload.planning.estimates import Estimate
+from offload.planning.estimates import Estimate, Traces
 from offload.planning.hardware import Hardware
 from offload.sizes import format_size
 
 # A simpler way, or one that spares the drive, is worth this much of the step time.
 _WORTH_OF_SIMPLICITY = 1.05
 _PREFERENCE = ("plain", "checkpoint", "checkpoint+ram", "offload", "checkpoint+offload")
+_NOTABLE_STALL = 0.02
 _SHORT_LIFE_DAYS = 365
 _FORWARD = "loss = model(batch)"
 
@@ -44,6 +46,32 @@ def recommend(
     elif best.name != "checkpoint":
         lines.append(f"with offload.to_ssd({call_arguments(best, hardware)}): {_FORWARD}")
     return Recommendation(best.name, _why(best, estimates, hardware), "\n".join(lines))
+
+
+def describe_streaming(
+    traces: Traces, estimates: Sequence[Estimate], hardware: Hardware, tokens: int | None = None
+) -> list[str]:
+    """What streaming costs, if it was asked for. `tokens` are those of the traced step."""
+    trace = next(iter(traces.levels.values()), None)
+    if trace is None or not trace.streamed:
+        return []
+    text = f"The rows for recompute stream {format_size(sum(trace.streamed))} of frozen weights."
+    rows = [row for row in estimates if row.recompute]
+    best = min(rows, key=lambda row: (not row.fits, row.step_seconds))
+    # Forward decides: it reads as much as backward, in less time.
+    reading = best.weight_bytes_read / 2 / hardware.path_to_disk.read_speed
+    shortfall = reading / sum(seconds for _, seconds in trace.by_layer())
+    if best.seq or best.batch:
+        return [text]
+    if best.weight_stall_seconds <= _NOTABLE_STALL * best.step_seconds:
+        return [f"{text} The reads hide behind computation."]
+    if shortfall <= 1:
+        return [f"{text} Their reads share the drive with activations, and don't quite hide."]
+    enough = f"{math.ceil(tokens * shortfall):,} tokens" if tokens else f"{shortfall:.1f} times the tokens"
+    return [
+        f"{text} The step is too short to hide the reads, and waits {best.weight_stall_seconds:.1f} s for "
+        f"them. That takes up to {enough} in a batch, or fewer with more drives or RAM."
+    ]
 
 
 def format_days(days: float) -> str:
@@ -92,7 +120,7 @@ def _why_nothing_fits(estimates: Sequence[Estimate], hardware: Hardware) -> str:
     return (
         f"Don't use the disk: even with it the step needs {format_size(lowest)}, and there is "
         f"{format_size(hardware.usable_memory)}. Use a smaller batch or shorter sequences, try tiles, "
-        "train fewer weights, or shard the model."
+        "train fewer weights, stream the frozen ones, or shard the model."
     )
 
 
@@ -106,6 +134,7 @@ def settings_of(best: Estimate, hardware: Hardware, tile: bool | int = False) ->
             "recompute": best.recompute,
         }
         settings |= {"tile": tile} if tile else {}
+        settings |= {"stream_weights": True} if best.streams_weights else {}
     elif best.keep_bytes != 0:
         settings["keep"] = "auto" if best.keep_bytes is None else _exact_size(best.keep_bytes)
     if best.host_bytes:

@@ -42,6 +42,9 @@ class Estimate:
     mix: Mapping[str, int] | None = None
     seq: int | None = None
     batch: int | None = None
+    streams_weights: bool = False
+    weight_bytes_read: int = 0
+    weight_stall_seconds: float = 0.0
     _least_peak_bytes: int = field(default=0, repr=False, compare=False)
     _memory: Curve = field(repr=False, compare=False)
 
@@ -55,6 +58,15 @@ class Traces:
     levels: Mapping[Level, Trace] = field(default_factory=dict)
     """Under `attach`, with tiles if they were asked for."""
     with_mix: Callable[[Sequence[Level]], Trace] | None = None
+
+    def streaming(self, sizes: Sequence[int]) -> "Traces":
+        """With that much of each layer's weights on the drives, under `attach`."""
+        with_mix = self.with_mix
+        return replace(
+            self,
+            levels={level: replace(trace, streamed=sizes) for level, trace in self.levels.items()},
+            with_mix=with_mix and (lambda mix: replace(with_mix(mix), streamed=sizes)),
+        )
 
 
 class Estimator:
@@ -137,7 +149,10 @@ class Estimator:
         disk, bus = hardware.path_to_disk, hardware.bus
         overhead_per_byte = 2 * disk.overhead_per_byte or SECONDS_PER_BYTE[frugal.device.type]
         transport = Transport(
-            disk.write_speed, overhead_per_byte, hardware.ram if bus else 0, bus.write_speed if bus else 1
+            disk.write_speed,
+            overhead_per_byte,
+            hardware.ram - run.weights.bytes_in_ram_tier() if bus else 0,
+            bus.write_speed if bus else 1,
         )
         mix = choose_mix(costs, run.target.samples, run.target.room, transport)
         trace = self._traces.levels[mix[0]] if len(set(mix)) == 1 else self._traces.with_mix(mix)
@@ -202,6 +217,9 @@ class Estimator:
             bytes_written=outcome.bytes_written,
             terabytes_per_day=daily,
             drive_life_days=drives.tbw * len(drives.directories) / daily if drives.tbw and daily else None,
+            streams_weights=bool(self._trace_of[name].streamed),
+            weight_bytes_read=outcome.weight_bytes_read,
+            weight_stall_seconds=outcome.weight_stall_seconds,
             _least_peak_bytes=outcome.least_peak_bytes,
             _memory=outcome.memory,
         )

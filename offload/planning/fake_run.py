@@ -22,6 +22,7 @@ from offload.planning.recorder import record
 from offload.planning.simulated_gpu import ChunkedLoss, SimulatedGpu, flash_attention
 from offload.planning.trace import Trace
 from offload.recompute.levels import FixedLevels
+from offload.weights.finding import frozen_bytes_by_layer
 
 _ATTENTION = "offload_plan"
 # A trace lists the tiles of every module, so very many would take hours.
@@ -42,6 +43,11 @@ class FakeRun:
             self._patched = self._build() if self._layers else None
         if job.tile and not self._layers:
             raise ConfigError(f"--tile: {job.name} has no repeated layers")
+        if job.stream_weights and not self._layers:
+            raise ConfigError(f"--stream-weights: {job.name} has no repeated layers")
+        self.streamed = (
+            frozen_bytes_by_layer(self._model, self._layers, Config.min_bytes) if job.stream_weights else []
+        )
         settings = ModelConfig(recompute="all", tile=job.tile)
         self._patch = (
             None if self._patched is None else ModelPatch(self._patched, find_layers(self._patched), settings)
@@ -57,7 +63,8 @@ class FakeRun:
         checkpointed = self._trace_checkpointed(batch, seq) if self._job.tile else levels[Level.ALL]
         if not self._model.supports_gradient_checkpointing:
             checkpointed = None
-        return Traces(plain, checkpointed, levels, lambda mix: self.trace_mix(mix, batch, seq))
+        traces = Traces(plain, checkpointed, levels, lambda mix: self.trace_mix(mix, batch, seq))
+        return traces.streaming(self.streamed) if self.streamed else traces
 
     def trace_plain(self, batch: int, seq: int) -> Trace:
         return self._trace(self._model, self._layers, batch, seq, self._job.full_logits)

@@ -24,6 +24,7 @@ class Job:
     lora_rank: int | None = None
     full_logits: bool = False
     tile: bool | int = False
+    stream_weights: bool = False
     quantize: str | None = None
     float32_adapters: bool = False
     master_weights: bool = False
@@ -34,6 +35,10 @@ class Job:
     def __post_init__(self) -> None:
         if self.quantize and not self.lora_rank:
             raise ConfigError(f"weights in {self.quantize} can't be trained: give --lora RANK")
+        if self.stream_weights and not self.lora_rank:
+            raise ConfigError("--stream-weights moves only frozen weights: give --lora RANK")
+        if self.stream_weights and self.gpus > 1:
+            raise ConfigError("--stream-weights can't be used with --gpus, since FSDP2 shards the weights")
         if self.float32_adapters and not self.lora_rank:
             raise ConfigError("--adapter-dtype needs --lora RANK")
         if self.float32_adapters and self.master_weights:

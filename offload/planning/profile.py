@@ -20,6 +20,7 @@ from offload.planning.replay import replay_plain
 from offload.planning.trace import Trace
 from offload.recompute.levels import FixedLevels
 from offload.sizes import format_size
+from offload.weights.finding import frozen_bytes_by_layer
 
 
 class StepProfile:
@@ -42,6 +43,8 @@ class StepProfile:
         if trace.recomputes:
             self.traces = Traces(None, self.traces.plain)
             self.notes.append("The step checkpoints already. Slowdowns are against it as it is.")
+            if self.for_model.stream_weights:
+                raise ConfigError("to plan for stream_weights, turn the step's own checkpointing off")
             return
         try:
             self._try_recomputing()
@@ -49,6 +52,17 @@ class StepProfile:
             if self.for_model.changes_model:
                 raise
             self.notes.append("The step has no list of repeated layers to try checkpointing on.")
+        if self.for_model.stream_weights:
+            self.traces = self.traces.streaming(self._streamed_bytes(config.min_bytes))
+
+    def _streamed_bytes(self, min_bytes: int) -> list[int]:
+        layers, sizes = self._layers(), []
+        for model in self._live.models:
+            modules = set(model.modules())
+            sizes += frozen_bytes_by_layer(model, [each for each in layers if each in modules], min_bytes)
+        if not any(sizes):
+            raise ConfigError("stream_weights moves only frozen weights, and the step's layers have none")
+        return sizes
 
     def _layers(self) -> list[torch.nn.Module]:
         with contextlib.suppress(ConfigError), self._patched([], tile=False) as layers:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from offload.planning.advice import Recommendation, recommend
+from offload.planning.advice import Recommendation, describe_streaming, recommend
 from offload.planning.estimates import Estimate, Estimator, Traces
 from offload.planning.fake_run import FakeRun
 from offload.planning.gpus import BANDWIDTH_EFFICIENCY, MATH_EFFICIENCY
@@ -41,7 +41,7 @@ def searcher_for(job: Job, hardware: Hardware, what: Dimension, run: FakeRun | N
     base = tokens if what == "seq" else max(2, tokens // job.seq)
     return SizeSearch(
         lambda size: run.traces(*_shape(job, what, size)),
-        lambda mix, size: run.trace_mix(mix, *_shape(job, what, size)),
+        lambda mix, size: replace(run.trace_mix(mix, *_shape(job, what, size)), streamed=run.streamed),
         hardware,
         base,
         _TOKENS_UNIT if what == "seq" else 1,
@@ -86,7 +86,16 @@ def _plan(
         subject=f"{job.name}, {job.batch} x {job.seq:,} tokens, {job.describe()}",
         memory_bytes=hardware.usable_memory,
         estimates=by_name,
-        assumptions=(*_assumptions(job, traces, run.used_flash), *hardware.describe()),
+        assumptions=(
+            *_assumptions(job, traces, run.used_flash),
+            *describe_streaming(
+                traces,
+                estimates,
+                hardware,
+                None if estimates[0].seq or estimates[0].batch else job.batch * job.seq,
+            ),
+            *hardware.describe(),
+        ),
         recommendation=advice,
     )
 

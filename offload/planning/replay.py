@@ -18,11 +18,13 @@ from offload.engine.scheduler import DeviceScheduler
 from offload.errors import PendingWarnings
 from offload.planning.bandwidth import Bandwidth
 from offload.planning.simulated_storage import Curve, SimulatedBackend, SimulatedDevice
+from offload.planning.simulated_weights import SimulatedWeights
 from offload.planning.trace import Allocate, Compute, Drop, LayerBoundary, Pack, Release, Trace, Unpack
 from offload.run.sampler import MemorySampler
 from offload.storage.ram_pool import RamPool, Slab
 from offload.storage.ram_tier import RamTier, SharedRam
 from offload.storage.scratch import Scratch
+from offload.weights.order import Visit
 
 Keep = int | Literal["auto"]
 
@@ -50,6 +52,8 @@ class Outcome:
     least_peak_bytes: int
     """Of the first step, which under a target keeps nothing."""
     memory: Curve
+    weight_bytes_read: int
+    weight_stall_seconds: float
 
 
 def replay(trace: Trace, storage: Storage, keep: Keep, memory: int = 0) -> Outcome:
@@ -69,7 +73,9 @@ class Replay:
 
     def __init__(self, trace: Trace, storage: Storage, keep: Keep | None, memory: int = 0) -> None:
         window = open_device(trace.device, storage.drives).window
-        self._device = SimulatedDevice(window, memory, trace.weight_bytes + trace.optimizer_bytes)
+        self._device = SimulatedDevice(
+            window, memory, trace.weight_bytes - sum(trace.streamed) + trace.optimizer_bytes
+        )
         self._backend = SimulatedBackend(self._device, storage.disk, storage.bus, trace.device.type == "cpu")
         failures = FailureReporter(Scratch([]), PendingWarnings())
         tier = None
@@ -79,7 +85,10 @@ class Replay:
         route = Route(self._backend, failures, tier=tier)
         budget = AutoKeep(self._device) if keep == "auto" else Budget(keep or 0)
         self._scheduler = DeviceScheduler(self._device, route, budget)
-        self.target = MemoryTarget(self._scheduler, memory) if keep is None else None
+        self.weights = SimulatedWeights(trace.streamed, self._device, route, storage.host)
+        self.target = (
+            MemoryTarget(self._scheduler, memory, self.weights, trace.device) if keep is None else None
+        )
         self._sampler = MemorySampler(self._device)
         self._peaks: list[int] = []
 
@@ -92,7 +101,9 @@ class Replay:
         device.time.now = 0.0
         device.allocated.curve = Curve([0.0], [device.allocated.nbytes])
         for gauge in (backend.scratch, backend.ram):
-            gauge.peak = 0
+            gauge.peak = gauge.nbytes if trace.streamed else 0
+        self.weights.bytes_read, self.weights.stall_seconds = 0, 0.0
+        self._layer_of_order: dict[int, int] = {}
         self._counters = Counters()
         self._sizes = trace.sizes
         self._in_use: dict[int, UntypedStorage] = {}
@@ -104,6 +115,7 @@ class Replay:
         self._play(trace)
         if self.target:
             self.target.backward_began()
+        self.weights.finish_reads()
         seconds = device.time.now
         self._in_use.clear()
         self._saved.clear()
@@ -117,6 +129,8 @@ class Replay:
             max(self._peaks),
             self._peaks[0],
             device.allocated.curve,
+            self.weights.bytes_read,
+            self.weights.stall_seconds,
         )
 
     def _play(self, trace: Trace) -> None:
@@ -125,6 +139,7 @@ class Replay:
         events = (*trace.forward, *trace.backward)
         ever_saved = {event.storage for event in events if type(event) is Pack}
         temporaries: dict[int, int] = {}
+        in_layer = False
         for event in events:
             if type(event) is Compute:
                 device.time.elapse(event.seconds)
@@ -138,13 +153,20 @@ class Replay:
             elif type(event) is Release:
                 self._in_use.pop(event.storage, None)
             elif type(event) is Pack:
+                if in_layer:
+                    self._layer_of_order[event.order] = self._layers
                 self._pack(event.order, event.storage)
             elif type(event) is Unpack:
+                if trace.streamed and event.order in self._layer_of_order:
+                    self.weights.enter(Visit(self._layer_of_order[event.order], "backward"))
                 self._unpack(event.order)
             elif type(event) is Drop:
                 self._saved.pop(event.order, None)
             elif type(event) is LayerBoundary:
-                self._layers = event.finished
+                # The count rises where a call ends.
+                in_layer, self._layers = event.finished == self._layers, event.finished
+                if in_layer:
+                    self.weights.enter(Visit(event.finished, "forward"))
                 self._set_layers(event.finished)
         device.allocated.change(-sum(temporaries.values()))
 

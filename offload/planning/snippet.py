@@ -66,12 +66,18 @@ def _model(job: Job, best: Estimate, hardware: Hardware) -> Iterator[str]:
         settings = nf4 if job.quantize == "nf4" else "load_in_8bit=True"
         yield f"quantized = transformers.BitsAndBytesConfig({settings})"
         options += ", quantization_config=quantized"
-    if job.gpus == 1:
+    # bitsandbytes quantizes on the device, and can't load to "disk".
+    if best.streams_weights and not job.quantize:
+        options += ', device_map="auto", offload_folder="offloaded"'
+    elif job.gpus == 1:
         options += ", device_map=device"
     name = HUB_NAMES.get(job.name.lower(), job.name)
     yield f"model = transformers.AutoModelForCausalLM.from_pretrained({as_python(name)}, {options}).train()"
     if best.name.startswith("checkpoint"):
         yield 'model.gradient_checkpointing_enable({"use_reentrant": False})'
+    attach = f"offload.attach(model, {call_arguments(best, hardware, job.tile)})"
+    if best.streams_weights:
+        yield f"{attach}  # Before PEFT, whose adapters would land on the meta device."
     if job.lora_rank:
         yield f'adapters = peft.LoraConfig(r={job.lora_rank}, target_modules="all-linear")'
         yield f"model = peft.get_peft_model(model, adapters, autocast_adapter_dtype={job.float32_adapters})"
@@ -86,8 +92,8 @@ def _model(job: Job, best: Estimate, hardware: Hardware) -> Iterator[str]:
             yield "fully_shard(model.base_model, ignored_params=set(head.parameters()))"
         else:
             yield "fully_shard(model)"
-    if best.recompute:
-        yield f"offload.attach(model, {call_arguments(best, hardware, job.tile)})"
+    if best.recompute and not best.streams_weights:
+        yield attach
     yield "weights = [weight for weight in model.parameters() if weight.requires_grad]"
     if job.master_weights:
         yield "masters = [weight.detach().float() for weight in weights]"

@@ -11,7 +11,7 @@ from offload.engine.machine import describe_device
 from offload.errors import ConfigError
 from offload.options import Config, parse_with_model, quote
 from offload.paths import Directories
-from offload.planning.advice import recommend
+from offload.planning.advice import describe_streaming, recommend
 from offload.planning.bandwidth import Bandwidth
 from offload.planning.estimates import Estimator
 from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable
@@ -54,7 +54,11 @@ def plan_profiled(profile: StepProfile, config: Config, drives: Drives, keep: Ke
         subject=f"this step on {describe_device(profile.device)}",
         memory_bytes=hardware.usable_memory,
         estimates={estimate.name: estimate for estimate in estimates},
-        assumptions=(*profile.notes, *hardware.describe()),
+        assumptions=(
+            *profile.notes,
+            *describe_streaming(profile.traces, estimates, hardware),
+            *hardware.describe(),
+        ),
         recommendation=recommend(estimates, hardware, profile.checkpoint_code, profile.for_model.tile),
     )
 

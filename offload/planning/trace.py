@@ -65,6 +65,8 @@ class Trace:
     trained_bytes: int
     """The part of that which gets gradients."""
     optimizer_bytes: int = 0
+    streamed: Sequence[int] = ()
+    """For each layer, the part of `weight_bytes` that is on the drives."""
 
     @property
     def seconds(self) -> float:

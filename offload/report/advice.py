@@ -28,8 +28,18 @@ def advise(report: Report, situation: Situation) -> str:
 
     use_auto = use('recompute="auto"') if situation.has_layers else 'pass memory="auto"'
     parts = report.peak_parts
-    moved = sum(report.stored.values()) + sum(report.recomputed.values()) + sum(report.tiled.values())
+    moved = (
+        sum(report.streamed.values())
+        + sum(report.stored.values())
+        + sum(report.recomputed.values())
+        + sum(report.tiled.values())
+    )
     held = sum(report.held_by_others.values())
+    if report.tokens_to_hide_reads:
+        return (
+            "The step is too short to hide the reads of the weights. That takes about "
+            f"{report.tokens_to_hide_reads:,} tokens in a batch, or fewer with more drives, `memory` or `host`."
+        )
     if report.peak_phase == "loss" and not situation.tiles_reach_loss:
         return "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss."
     if report.peak_phase == "loss" and not settings.tile:

@@ -196,11 +196,13 @@ class Alerts:
 
     def _explain_stall(self, stalled: float, elapsed: float) -> None:
         if stalled >= max(_NOTABLE_STALL_SECONDS, elapsed / 2):
+            remedy = "Write less, with `keep` or activation checkpointing, or add drives."
+            if tokens := self._inventory.streamed.tokens_to_hide_reads():
+                remedy = f"Hiding the reads of the weights takes about {tokens:,} tokens in a batch."
             self._warnings.add(
                 "stalled",
                 f"A step spent most of its time waiting for the drive: {stalled:.1f} of {elapsed:.1f} s. "
-                "Write less, with `keep` or activation checkpointing, or add drives. `offload plan` shows "
-                "what helps.",
+                f"{remedy} `offload plan` shows what helps.",
             )
 
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from offload._torch import local_part_of
 from offload.model.layers import find_layers
+from offload.weights.summary import StreamedWeights
 
 
 class Inventory:
@@ -17,6 +18,7 @@ class Inventory:
     def __init__(self) -> None:
         self.layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.streamed = StreamedWeights()
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def add_model(self, model: nn.Module, layers: Sequence[nn.Module] = ()) -> None:
@@ -33,7 +35,9 @@ class Inventory:
     def weight_bytes(self, device: torch.device | None = None) -> int:
         """With buffers. Without a `device`, on all of them."""
         buffers = (buffer for model in list(self._models) for buffer in model.buffers())
-        return _bytes_on(device, [*self.weights(), *buffers])
+        streamed = self.streamed
+        resident = (each for each in self.weights() if not streamed.has(each))
+        return _bytes_on(device, [*resident, *buffers]) + streamed.bytes_in_memory(device)
 
     def gradient_bytes(self, device: torch.device) -> int:
         return _bytes_on(device, (weight.grad for weight in self.weights() if weight.is_leaf))

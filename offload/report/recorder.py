@@ -197,6 +197,8 @@ class Recorder:
             coverage=str(self.coverage),
             notes=(),
             advice="",
+            streamed=self._inventory.streamed.bytes_by_place(),
+            tokens_to_hide_reads=self._inventory.streamed.tokens_to_hide_reads(),
         )
 
     def optimizer_stepped(self, optimizer: Optimizer, usage: Usage, step_seconds: float) -> None:

@@ -50,10 +50,19 @@ class Report:
     """How many layers were recomputed and how many modules were tiled, in words."""
 
     notes: tuple[str, ...]
-    """What could not be recomputed or tiled, and why."""
+    """What could not be recomputed, tiled or streamed, and why."""
 
     advice: str
     """The one change that would help most."""
+
+    streamed: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Where streamed weights wait: `drive`, `host` or `device`; or `held_by_others` or `write_failed`."""
+
+    tokens_to_hide_reads: int | None = None
+    """If forward had to wait for streamed weights: about how many tokens in a batch would end that."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"streamed": {}, **state})  # Earlier releases pickled fewer fields.
 
     @property
     def terabytes_per_day(self) -> float:
@@ -74,6 +83,7 @@ class Report:
             ("stored", _by_module(self.stored)),
             ("recomputed", _by_module(self.recomputed)),
             ("tiled", _by_module(self.tiled)),
+            *([("streamed", _by_module(self.streamed, len(self.streamed)))] if self.streamed else []),
             ("held by others", _by_module(self.held_by_others)),
             ("stalled", f"{self.stall_seconds:.3f} s of a {self.step_seconds:.3f} s step"),
             ("drive wear", f"{self.terabytes_per_day:.1f} TB written in a day"),
@@ -84,7 +94,7 @@ class Report:
         return "\n".join(f"{label:<16}{text}" for label, text in rows)
 
 
-def _by_module(sizes: Mapping[str, int]) -> str:
-    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:_NAMED_MODULES]
+def _by_module(sizes: Mapping[str, int], named: int = _NAMED_MODULES) -> str:
+    largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:named]
     names = ", ".join(f"{name} {format_size(sizes[name])}" for name in largest)
     return f"{format_size(sum(sizes.values()))} ({names})" if sizes else "nothing"

@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from types import FrameType
 
 import torch
@@ -30,6 +30,7 @@ from offload.report.recorder import BYTES_PER_SAMPLE, Recorder
 from offload.report.report import Report
 from offload.run.sampler import MemorySampler
 from offload.run.step import Step
+from offload.weights.streamer import Streamer
 
 # A fresh `to_ssd` in every step must find its run again, but runs for old settings must not pile up.
 _SHARED_RUNS_KEPT = 4
@@ -78,6 +79,12 @@ class Run(ModelListener):
         self.warnings.take_over(self.engine.warnings)
         self.warnings.emit()
 
+    def stream_weights(self, model: nn.Module, layers: Sequence[nn.Module], counters: Counters) -> Streamer:
+        """Writes the layers' frozen weights, and counts them in the target and the report from now on."""
+        streamer = Streamer(model, layers, self.engine, counters, self)
+        self.inventory.streamed.streamers.add(streamer)
+        return streamer
+
     # Steps
 
     def forward_begins(self, counters: Counters) -> None:
@@ -88,6 +95,8 @@ class Run(ModelListener):
             return
         if self._step.backward_began or not self._step.has_forward or not self.engine.live_bytes():
             self._begin_step(Step())
+        for device in self.inventory.streamed.devices() if self._config.memory else ():
+            self._target_on(device)  # It must see the memory before the first weights are read.
         self._step.count_in(counters)
         self._alerts.forward_begins(self._step.totals)
 
@@ -249,7 +258,9 @@ class Run(ModelListener):
         if device not in self._targets:
             target = None
             if device.type == "cuda" or not self._targets:  # In training on a GPU, the target is the GPU's.
-                target = MemoryTarget(self.engine.scheduler_for(device), self._config.memory)
+                target = MemoryTarget(
+                    self.engine.scheduler_for(device), self._config.memory, self.inventory.streamed, device
+                )
                 target.step_begins(self._sampler(device).sample())
             self._targets = {**self._targets, device: target}
         return self._targets[device]

@@ -97,6 +97,16 @@ class RamTier:
                     queue.remove(reference)
             return self._backend.read_from_ram(record.region, after)
 
+    def hold(self, storage: UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Region] | None:
+        """Prepares a copy that is never spilled, and lasts as long as its region. `None` if there is no room."""
+        with self.lock:
+            fits = self._pool.used() + whole_pages(storage.nbytes()) <= self._limit
+            region = self._pool.take(storage.nbytes()) if fits else None
+        return (self._backend.write_to_ram(storage, region, after), region) if region else None
+
+    def read_held(self, region: Region, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
+        return self._backend.read_from_ram(region, after)
+
     def make_room(self, nbytes: int) -> None:
         """Starts spilling the oldest, until `nbytes` will be free or nothing more can go."""
         with self.lock:

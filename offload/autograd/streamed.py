@@ -1,0 +1,64 @@
+"""What autograd holds of a streamed weight: where its bytes are, and no hold on their memory."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from offload._torch import swapping_data, unobserved, version_of
+from offload.autograd.saved import KeptTensor, modified_in_place, version_witness
+
+STREAMED = "_offload_streamed"
+"""The attribute of a streamed storage. It is a weak reference to its `Source`."""
+
+
+class Source(Protocol):
+    def use(self) -> UntypedStorage:
+        """Brings the bytes into memory, and in backward the rest of their layer too."""
+
+
+def source_of(storage: UntypedStorage) -> Source | None:
+    link = getattr(storage, STREAMED, None)
+    source: Source | None = link and link()
+    return source
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+    def on(self, storage: UntypedStorage, witness: Tensor | None = None) -> Tensor:
+        """With a `witness`, the tensor shares its version counter."""
+        with torch.inference_mode(False), unobserved():
+            view = torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self[1:])
+            if witness is None:
+                return view
+            with swapping_data():
+                tensor = witness.detach()
+                tensor.data = view
+            return tensor
+
+
+class SavedWeight(KeptTensor):
+    """A Parameter stays itself, since its memory is swapped in and out. Any other view is rebuilt."""
+
+    __slots__ = ("_geometry", "_source")
+
+    def __init__(self, tensor: Tensor, source: Source, order: int) -> None:
+        is_view = not isinstance(tensor, torch.nn.Parameter)
+        super().__init__(version_witness(tensor) if is_view else tensor, order)
+        self._geometry = Geometry.of(tensor) if is_view else None
+        self._source = source
+
+    def get(self) -> Tensor:
+        if self._geometry and version_of(self._tensor) != self._version:
+            description = f"{self._geometry.dtype} {list(self._geometry.shape)}"
+            raise modified_in_place(description, self._tensor, self._version)
+        storage = self._source.use()
+        return self._geometry.on(storage, self._tensor) if self._geometry else super().get()

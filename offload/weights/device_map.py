@@ -1,0 +1,106 @@
+"""Takes over from accelerate's hooks, which load a `device_map`'s offloaded weights for each call."""
+
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from offload._torch import retyped, swap_contents
+from offload.errors import ConfigError
+
+
+class _Source(NamedTuple):
+    tensor: Tensor
+    weights_map: Mapping[str, Tensor]
+    name: str
+    device: torch.device
+
+
+class DeviceMap:
+    """For a model that has no offloaded weights, it does nothing. The checkpoint is only ever read."""
+
+    def __init__(self, model: nn.Module) -> None:
+        """Raises ConfigError, before anything is changed, if a weight has no values anywhere."""
+        self._model = model
+        self._hooks = [(module, hook) for module in model.modules() for hook in _hooks_on(module)]
+        self._sources: dict[int, _Source] = {}
+        for module, hook in self._hooks:
+            if hook.offload:
+                self._add_sources(module, hook)
+        for name, parameter in model.named_parameters():
+            if parameter.is_meta and id(parameter) not in self._sources:
+                raise ConfigError(
+                    f"stream_weights: {name} is on the meta device, and has no values to stream. PEFT puts "
+                    'its adapters there if a device_map has "disk" or "cpu": call offload.attach straight '
+                    "after from_pretrained, and add the adapters afterwards."
+                )
+
+    def load(self, tensor: Tensor) -> None:
+        """Gives a meta tensor its values. It stays the same object, and so tied to whatever it was."""
+        if source := self._sources.get(id(tensor)):
+            values = source.weights_map[source.name].to(source.device, tensor.dtype)
+            swap_contents(tensor, retyped(values, type(tensor)).requires_grad_(tensor.requires_grad))
+            del self._sources[id(tensor)]
+
+    def finish(self) -> None:
+        """Loads what isn't streamed, and leaves the model as if all of it had been loaded to its devices."""
+        if not any(hook.offload for _, hook in self._hooks):
+            return
+        from accelerate.hooks import remove_hook_from_module
+
+        for source in list(self._sources.values()):
+            self.load(source.tensor)
+        for _, hook in self._hooks:
+            hook.offload, hook.weights_map = False, None
+        devices = {
+            _device(hook.execution_device) for _, hook in self._hooks if hook.execution_device is not None
+        }
+        for module in self._model.modules():
+            if len(devices) > 1:  # The hooks still carry the activations from one GPU to the next.
+                _replace_offloaded_places(vars(module).get("hf_device_map", {}))
+                continue
+            remove_hook_from_module(module)
+            vars(module).pop("hf_device_map", None)
+            if vars(module).get("forward") == MethodType(type(module).forward, module):
+                del vars(module)["forward"]
+
+    def _add_sources(self, module: nn.Module, hook: Any) -> None:
+        recurse = hook.place_submodules
+        for name, tensor in (
+            *module.named_parameters(recurse=recurse),
+            *module.named_buffers(recurse=recurse),
+        ):
+            if not tensor.is_meta or not _has(hook.weights_map, name):
+                continue
+            if type(tensor) not in (Tensor, nn.Parameter):
+                raise ConfigError(
+                    f"stream_weights can't take over the {type(tensor).__name__} weights that a device_map has "
+                    "offloaded. Load the quantized model to one device, and attach afterwards."
+                )
+            self._sources[id(tensor)] = _Source(
+                tensor, hook.weights_map, name, _device(hook.execution_device)
+            )
+
+
+def _hooks_on(module: nn.Module) -> list[Any]:
+    hook = vars(module).get("_hf_hook")
+    return [each for each in getattr(hook, "hooks", [hook]) if hasattr(each, "weights_map")]
+
+
+def _has(weights_map: Any, name: str) -> bool:
+    """`name in weights_map` would load the tensor."""
+    while hasattr(weights_map, "prefix"):
+        weights_map, name = weights_map.dataset, weights_map.prefix + name
+    return name in iter(weights_map or ())
+
+
+def _device(place: int | str | torch.device) -> torch.device:
+    return torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
+
+
+def _replace_offloaded_places(places: dict[str, Any]) -> None:
+    """Or PEFT and `save_pretrained` would look for the weights in the hooks."""
+    gpus = [place for place in places.values() if place not in ("cpu", "disk")]
+    places.update({name: gpus[0] for name, place in places.items() if place in ("cpu", "disk")})

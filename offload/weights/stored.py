@@ -1,0 +1,191 @@
+"""The bytes of one streamed storage: in memory, in pinned RAM, or only on the drives."""
+
+import weakref
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import UntypedStorage
+
+from offload._torch import holds_alone
+from offload.autograd.streamed import STREAMED
+from offload.engine.counters import Counters
+from offload.engine.devices import wait_for
+from offload.engine.engine import Engine
+from offload.errors import OffloadError
+from offload.sizes import format_size
+from offload.storage import Transfer
+from offload.storage.native import as_bytes
+from offload.storage.ram_pool import Region
+
+
+class Owner(Protocol):
+    """The pool, as a storage knows it."""
+
+    engine: Engine
+    counters: Counters
+
+    def use(self, stored: "Stored") -> UntypedStorage: ...
+
+
+class _Read(NamedTuple):
+    transfer: Transfer
+    storage: UntypedStorage
+    stream: int
+    is_from_drive: bool
+
+
+class Stored:
+    """It never frees or resizes memory. It only drops its own reference, once that is the last one."""
+
+    def __init__(self, storage: UntypedStorage, owner: Owner) -> None:
+        self.owner = owner
+        self.nbytes, self.device = storage.nbytes(), storage.device
+        self.storage: UntypedStorage | None = None
+        self.may_have_changed = False
+        """Whether someone could have written to it unseen. It is then compared before it leaves."""
+        self._scheduler = owner.engine.scheduler_for(self.device)
+        self._record: Any = None
+        self._region: Region | None = None
+        self._read: _Read | None = None
+        self._take(storage, self._scheduler.device.current_stream())
+
+    @property
+    def takes_memory(self) -> bool:
+        return self.storage is not None or self._read is not None
+
+    @property
+    def is_in_ram_tier(self) -> bool:
+        return self._region is not None
+
+    def use(self) -> UntypedStorage:
+        """For a view that autograd has saved."""
+        return self.owner.use(self)
+
+    def prefetch(self) -> None:
+        if not self.takes_memory:
+            self._read = self._start_read()
+
+    def load(self) -> UntypedStorage:
+        """Ready for the current stream. Raises OffloadError if the read fails, and may then be tried again."""
+        device = self._scheduler.device
+        if self.storage is None:
+            read, self._read = self._read or self._start_read(), None
+            self._take(self._finish_read(read), read.stream)
+        assert self.storage is not None
+        if device.current_stream() != self._stream:
+            device.share_with_current_stream(self.storage)
+            self._needs_drain = not device.can_share_between_streams()
+        return self.storage
+
+    def leave(self, to_ram_tier: bool) -> bool:
+        """Returns False if something else holds the memory. If a write fails, keeps it and raises OSError."""
+        self._read = None
+        if self.storage is not None:
+            if not holds_alone(self):
+                self.may_have_changed = True
+                return False
+            if self._record is None or (self.may_have_changed and not self._equals_its_copy()):
+                self._write()
+            if to_ram_tier and self._region is None and (tier := self._scheduler.route.tier):
+                self._region = self._copy_to(tier.hold(self.storage, self._streams()))
+            if self._needs_drain:  # The allocator would hand the memory out while another stream reads it.
+                torch.cuda.synchronize(self.device)
+            self.storage, self.may_have_changed = None, False
+        return True
+
+    def leave_ram_tier(self) -> None:
+        self._region = None
+
+    def stay(self) -> None:
+        """From now on it is an ordinary storage, with no copy elsewhere."""
+        self.load()
+        assert self.storage is not None
+        if holds_alone(self) and not self.storage.resizable():
+            self.storage = self.storage.clone()  # Out of the read buffers, which can't be resized.
+        vars(self.storage).pop(STREAMED, None)
+        self._record = self._region = None
+
+    def cancel_read(self) -> None:
+        self._read = None
+
+    def _take(self, storage: UntypedStorage, stream: int) -> None:
+        setattr(storage, STREAMED, weakref.ref(self))
+        self.storage, self._stream, self._needs_drain = storage, stream, False
+
+    def _streams(self) -> list[int]:
+        return list({self._stream, self._scheduler.device.current_stream()})
+
+    def _start_read(self) -> _Read:
+        if self.owner.engine.inherited:
+            raise OffloadError("A forked process can't read the weights that its parent streams.")
+        route, stream = self._scheduler.route, self._scheduler.device.current_stream()
+        try:
+            if self._region and route.tier:
+                transfer, storage = route.tier.read_held(self._region, [stream])
+            else:
+                transfer, storage = route.backend.read(self._record, [stream])
+                self.owner.counters.weight_bytes_read += self.nbytes
+            transfer.start(0)
+        except OSError as error:
+            raise self._read_failed(error) from error
+        return _Read(transfer, storage, stream, self._region is None)
+
+    def _finish_read(self, read: _Read) -> UntypedStorage:
+        counters = self.owner.counters
+        if not read.transfer.done():
+            read.transfer.hurry()
+            seconds = self._scheduler.device.stall_on(read.transfer)
+            counters.stalled(seconds)
+            counters.weight_stall_seconds += seconds
+        try:
+            read.transfer.check()
+        except OSError as error:
+            raise self._read_failed(error) from error
+        if counters.trace and read.is_from_drive:
+            counters.trace.add("read", *read.transfer.span(), self.nbytes)
+        return read.storage
+
+    def _read_failed(self, error: OSError) -> OffloadError:
+        return OffloadError(
+            f"Can't read {format_size(self.nbytes)} of streamed weights back from "
+            f"{error.filename or ', '.join(self.owner.engine.config.directories)}: {error.strerror}. Discard "
+            "this step. If it happens again, save the trained weights and load the model anew."
+        )
+
+    def _equals_its_copy(self) -> bool:
+        """Reading costs the drive no wear, and unlike a checksum this misses nothing."""
+        assert self.storage is not None
+        try:
+            return have_equal_bytes(self.storage, self._finish_read(self._start_read()))
+        except (OffloadError, torch.OutOfMemoryError):
+            return False
+
+    def _write(self) -> None:
+        assert self.storage is not None
+        self._record = self._region = None
+        route = self._scheduler.route
+        transfer, record = route.backend.write(self.storage, self._streams())
+        transfer.start(route.max_rate)
+        wait_for(transfer)
+        transfer.check()
+        self._record = record
+        self.owner.counters.weight_bytes_written += self.nbytes
+
+    @staticmethod
+    def _copy_to(place: tuple[Transfer, Region] | None) -> Region | None:
+        if place is None:
+            return None
+        transfer, region = place
+        transfer.start(0)
+        wait_for(transfer)
+        transfer.check()
+        return region
+
+
+def have_equal_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
+    if (first.nbytes(), first.device) != (second.nbytes(), second.device):
+        return False
+    # Wider elements are compared several times as fast.
+    is_aligned = not (first.nbytes() % 8 or first.data_ptr() % 8 or second.data_ptr() % 8)
+    dtype = torch.int64 if is_aligned else torch.uint8
+    return torch.equal(as_bytes(first).view(dtype), as_bytes(second).view(dtype))

@@ -1,0 +1,251 @@
+"""Streams one model's weights: takes them off to the drives, follows its calls, and brings them back."""
+
+import contextlib
+import itertools
+import math
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import DownloadColumn, Progress
+from torch import Tensor, nn
+
+from offload._torch import current_backward, intercepted_by, is_sole_user, never_compiled, tree_flatten
+from offload.engine.counters import Counters
+from offload.engine.engine import Engine
+from offload.errors import ConfigError, PendingWarnings
+from offload.model.calls import refuse_compiling
+from offload.model.listener import ModelListener
+from offload.model.wrapping import Forward
+from offload.paths import is_first_rank
+from offload.weights.device_map import DeviceMap
+from offload.weights.finding import Candidate, find_candidates, obstacle_to, refuse_sharding, tensors_of
+from offload.weights.hollow import is_hollow
+from offload.weights.placement import require_room
+from offload.weights.pool import WeightPool, all_pools
+from offload.weights.summary import ForwardTiming
+from offload.weights.watch import Watch
+
+# Less is written before a progress bar could be read.
+_BYTES_WORTH_A_BAR = 1 << 30
+
+
+class _Calls(threading.local):
+    inside_model = False
+    tokens = 0
+    watch: Watch | None = None
+
+
+class Streamer:
+    """Wrap the model's entry points with `around_model`, and each layer with `around_layer` outside any
+    recomputation and with `inside_layer` inside it.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[nn.Module],
+        engine: Engine,
+        counters: Counters,
+        listener: ModelListener,
+    ) -> None:
+        refuse_sharding(model)
+        device_map = DeviceMap(model)
+        self._model, self._layers, self._listener = model, layers, listener
+        self._indices = {layer: index for index, layer in enumerate(layers)}
+        self._warnings = PendingWarnings()
+        self._calls = _Calls()
+        self._written_by_forward: set[int] = set()
+        self._flags: list[tuple[int, bool]] = []
+        self.pool = WeightPool(len(layers), engine, counters, self._warnings)
+        self.timing: ForwardTiming | None = None
+        """Of the latest forward in training."""
+        candidates = find_candidates(model, layers)
+        frozen = [each for each in candidates if not each.parameter.requires_grad]
+        try:
+            # With nothing frozen yet, adapters are about to be added, and until then the weights must fit.
+            self._stream(frozen or candidates, device_map)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                self.bring_back()
+            raise
+        device_map.finish()
+        self._unmap_checkpoint()
+
+    def bring_back(self) -> None:
+        """Raises OffloadError, with nothing lost, if the weights don't fit."""
+        storages = {weight.stored for weight in self.pool.weights.values()}
+        needed = Counter[torch.device]()
+        for stored in storages:
+            needed[stored.device] += 0 if stored.takes_memory else stored.nbytes
+        for device, nbytes in (+needed).items():
+            require_room(device, nbytes, "The streamed weights have to come back")
+        self._flags = []
+        for stored in storages:
+            self.pool.bring_back(stored)
+
+    # Calls
+
+    def around_model(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        refuse_compiling()
+        if self._calls.inside_model or current_backward() != -1:
+            return forward(*args, **kwargs)
+        self.before_forward()
+        began, stalled = time.monotonic(), self.pool.counters.weight_stall_seconds
+        self._calls.inside_model, self._calls.tokens = True, 0
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._calls.inside_model = False
+        if torch.is_grad_enabled():
+            stalled = self.pool.counters.weight_stall_seconds - stalled
+            self.timing = ForwardTiming(self._calls.tokens, time.monotonic() - began, stalled)
+        self._give_warnings()
+        return output
+
+    def around_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        refuse_compiling()
+        index = self._indices.get(layer)  # A deep copy shares our wrappers, and has weights of its own.
+        if index is None or current_backward() != -1:
+            return forward(*args, **kwargs)
+        self._calls.tokens = max(self._calls.tokens, _tokens_in(args, kwargs))
+        if torch.is_grad_enabled():
+            self._bring_back_trained(index)
+        outer_watch, watch = self._calls.watch, Watch()
+        with self.pool.running(index, "forward" if torch.is_grad_enabled() else "inference"):
+            try:
+                self._calls.watch = watch
+                return forward(*args, **kwargs)
+            finally:
+                self._calls.watch = outer_watch
+                self._after_watching(layer, watch)
+
+    def inside_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        index = self._indices.get(layer)
+        if index is None:
+            return forward(*args, **kwargs)
+        if current_backward() != -1:
+            return self._run_again(index, forward, args, kwargs)
+        if self._calls.watch is None:  # A second run, for a saved tensor that is read outside backward.
+            return self.around_layer(layer, forward, args, kwargs)
+        with intercepted_by(self._calls.watch.run, plain_only=True):
+            return forward(*args, **kwargs)
+
+    def _run_again(self, index: int, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.pool.enter_backward(index)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            # A second run must leave no trace, and it may have stopped between a cast and the cast back.
+            for weight in self.pool.layers[index]:
+                if weight.is_whole and weight.has_other_data():
+                    weight.reset_data()
+                weight.accept_version()
+
+    @never_compiled
+    def _after_watching(self, layer: nn.Module, watch: Watch) -> None:
+        watch.hollow_out_views()
+        for weight in list(self.pool.weights.values()) if watch.written or watch.rebound else ():
+            if weight.stored in watch.written:
+                # Streaming it would mean a write to the drive in every step.
+                self._written_by_forward.add(id(weight.tensor))
+                self.pool.bring_back(weight.stored)
+                self._listener.skipped("streamed", layer, "its forward writes to a weight. The others are")
+            elif weight.stored in watch.rebound:
+                weight.accept_version()
+
+    @never_compiled
+    def before_forward(self) -> None:
+        """Follows what has been frozen, unfrozen, added or sharded since the last call."""
+        self.pool.unwritable.clear()
+        flags = [(id(each), each.requires_grad) for each in self._model.parameters()]
+        if flags == self._flags:
+            return
+        refuse_sharding(self._model)
+        candidates = find_candidates(self._model, self._layers)
+        frozen = [each for each in candidates if not each.parameter.requires_grad]
+        if torch.is_grad_enabled() and not frozen:
+            raise ConfigError(
+                f"stream_weights moves only frozen weights, and the layers of {type(self._model).__name__} "
+                "have none. Add adapters or freeze weights, or run inference under torch.no_grad(). To train "
+                "all weights, leave stream_weights out."
+            )
+        self.pool.keep_only({id(tensor) for each in candidates for tensor in tensors_of(each)})
+        self._stream(frozen)
+        if frozen:
+            self._unmap_checkpoint()
+            self._flags = flags
+
+    def _bring_back_trained(self, index: int) -> None:
+        for weight in [each for each in self.pool.layers[index] if each.tensor.requires_grad]:
+            self.pool.bring_back(weight.stored)
+
+    def _give_warnings(self) -> None:
+        for topic, message in self._warnings.queued.copy():
+            self._warnings.queued.popleft()
+            self._listener.warn(topic, message)
+
+    # Taking weights off
+
+    def _stream(self, candidates: Sequence[Candidate], device_map: DeviceMap | None = None) -> None:
+        """One parameter at a time, so that a model that is larger than memory never is in it."""
+        pool = self.pool
+        sizes = [0] * len(self._layers)
+        for candidate in candidates:
+            sizes[candidate.layers[0]] += _bytes_of(candidate)
+        pool.placement.fill_ram_tier(sizes)
+        candidates = [each for each in candidates if id(each.parameter) not in pool.weights]
+        total = sum(map(_bytes_of, candidates))
+        with _progress_bar(is_shown=total >= _BYTES_WORTH_A_BAR and is_first_rank()) as bar:
+            task = bar.add_task("offload: writing weights", total=total)
+            for candidate in candidates:
+                if device_map:
+                    device_map.load(candidate.parameter)
+                if id(candidate.parameter) not in self._written_by_forward:
+                    self._add(candidate)
+                bar.advance(task, _bytes_of(candidate))
+        if candidates and not pool.weights and not self._written_by_forward:
+            self._listener.skipped("streamed", self._model, "no frozen weight is as large as min_bytes", True)
+        self._give_warnings()
+
+    def _add(self, candidate: Candidate) -> None:
+        pool = self.pool
+        for tensor in tensors_of(candidate):
+            if id(tensor) in pool.weights or id(tensor) in self._written_by_forward:
+                continue
+            for earlier in all_pools():  # Of an earlier `attach`.
+                if weight := earlier.weights.get(id(tensor)):
+                    earlier.bring_back(weight.stored)
+            if is_hollow(tensor):  # An alias of a weight, which holds no memory as it is.
+                continue
+            if obstacle := obstacle_to(tensor):
+                self._listener.skipped("streamed", candidate.module, obstacle, warn=True)
+            elif tensor.nbytes >= max(1, pool.engine.config.min_bytes):
+                pool.add(tensor, candidate.name, candidate.layers)
+        pool.settle()
+
+    def _unmap_checkpoint(self) -> None:
+        """While any tensor is a view of a mapped checkpoint, all of its pages that were read stay resident."""
+        for tensor in itertools.chain(self._model.parameters(), self._model.buffers()):
+            if id(tensor) in self.pool.weights or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
+                continue
+            if tensor.is_cpu and is_sole_user(tensor, foreign=True):
+                tensor.data = tensor.data.clone()
+
+
+def _bytes_of(candidate: Candidate) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_of(candidate))
+
+
+def _progress_bar(is_shown: bool) -> Progress:
+    columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
+    return Progress(*columns, console=Console(stderr=True), disable=not is_shown)
+
+
+def _tokens_in(args: Any, kwargs: dict[str, Any]) -> int:
+    hidden = next((each for each in tree_flatten((args, kwargs))[0] if isinstance(each, Tensor)), None)
+    return 0 if hidden is None or hidden.is_nested else math.prod(hidden.shape[:-1])

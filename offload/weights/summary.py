@@ -1,0 +1,88 @@
+"""What the memory target and the report need to know of a run's streamed weights."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+
+from offload.weights.finding import plain_parts
+from offload.weights.pool import WeightPool
+from offload.weights.stored import Stored
+
+# Less waiting than this share of a forward is the drive's jitter.
+_NOTABLE_STALL = 0.05
+
+
+class ForwardTiming(NamedTuple):
+    tokens: int
+    seconds: float
+    stall_seconds: float
+    """Spent waiting for weights."""
+
+    def tokens_to_hide_reads(self) -> int | None:
+        """`None` if they are hidden. Forward decides: it reads as much as backward, in less time."""
+        if not self.tokens or self.stall_seconds <= _NOTABLE_STALL * self.seconds:
+            return None
+        return math.ceil(self.tokens * self.seconds / max(self.seconds - self.stall_seconds, 1e-9))
+
+
+class _Streamer(Protocol):
+    pool: WeightPool
+    timing: ForwardTiming | None
+
+
+class StreamedWeights:
+    """Of all models in a run. It holds them weakly."""
+
+    def __init__(self) -> None:
+        self.streamers: weakref.WeakSet[_Streamer] = weakref.WeakSet()
+
+    def has(self, parameter: torch.Tensor) -> bool:
+        parts = plain_parts(parameter) if self.streamers else ()
+        return any(id(part) in each.pool.weights for part in parts for each in list(self.streamers))
+
+    def bytes_in_memory(self, device: torch.device | None = None) -> int:
+        return sum(each.pool.bytes_in_memory(device) for each in list(self.streamers))
+
+    def keep(self, device: torch.device, room: int) -> int:
+        """As many layers as fit in `room` stay on the device. Returns their bytes."""
+        kept = 0
+        for streamer in list(self.streamers):
+            with streamer.pool.lock:
+                kept += streamer.pool.placement.keep(device, room - kept)
+                streamer.pool.settle()
+        return kept
+
+    def bytes_in_ram_tier(self) -> int:
+        return self.bytes_by_place().get("host", 0)
+
+    def devices(self) -> set[torch.device]:
+        return {
+            weight.stored.device for each in list(self.streamers) for weight in each.pool.weights.values()
+        }
+
+    def bytes_by_place(self) -> dict[str, int]:
+        """Where the weights wait while other layers run."""
+        places: dict[str, int] = {}
+        for place, stored in self._places():
+            places[place] = places.get(place, 0) + stored.nbytes
+        return places
+
+    def tokens_to_hide_reads(self) -> int | None:
+        timings = filter(None, (each.timing for each in list(self.streamers)))
+        return max(filter(None, (timing.tokens_to_hide_reads() for timing in timings)), default=None)
+
+    def _places(self) -> Iterator[tuple[str, Stored]]:
+        for pool in [each.pool for each in self.streamers]:
+            kept = {weight.stored for layer in pool.placement.on_device for weight in pool.layers[layer]}
+            for stored in {weight.stored for weight in pool.weights.values()}:
+                if stored in kept:
+                    yield "device", stored
+                elif stored in pool.held_by_others:
+                    yield "held_by_others", stored
+                elif stored in pool.unwritable:
+                    yield "write_failed", stored
+                else:
+                    yield "host" if stored.is_in_ram_tier else "drive", stored

@@ -1,0 +1,86 @@
+"""One streamed tensor, which is ordinary while its layer runs and hollow otherwise."""
+
+import torch
+from torch import Tensor
+
+from offload._torch import has_one_owner, swapping_data, unobserved, version_of
+from offload.autograd.saved import version_witness
+from offload.autograd.streamed import Geometry
+from offload.errors import OffloadError
+from offload.weights.hollow import Place, make_hollow, make_whole
+from offload.weights.stored import Stored, have_equal_bytes
+
+
+class Weight:
+    """The Python object stays the same throughout, with its attributes, hooks and version counter."""
+
+    def __init__(self, tensor: Tensor, stored: Stored, name: str) -> None:
+        self.tensor = tensor
+        self.name = name
+        self._contents: Tensor | None = None
+        """While it is hollow: the ordinary tensor, emptied."""
+        self.move_to(stored)
+
+    @property
+    def stored(self) -> Stored:
+        return self.place.stored
+
+    @property
+    def is_whole(self) -> bool:
+        return self._contents is None
+
+    def move_to(self, stored: Stored) -> None:
+        """It is whole, and lies on that storage."""
+        with torch.inference_mode(False), unobserved():
+            self.place = Place(stored, Geometry.of(self.tensor), version_witness(self.tensor))
+        self.accept_version()
+
+    def accept_version(self) -> None:
+        self._version = version_of(self.place.witness)
+
+    def has_new_version(self) -> bool:
+        return version_of(self.place.witness) != self._version
+
+    def has_other_data(self) -> bool:
+        """Whether `.data = ...` or the like has put it on other memory, while it was whole."""
+        return (
+            self.tensor.untyped_storage() is not self.stored.storage
+            or Geometry.of(self.tensor) != self.place.geometry
+        )
+
+    def has_equal_data(self) -> bool:
+        """As after a cast from fp8 and back, which diffusers does in every forward."""
+        return Geometry.of(self.tensor) == self.place.geometry and have_equal_bytes(
+            self.tensor.untyped_storage(), self.stored.load()
+        )
+
+    def reset_data(self) -> None:
+        _set_data(self.tensor, self.place.values())
+
+    def make_whole(self) -> None:
+        if (contents := self._contents) is None:
+            return
+        if self.tensor.requires_grad and not has_one_owner(self.tensor):
+            raise OffloadError(
+                f"{self.name} needs a gradient, and something such as DistributedDataParallel took hold of it "
+                "while it was streamed. Freeze the model's weights before attach."
+            )
+        _set_data(contents, self.place.values())
+        make_whole(self.tensor, contents)
+        self._contents = None
+        self.accept_version()
+
+    def make_hollow(self) -> bool:
+        """Returns False while a view, a gradient or a graph without our hooks still needs it as it is."""
+        if self._contents is None:
+            if not has_one_owner(self.tensor) or self.tensor.grad is not None:
+                return False
+            self._contents = make_hollow(self.tensor, self.place)
+            with torch.inference_mode(False), unobserved():
+                _set_data(self._contents, torch.empty(0, dtype=self.place.geometry.dtype, device="cpu"))
+        return True
+
+
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    with unobserved(), swapping_data():
+        tensor.data = data

@@ -1,0 +1,61 @@
+"""Small models with frozen weights, and training them beside a plain twin."""
+
+import copy
+
+import torch
+
+import offload
+from offload.weights.hollow import is_hollow
+from tests.harness.parity import assert_same_bits
+from tests.model.training import Block, tower, train
+
+DEPTH = 6
+
+
+def frozen_tower(block=Block, depth=DEPTH):
+    """Only the first projection and the biases train."""
+    model = tower(block, depth)
+    for name, weight in model[1:].named_parameters():
+        weight.requires_grad_(name.endswith("bias"))
+    return model
+
+
+def stream(model, path, **options):
+    return offload.attach(model, path, **{"stream_weights": True, "min_bytes": 0, **options})
+
+
+def frozen_bytes(model):
+    return sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+
+
+def bytes_in_memory(handle):
+    return handle._patch.streamer.pool.bytes_in_memory(None)
+
+
+def assert_streams_alike(model, loss_of, path, twin=None, reads=2, **options):
+    """Two steps give plain PyTorch's bits, read the weights at most twice each, and write none."""
+    twin = twin or copy.deepcopy(model)
+    if options.get("tile"):
+        offload.attach(twin, path, keep="1GiB", tile=options["tile"])
+    handle = stream(model, path, **options)
+    written, peaks = handle.stats.weight_bytes_written, []
+
+    def watched_loss(model):
+        loss = loss_of(model)
+        peaks.append(bytes_in_memory(handle))
+        return loss
+
+    assert_same_bits(train(model, watched_loss), train(twin, loss_of))
+    assert handle.stats.weight_bytes_written == written
+    assert written < handle.stats.weight_bytes_read <= 2 * reads * written
+    assert max(peaks) <= 0.7 * written
+    return handle
+
+
+def assert_same_weights(model, twin):
+    with torch.no_grad():
+        assert_same_bits([each.clone() for each in model.parameters()], list(twin.parameters()))
+
+
+def hollow_count(model):
+    return sum(map(is_hollow, model.parameters()))

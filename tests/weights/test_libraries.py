@@ -1,0 +1,197 @@
+"""Real architectures, with PEFT, device maps and quantized weights."""
+
+import copy
+import hashlib
+
+import pytest
+import torch
+
+import offload
+from offload.weights.hollow import is_hollow
+from tests.harness.parity import assert_same_bits
+from tests.model.training import loss_on, train
+from tests.weights.models import assert_streams_alike, bytes_in_memory, frozen_tower, hollow_count, stream
+
+transformers = pytest.importorskip("transformers")
+peft = pytest.importorskip("peft")
+
+TOKENS = torch.randint(64, (2, 12), generator=torch.Generator().manual_seed(0))
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+}
+ARCHITECTURES = {
+    "llama": {},
+    "mixtral": {"num_local_experts": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 3, "block_auto_adjust_ff_dim": False},
+}
+
+
+def language_model(kind="llama", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES, **ARCHITECTURES[kind], **settings)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+
+def with_lora(model, targets=("q_proj", "v_proj"), **settings):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, **settings)
+    return peft.get_peft_model(model, config).train()
+
+
+def language_loss(model):
+    return model(input_ids=TOKENS, labels=TOKENS).loss
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "lora"),
+    [
+        ("llama", {"recompute": "all", "tile": 8}, {}),
+        ("llama", {}, {"use_dora": True}),
+        ("lfm2", {"recompute": "all_but_attention"}, {}),
+        ("mixtral", {}, {}),
+        ("mixtral", {"recompute": "all"}, {"target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_language_models_with_lora(tmp_path, kind, options, lora):
+    assert_streams_alike(with_lora(language_model(kind), **lora), language_loss, tmp_path, **options)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_diffusion_transformer(tmp_path, fp8):
+    diffusers = pytest.importorskip("diffusers")
+
+    def build():
+        torch.manual_seed(0)
+        model = diffusers.FluxTransformer2DModel(1, 4, None, 3, 3, 16, 2, 8, 8, False, (4, 4, 8)).bfloat16()
+        if fp8:
+            model.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
+        model = with_lora(model, ["to_q", "to_v"])
+        for weight in model.parameters():
+            weight.data = weight.data.float() if weight.requires_grad else weight.data
+        return model
+
+    image, text = torch.randn(1, 6, 4).bfloat16(), torch.randn(1, 3, 8).bfloat16()
+
+    def loss_of(model):
+        output = model(image, text, text[:, 0], torch.ones(1), torch.zeros(6, 3), torch.zeros(3, 3))
+        return output.sample.float().square().mean()
+
+    assert_streams_alike(build(), loss_of, tmp_path, build(), recompute="all")
+
+
+def digest_of(folder):
+    return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def load(tmp_path):
+    """Saves a mixture of experts, and returns a function that loads it."""
+    language_model("mixtral", tie_word_embeddings=True).save_pretrained(tmp_path / "checkpoint")
+    before = digest_of(tmp_path / "checkpoint")
+    yield lambda device_map=None: transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "checkpoint", device_map=device_map, offload_folder=tmp_path / "offloaded"
+    )
+    assert digest_of(tmp_path / "checkpoint") == before
+
+
+def on_disk(rest):
+    parts = ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head")
+    return {"model.layers": "disk"} | dict.fromkeys(parts, rest)
+
+
+@pytest.mark.parametrize("rest", ["cpu", "disk"])
+def test_it_takes_over_a_device_map(tmp_path, load, rest):
+    model = load(on_disk(rest))
+    handle = stream(model, tmp_path, recompute="all")
+    assert bytes_in_memory(handle) == 0
+    assert not any(hasattr(module, "_hf_hook") for module in model.modules())
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_bits(train(with_lora(model), language_loss), train(with_lora(load()), language_loss))
+    assert handle.stats.weight_bytes_read > handle.stats.weight_bytes_written > 0
+
+
+def test_adapters_on_the_meta_device_are_refused(tmp_path, load):
+    with pytest.raises(offload.ConfigError, match="add the adapters afterwards"):
+        stream(with_lora(load(on_disk("cpu"))), tmp_path)
+
+
+def test_generating_saving_and_merging(tmp_path, load):
+    model, twin = load(on_disk("cpu")), with_lora(load()).eval()
+    handle = stream(model, tmp_path)
+    model = with_lora(model).eval()
+    model.save_pretrained(tmp_path / "adapters")
+    assert handle.stats.weight_bytes_read == 0
+
+    settings = {"input_ids": TOKENS, "max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    assert torch.equal(model.generate(**settings), twin.generate(**settings))
+
+    merged = model.merge_and_unload()
+    assert bytes_in_memory(handle) < 0.6 * handle.stats.weight_bytes_written
+    merged.save_pretrained(tmp_path / "merged")
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert_same_bits(list(saved.parameters()), list(twin.merge_and_unload().parameters()))
+
+
+def trained(tmp_path, name, callbacks=(), resume=None):
+    arguments = transformers.TrainingArguments(
+        tmp_path / name, max_steps=2, save_steps=1, per_device_train_batch_size=1, use_cpu=True, report_to=[]
+    )
+    model, data = with_lora(language_model()), [{"input_ids": row, "labels": row} for row in TOKENS]
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks)).train(resume)
+    return list(model.parameters())
+
+
+def test_a_trainer_streams_saves_and_resumes(tmp_path):
+    from offload.integrations.transformers import OffloadCallback
+
+    callback = OffloadCallback(tmp_path, stream_weights=True, min_bytes=0, report=False)
+    expected = trained(tmp_path, "plain")
+    for name, resume in (("streamed", None), ("resumed", str(tmp_path / "streamed/checkpoint-1"))):
+        weights = trained(tmp_path, name, [callback], resume)
+        assert callback.stats.weight_bytes_read > 0
+        assert not any(map(is_hollow, weights))
+        assert_same_bits(weights, expected)
+
+
+def with_bitsandbytes(bits):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = frozen_tower()
+    for layer in model[1:]:
+        for parent, name in ((layer, "qkv"), (layer.mlp, "0")):
+            linear = getattr(parent, name)
+            shape = linear.in_features, linear.out_features
+            if bits == 4:
+                quantized = bitsandbytes.nn.Linear4bit(*shape, quant_type="nf4", compute_dtype=torch.float32)
+            else:
+                quantized = bitsandbytes.nn.Linear8bitLt(*shape, has_fp16_weights=False)
+            quantized.load_state_dict(linear.state_dict())
+            setattr(parent, name, quantized.to("cpu"))
+    return model
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bitsandbytes(tmp_path, bits, recompute):
+    model, twin = with_bitsandbytes(bits), with_bitsandbytes(bits)
+    handle = assert_streams_alike(model, loss_on(2, 8, 32), tmp_path, twin, recompute=recompute)
+    assert is_hollow(model[1].qkv.weight)
+    assert set(handle.report.streamed) == {"drive"}
+    model.to("cpu")
+    assert_same_bits(list(model.state_dict().values()), list(twin.state_dict().values()))
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_torchao(tmp_path, recompute):
+    quantization = pytest.importorskip("torchao.quantization")
+    model = frozen_tower()
+    quantization.quantize_(model[1:], quantization.Int8WeightOnlyConfig())
+    twin = copy.deepcopy(model)
+    handle = assert_streams_alike(model, loss_on(2, 8, 32), tmp_path, twin, recompute=recompute)
+    assert set(handle.report.streamed) == {"drive"}
+    assert handle.stats.weight_bytes_written > 6 * 12 * 32 * 32 > hollow_count(model)
+    assert_same_bits(*([each.state_dict()["2.qkv.weight"].dequantize()] for each in (model, twin)))
