@@ -192,7 +192,7 @@ def without_subclass_overrides() -> contextlib.AbstractContextManager[None]:
 def has_one_owner(tensor: torch.Tensor) -> bool:
     """Whether only its Python object holds it, and no view, graph or other C++ code."""
     with without_torch_function():
-        return bool(tensor._use_count() == 1)
+        return bool(_C.TensorBase._use_count(tensor) == 1)
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:

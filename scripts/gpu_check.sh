@@ -18,6 +18,7 @@ stages=(
   "finetune 40 training"
   "recompute 65 long-context"
   "longest 100 long-context"
+  "weights 45 long-context"
   "bench-io 30 benchmarks"
   "bench-train 50 benchmarks"
   "hook-time 20 benchmarks"
@@ -99,6 +100,9 @@ run_stage() {
       recompute $(sized 32768 256) ;;
     recompute-64k)
       recompute 65536 ;;
+    weights)
+      OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" -m benchmarks.stream_weights time --no-targets \
+        $(sized "--width 2048 --tokens 16384 --rounds 2" "--width 128 --layers 4 --tokens 16 --rounds 1") ;;
     longest)
       "$python" benchmarks/longest_context.py $(sized "--seconds 80" "--toy") ;;
     bench-io)

@@ -144,7 +144,8 @@ def verify(
     Args:
         step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
         path: As for `to_ssd`.
-        memory, recompute, tile, layers, stream_weights: As for `attach`. They apply to the models that `step` refers to.
+        memory, recompute, tile, layers, stream_weights: As for `attach`. They apply to the models that
+            `step` refers to.
         keep, host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 
     Returns:

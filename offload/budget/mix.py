@@ -24,6 +24,8 @@ class Transport(NamedTuple):
     """What computation loses for each byte that goes there and back."""
     ram_bytes: int = 0
     ram_speed: float = 1.0
+    weight_bytes: int = 0
+    """Streamed weights that the drive also has to read, in forward and again in backward."""
 
 
 def choose_mix(
@@ -92,11 +94,13 @@ def _seconds_lost(
     speed = transport.drive_speed * _USABLE_BANDWIDTH
     for index, layer in enumerate(layers):
         nbytes = min(unwritten, measured // len(layers) + extra[index + 1] - extra[index])
-        drive_done = max(drive_done, clock) + nbytes / speed
+        drive_done = max(drive_done, clock) + (nbytes + transport.weight_bytes / len(layers)) / speed
         clock += layer.forward_seconds
         unwritten -= nbytes
     stall = max(0.0, drive_done - clock)
-    stall += max(0.0, to_disk / speed - _BACKWARD_OVER_FORWARD * clock - recomputing)
+    stall += max(
+        0.0, (to_disk + transport.weight_bytes) / speed - _BACKWARD_OVER_FORWARD * clock - recomputing
+    )
     if transport.ram_bytes:
         stall = max(stall, moved / transport.ram_speed - clock)
     # With no room for a layer's input in flight, computation waits for each write and each read.

@@ -32,7 +32,8 @@ class Weights(Protocol):
 
     def bytes_in_memory(self, device: torch.device) -> int: ...
 
-    def bytes_in_ram_tier(self) -> int: ...
+    def bytes_by_place(self) -> dict[str, int]:
+        """Among them `drive` and `host`, if any wait there."""
 
     def keep(self, device: torch.device, room: int) -> int:
         """As many layers as fit in `room` stay on the device. Returns how much of it they take."""

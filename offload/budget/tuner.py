@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -66,13 +66,12 @@ class Tuner:
         situation = target.room * 128 // target.target, self._trust_in_drive, tuple(target.samples)
         if situation != self._chosen_for:
             self._chosen_for = situation
-            ram = (
-                max(0, self._engine.config.host - target.weights.bytes_in_ram_tier())
-                if self.device.type == "cuda"
-                else 0
-            )
+            weights = Counter(target.weights.bytes_by_place())
+            ram = max(0, self._engine.config.host - weights["host"]) if self.device.type == "cuda" else 0
             speed = self._drive_speed * self._trust_in_drive
-            transport = Transport(speed, SECONDS_PER_BYTE[self.device.type], ram, _ASSUMED_BUS_SPEED)
+            transport = Transport(
+                speed, SECONDS_PER_BYTE[self.device.type], ram, _ASSUMED_BUS_SPEED, weights["drive"]
+            )
             self._mix = choose_mix(self._costs, target.samples, target.room, transport)
         target.expect(growth_of(self._costs, self._mix))
 

@@ -146,7 +146,7 @@ def _choose_variants(arguments: argparse.Namespace, setup: Setup) -> list[str]:
 
 
 def _variants_from_flags(arguments: argparse.Namespace) -> list[str]:
-    """A variant for each combination of --recompute, --memory, --tile and --stream-weights, or of their variables."""
+    """A variant for each combination of these flags, or of their variables."""
     given = {
         "recompute": arguments.recompute,
         "memory": arguments.memory,

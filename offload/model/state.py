@@ -224,6 +224,8 @@ class _Search:
             self.computed.append(tensor)
         elif tensor.requires_grad or isinstance(tensor, nn.Parameter):
             self.weights.append(tensor)
+            if type(tensor) not in (Tensor, nn.Parameter) and isinstance(tensor, nn.Parameter):
+                self.containers.append(vars(tensor))  # bitsandbytes' first call takes its scales from here.
         else:
             self.buffers.append(tensor)
 

@@ -148,11 +148,13 @@ class Estimator:
         run.begin_step()
         disk, bus = hardware.path_to_disk, hardware.bus
         overhead_per_byte = 2 * disk.overhead_per_byte or SECONDS_PER_BYTE[frugal.device.type]
+        weights = run.weights.bytes_by_place()
         transport = Transport(
             disk.write_speed,
             overhead_per_byte,
-            hardware.ram - run.weights.bytes_in_ram_tier() if bus else 0,
+            hardware.ram - weights["host"] if bus else 0,
             bus.write_speed if bus else 1,
+            weights["drive"],
         )
         mix = choose_mix(costs, run.target.samples, run.target.room, transport)
         trace = self._traces.levels[mix[0]] if len(set(mix)) == 1 else self._traces.with_mix(mix)

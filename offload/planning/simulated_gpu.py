@@ -73,8 +73,8 @@ class SimulatedGpu:
         return result
 
 
-# An operator, and named as flash-attn names its own, so that `recompute` knows it for attention.
-@torch.library.custom_op("offload_plan::_flash_attn_forward", mutates_args=())
+# From its name `recompute` knows it for attention, with the heads before the tokens as in torch's kernels.
+@torch.library.custom_op("offload_plan::_flash_attn_scaled_dot_product_forward", mutates_args=())
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, span: int) -> tuple[Tensor, Tensor]:
     """Inputs are (batch, heads, tokens, width). A token attends to at most `span` tokens up to itself.
 
@@ -114,7 +114,10 @@ def _differentiate_attention(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
 flash_attention.register_autograd(_differentiate_attention, setup_context=_save_for_attention)
 
 # Backward has five products to forward's two: the scores are made again.
-_ATTENTION_PRODUCTS = {"offload_plan::_flash_attn_forward": 2, "offload_plan::attention_backward": 5}
+_ATTENTION_PRODUCTS = {
+    "offload_plan::_flash_attn_scaled_dot_product_forward": 2,
+    "offload_plan::attention_backward": 5,
+}
 
 
 def _attention_flops(operator: Operator, args: Sequence[Any]) -> int:

@@ -30,8 +30,9 @@ class SimulatedWeights:
     def bytes_in_memory(self, device: torch.device) -> int:
         return sum(self._sizes[layer] for layer in self._in_memory)
 
-    def bytes_in_ram_tier(self) -> int:
-        return sum(region.nbytes for region in self._regions.values())
+    def bytes_by_place(self) -> dict[str, int]:
+        device, host = (sum(self._sizes[layer] for layer in each) for each in (self._kept, self._regions))
+        return {"device": device, "host": host, "drive": sum(self._sizes) - device - host}
 
     def keep(self, device: torch.device, room: int) -> int:
         self._kept, nbytes = layers_to_keep(self._sizes, room)
@@ -58,8 +59,7 @@ class SimulatedWeights:
                 self._in_memory[layer] = self._start_read(layer)
         if read := self._in_memory.get(visit.layer):
             read[0].hurry()
-            seconds = self._device.stall_on(read[0])
-            self.stall_seconds += seconds
+            self.stall_seconds += self._device.stall_on(read[0])
 
     def finish_reads(self) -> None:
         """Each step has a clock of its own, so no transfer may outlast it."""

@@ -38,7 +38,7 @@ def advise(report: Report, situation: Situation) -> str:
     if report.tokens_to_hide_reads:
         return (
             "The step is too short to hide the reads of the weights. That takes about "
-            f"{report.tokens_to_hide_reads:,} tokens in a batch, or fewer with more drives, `memory` or `host`."
+            f"{report.tokens_to_hide_reads:,} tokens in a batch, or fewer with more drives or memory."
         )
     if report.peak_phase == "loss" and not situation.tiles_reach_loss:
         return "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss."

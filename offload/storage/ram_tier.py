@@ -98,7 +98,7 @@ class RamTier:
             return self._backend.read_from_ram(record.region, after)
 
     def hold(self, storage: UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Region] | None:
-        """Prepares a copy that is never spilled, and lasts as long as its region. `None` if there is no room."""
+        """Prepares a copy that is never spilled, and lasts as long as its region. `None` if it is full."""
         with self.lock:
             fits = self._pool.used() + whole_pages(storage.nbytes()) <= self._limit
             region = self._pool.take(storage.nbytes()) if fits else None

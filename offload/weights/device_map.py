@@ -76,8 +76,8 @@ class DeviceMap:
                 continue
             if type(tensor) not in (Tensor, nn.Parameter):
                 raise ConfigError(
-                    f"stream_weights can't take over the {type(tensor).__name__} weights that a device_map has "
-                    "offloaded. Load the quantized model to one device, and attach afterwards."
+                    f"stream_weights can't take over the {type(tensor).__name__} weights that a device_map "
+                    "has offloaded. Load the quantized model to one device, and attach afterwards."
                 )
             self._sources[id(tensor)] = _Source(
                 tensor, hook.weights_map, name, _device(hook.execution_device)

@@ -45,6 +45,9 @@ _NAMES_OF_METADATA = """
 _METADATA = frozenset(_NAMES_OF_METADATA.split())
 # They return the tensor itself if there is nothing to do, as when a trainer moves a model to its own device.
 _CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "half", "bfloat16", "contiguous"})
+_CHANGES_OF_LAYOUT = frozenset(
+    "data set_ resize_ resize_as_ as_strided_ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_".split()  # noqa: SIM905
+)
 
 
 class Place(NamedTuple):
@@ -72,7 +75,7 @@ class Lender(Protocol):
 
 
 class Hollow(Tensor):
-    """Python calls go through `__torch_function__`. What C++ does with one arrives at `__torch_dispatch__`."""
+    """Calls from Python arrive at `__torch_function__`, and those from C++ at `__torch_dispatch__`."""
 
     @classmethod
     def __torch_function__(
@@ -85,10 +88,15 @@ class Hollow(Tensor):
         if name == "requires_grad_" or (is_setter and name == "requires_grad"):
             if all([*args[1:], *kwargs.values()]):
                 _lender_of(args[0]).unfreeze(args[0])
+                if is_hollow(args[0]):
+                    _stop_being_hollow(args[0])
         elif name == "detach":
             return _alias_of(args[0])
         elif is_setter and name == "data" and args[0] is args[1]:
             return None
+        elif name in _CHANGES_OF_LAYOUT and (is_setter or name != "data") and is_hollow(args[0]):
+            _stop_being_hollow(args[0])
+            return func(*args, **kwargs)
         elif name not in _METADATA and not (name in _CONVERSIONS and _is_ordinary(args[0])):
             return _call_with_values(func, args, kwargs, in_place=True)
         with without_subclass_overrides():
@@ -114,7 +122,6 @@ class Hollow(Tensor):
         return _exposed(self).data_ptr()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        # The memo keeps what it has copied alive, so a clone must stand in for the values.
         with _lender_of(self).lent(self, place_of(self), in_place=True) as values:
             return copy.deepcopy(values, memo) if values is self else values.clone()
 
@@ -134,24 +141,37 @@ def place_of(hollow: Tensor) -> Place:
     return place
 
 
-def make_hollow(tensor: Tensor, place: Place) -> Tensor:
-    """The same Python object becomes hollow. Returns a new object that has what it held, for `make_whole`."""
-    kind = type(tensor)
+def hollow_twin(tensor: Tensor) -> Tensor:
+    """For `make_hollow`. It has the tensor's shape and version counter."""
     with torch.inference_mode(False), unobserved():
-        contents = retyped(tensor, _hollow_class(kind)).requires_grad_(tensor.requires_grad)
-        drop_storage(contents, _NO_MEMORY)
-        vars(tensor)[_PLACE] = place
-        swap_contents(tensor, contents)
-    return contents
+        twin = retyped(tensor, _hollow_class(type(tensor))).requires_grad_(tensor.requires_grad)
+        drop_storage(twin, _NO_MEMORY)
+    return twin
 
 
-def make_whole(hollow: Tensor, contents: Tensor) -> None:
-    """`contents` ends up hollow, for any C++ code that has kept hold of the hollow tensor."""
+def make_hollow(tensor: Tensor, twin: Tensor, place: Place) -> None:
+    """The same Python object becomes hollow, and the twin has what it held."""
+    vars(tensor)[_PLACE] = place
+    swap_contents(tensor, twin)
+
+
+def make_whole(hollow: Tensor, twin: Tensor, place: Place) -> None:
+    """The twin ends up hollow, for any C++ code that has kept hold of the hollow tensor."""
     with without_torch_function():
-        contents.requires_grad_(hollow.requires_grad)
-    vars(contents)[_PLACE] = place_of(hollow)
-    swap_contents(hollow, contents)
-    del vars(hollow)[_PLACE]
+        twin.requires_grad_(hollow.requires_grad)
+    vars(twin)[_PLACE] = place
+    swap_contents(hollow, twin)
+    vars(hollow).pop(_PLACE, None)
+
+
+def _stop_being_hollow(hollow: Tensor) -> None:
+    """Before a change to the tensor itself, which stand-in values would take with them."""
+    place, lender = place_of(hollow), _lender_of(hollow)
+    with lender.lent(hollow, place, in_place=True) as values:
+        if values is not hollow:  # An alias, which from now on holds the memory as any other would.
+            kind = Tensor if type(hollow) is Hollow else type(hollow).__bases__[1]
+            with torch.inference_mode(False), unobserved():
+                make_whole(hollow, retyped(values, kind), place)
 
 
 @functools.cache

@@ -48,28 +48,33 @@ class WeightPool:
 
     # What is streamed
 
-    def add(self, tensor: Tensor, name: str, layers: Iterable[int]) -> None:
+    def add(self, tensor: Tensor, name: str, layers: Sequence[int]) -> None:
         """The next `settle` writes it."""
-        weight = self.weights[id(tensor)] = Weight(tensor, self._stored_for(tensor), name)
+        weight = self.weights[id(tensor)] = Weight(tensor, self._stored_for(tensor), name, layers)
         self._whole[weight] = None
         for layer in layers:
             self.layers[layer].append(weight)
 
-    def bring_back(self, stored: Stored) -> None:
-        """The weights on this storage are ordinary from now on."""
+    def bring_back(self, storages: Iterable[Stored]) -> None:
+        """The weights on these storages are ordinary from now on."""
         with self.lock, _quietly():
-            self._load(stored)
-            stored.stay()
-            for weight in [each for each in self.weights.values() if each.stored is stored]:
-                weight.make_whole()
-                self._forget(weight)
-            self._in_memory.discard(stored)
+            weights_on: dict[Stored, list[Weight]] = {stored: [] for stored in storages}
+            for weight in self.weights.values() if weights_on else ():
+                weights_on.get(weight.stored, []).append(weight)
+            for stored, weights in weights_on.items():
+                self._load(stored)
+                with self._using([stored]):
+                    stored.prepare_to_stay()
+                    for weight in weights:
+                        weight.make_whole()
+                self._forget(weights)
+                self._in_memory.discard(stored)
+                stored.stay()
 
     def keep_only(self, tensor_ids: Container[int]) -> None:
         """The others have left the layers. They stay hollow, and their space is freed with them."""
         with self.lock:
-            for weight in [each for key, each in self.weights.items() if key not in tensor_ids]:
-                self._forget(weight)
+            self._forget([each for key, each in self.weights.items() if key not in tensor_ids])
 
     def bytes_in_memory(self, device: torch.device | None) -> int:
         in_memory = (stored for stored in list(self._in_memory) if stored.takes_memory)
@@ -120,23 +125,15 @@ class WeightPool:
     @contextlib.contextmanager
     def lent(self, hollow: Tensor, place: Place, in_place: bool) -> Iterator[Tensor]:
         stored, weight = place.stored, self.weights.get(id(hollow)) if in_place else None
-        is_watched = current_backward() != -1 or stored in self._users
-        with self._using([stored]), self.lock:
-            self.use(stored)
-            if weight:
-                self._make_whole(weight)
-            elif not is_watched:
-                stored.may_have_changed = True
-            with _quietly():
+        is_outside_layers = current_backward() == -1 and stored not in self._users
+        with self._using([stored]):
+            with self.lock, _quietly():
+                self.use(stored)
+                stored.may_have_changed |= is_outside_layers
+                if weight:  # It stays whole until we next look, since the caller may get it back.
+                    self._make_whole(weight)
                 values = hollow if weight else place.values()
-            try:
-                yield values
-            except BaseException:
-                stored.may_have_changed = True
-                raise
-        if weight and not is_watched:
-            # It stays whole for now, since the caller may get it back, as from a `to` that does nothing.
-            stored.may_have_changed = True
+            yield values
 
     def expose(self, stored: Stored) -> None:
         """We can't know when a raw pointer is dropped, so it stays valid until the layer runs again."""
@@ -145,7 +142,7 @@ class WeightPool:
 
     def unfreeze(self, hollow: Tensor) -> None:
         if weight := self.weights.get(id(hollow)):
-            self.bring_back(weight.stored)
+            self.bring_back([weight.stored])
 
     # The rest runs under the lock.
 
@@ -202,8 +199,7 @@ class WeightPool:
 
     def _make_whole(self, weight: Weight) -> None:
         self._whole[weight] = None
-        with _quietly():
-            weight.make_whole()
+        weight.make_whole()
 
     def _hollow_out(self, just_ran: Sequence[Weight] = ()) -> None:
         in_use = () if self._backward_layer is None else self.layers[self._backward_layer]
@@ -250,12 +246,12 @@ class WeightPool:
             self._in_memory.add(stored)
         return stored
 
-    def _forget(self, weight: Weight) -> None:
-        del self.weights[id(weight.tensor)]
-        self._whole.pop(weight, None)
-        for weights in self.layers:
-            if weight in weights:
-                weights.remove(weight)
+    def _forget(self, weights: Sequence[Weight]) -> None:
+        for weight in weights:
+            for layer in weight.layers:
+                self.layers[layer].remove(weight)
+            self._whole.pop(weight, None)
+            del self.weights[id(weight.tensor)]
 
     @contextlib.contextmanager
     def _using(self, storages: Sequence[Stored]) -> Iterator[None]:

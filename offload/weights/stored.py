@@ -1,5 +1,6 @@
 """The bytes of one streamed storage: in memory, in pinned RAM, or only on the drives."""
 
+import contextlib
 import weakref
 from typing import Any, NamedTuple, Protocol
 
@@ -66,10 +67,16 @@ class Stored:
             self._read = self._start_read()
 
     def load(self) -> UntypedStorage:
-        """Ready for the current stream. Raises OffloadError if the read fails, and may then be tried again."""
+        """Ready for the current stream. If the read fails it raises OffloadError, and can be retried."""
         device = self._scheduler.device
         if self.storage is None:
-            read, self._read = self._read or self._start_read(), None
+            prefetch, self._read = self._read, None
+            # One that failed may be from long ago, so only a read that fails now is an error.
+            with contextlib.suppress(OffloadError):
+                if prefetch:
+                    self._take(self._finish_read(prefetch), prefetch.stream)
+        if self.storage is None:
+            read = self._start_read()
             self._take(self._finish_read(read), read.stream)
         assert self.storage is not None
         if device.current_stream() != self._stream:
@@ -96,12 +103,13 @@ class Stored:
     def leave_ram_tier(self) -> None:
         self._region = None
 
+    def prepare_to_stay(self) -> None:
+        """Moves it out of the read buffers, which can't be resized."""
+        if self.storage is not None and holds_alone(self) and not self.storage.resizable():
+            self._take(self.storage.clone(), self._stream)
+
     def stay(self) -> None:
-        """From now on it is an ordinary storage, with no copy elsewhere."""
-        self.load()
-        assert self.storage is not None
-        if holds_alone(self) and not self.storage.resizable():
-            self.storage = self.storage.clone()  # Out of the read buffers, which can't be resized.
+        """It is in memory, and from now on an ordinary storage with no copy elsewhere."""
         vars(self.storage).pop(STREAMED, None)
         self._record = self._region = None
 

@@ -22,6 +22,7 @@ from offload.model.calls import refuse_compiling
 from offload.model.listener import ModelListener
 from offload.model.wrapping import Forward
 from offload.paths import is_first_rank
+from offload.sizes import format_size
 from offload.weights.device_map import DeviceMap
 from offload.weights.finding import Candidate, find_candidates, obstacle_to, refuse_sharding, tensors_of
 from offload.weights.hollow import is_hollow
@@ -85,8 +86,7 @@ class Streamer:
         for device, nbytes in (+needed).items():
             require_room(device, nbytes, "The streamed weights have to come back")
         self._flags = []
-        for stored in storages:
-            self.pool.bring_back(stored)
+        self.pool.bring_back(storages)
 
     # Calls
 
@@ -104,6 +104,7 @@ class Streamer:
         if torch.is_grad_enabled():
             stalled = self.pool.counters.weight_stall_seconds - stalled
             self.timing = ForwardTiming(self._calls.tokens, time.monotonic() - began, stalled)
+        self._warn_if_held()
         self._give_warnings()
         return output
 
@@ -153,7 +154,7 @@ class Streamer:
             if weight.stored in watch.written:
                 # Streaming it would mean a write to the drive in every step.
                 self._written_by_forward.add(id(weight.tensor))
-                self.pool.bring_back(weight.stored)
+                self.pool.bring_back([weight.stored])
                 self._listener.skipped("streamed", layer, "its forward writes to a weight. The others are")
             elif weight.stored in watch.rebound:
                 weight.accept_version()
@@ -181,13 +182,21 @@ class Streamer:
             self._flags = flags
 
     def _bring_back_trained(self, index: int) -> None:
-        for weight in [each for each in self.pool.layers[index] if each.tensor.requires_grad]:
-            self.pool.bring_back(weight.stored)
+        self.pool.bring_back([each.stored for each in self.pool.layers[index] if each.tensor.requires_grad])
+
+    def _warn_if_held(self) -> None:
+        held = sum(stored.nbytes for stored in list(self.pool.held_by_others))
+        if held and 2 * held > sum(weight.stored.nbytes for weight in self.pool.weights.values()):
+            self._warnings.add(
+                "weights held",
+                f"{format_size(held)} of the weights can't leave memory, because something else holds them. "
+                "Look for a state_dict from before attach, or a model that shares them. Weights that are "
+                "cast in every forward, as from fp8, need recompute.",
+            )
 
     def _give_warnings(self) -> None:
-        for topic, message in self._warnings.queued.copy():
-            self._warnings.queued.popleft()
-            self._listener.warn(topic, message)
+        while self._warnings.queued:
+            self._listener.warn(*self._warnings.queued.popleft())
 
     # Taking weights off
 
@@ -219,7 +228,7 @@ class Streamer:
                 continue
             for earlier in all_pools():  # Of an earlier `attach`.
                 if weight := earlier.weights.get(id(tensor)):
-                    earlier.bring_back(weight.stored)
+                    earlier.bring_back([weight.stored])
             if is_hollow(tensor):  # An alias of a weight, which holds no memory as it is.
                 continue
             if obstacle := obstacle_to(tensor):
@@ -229,7 +238,7 @@ class Streamer:
         pool.settle()
 
     def _unmap_checkpoint(self) -> None:
-        """While any tensor is a view of a mapped checkpoint, all of its pages that were read stay resident."""
+        """While any tensor is a view of a mapped checkpoint, every page that was read stays resident."""
         for tensor in itertools.chain(self._model.parameters(), self._model.buffers()):
             if id(tensor) in self.pool.weights or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
                 continue

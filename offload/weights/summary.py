@@ -55,9 +55,6 @@ class StreamedWeights:
                 streamer.pool.settle()
         return kept
 
-    def bytes_in_ram_tier(self) -> int:
-        return self.bytes_by_place().get("host", 0)
-
     def devices(self) -> set[torch.device]:
         return {
             weight.stored.device for each in list(self.streamers) for weight in each.pool.weights.values()

@@ -18,7 +18,7 @@ from offload._torch import (
 )
 from offload.autograd.saved import version_witness
 from offload.autograd.streamed import Geometry, source_of
-from offload.weights.hollow import Place, make_hollow
+from offload.weights.hollow import Place, hollow_twin, make_hollow
 from offload.weights.stored import Stored
 
 
@@ -49,7 +49,7 @@ class Watch:
             if view is None or view.requires_grad or view.is_conj() or not has_one_owner(view):
                 continue
             if (stored := _stored_under(view)) and stored not in self.written:
-                make_hollow(view, Place(stored, Geometry.of(view), version_witness(view)))
+                make_hollow(view, hollow_twin(view), Place(stored, Geometry.of(view), version_witness(view)))
 
 
 def _stored_under(value: object) -> Stored | None:

@@ -1,5 +1,7 @@
 """One streamed tensor, which is ordinary while its layer runs and hollow otherwise."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,18 +9,20 @@ from offload._torch import has_one_owner, swapping_data, unobserved, version_of
 from offload.autograd.saved import version_witness
 from offload.autograd.streamed import Geometry
 from offload.errors import OffloadError
-from offload.weights.hollow import Place, make_hollow, make_whole
+from offload.weights.hollow import Place, hollow_twin, is_hollow, make_hollow, make_whole
 from offload.weights.stored import Stored, have_equal_bytes
 
 
 class Weight:
     """The Python object stays the same throughout, with its attributes, hooks and version counter."""
 
-    def __init__(self, tensor: Tensor, stored: Stored, name: str) -> None:
+    _twin: Tensor
+    """While the weight is hollow: the ordinary tensor, emptied."""
+
+    def __init__(self, tensor: Tensor, stored: Stored, name: str, layers: Sequence[int]) -> None:
         self.tensor = tensor
         self.name = name
-        self._contents: Tensor | None = None
-        """While it is hollow: the ordinary tensor, emptied."""
+        self.layers = layers
         self.move_to(stored)
 
     @property
@@ -27,7 +31,7 @@ class Weight:
 
     @property
     def is_whole(self) -> bool:
-        return self._contents is None
+        return not is_hollow(self.tensor)
 
     def move_to(self, stored: Stored) -> None:
         """It is whole, and lies on that storage."""
@@ -58,26 +62,26 @@ class Weight:
         _set_data(self.tensor, self.place.values())
 
     def make_whole(self) -> None:
-        if (contents := self._contents) is None:
+        if self.is_whole:
             return
         if self.tensor.requires_grad and not has_one_owner(self.tensor):
             raise OffloadError(
-                f"{self.name} needs a gradient, and something such as DistributedDataParallel took hold of it "
-                "while it was streamed. Freeze the model's weights before attach."
+                f"{self.name} needs a gradient, and something such as DistributedDataParallel took hold of "
+                "it while it was streamed. Freeze the model's weights before attach."
             )
-        _set_data(contents, self.place.values())
-        make_whole(self.tensor, contents)
-        self._contents = None
+        _set_data(self._twin, self.place.values())
+        make_whole(self.tensor, self._twin, self.place)
         self.accept_version()
 
     def make_hollow(self) -> bool:
         """Returns False while a view, a gradient or a graph without our hooks still needs it as it is."""
-        if self._contents is None:
+        if self.is_whole:
             if not has_one_owner(self.tensor) or self.tensor.grad is not None:
                 return False
-            self._contents = make_hollow(self.tensor, self.place)
-            with torch.inference_mode(False), unobserved():
-                _set_data(self._contents, torch.empty(0, dtype=self.place.geometry.dtype, device="cpu"))
+            self._twin = hollow_twin(self.tensor)
+            make_hollow(self.tensor, self._twin, self.place)
+        with torch.inference_mode(False), unobserved():
+            _set_data(self._twin, torch.empty(0, dtype=self.place.geometry.dtype, device="cpu"))
         return True
 
 

@@ -241,6 +241,26 @@ def open_files_under(directory):
     return [target for target in targets if target.startswith(f"{directory}/")]
 
 
+def streamed_weights(path):
+    """The ranks start from different weights, so DDP has to overwrite one rank's on its drive."""
+    results = {}
+    for name, streams in (("tensors", True), ("expected", False)):
+        model = tower(offload.to_ssd(enabled=False), seed=distributed.get_rank())
+        for layer in model[:LAYERS]:
+            layer.up.requires_grad_(False)
+        handle = offload.attach(model, path, stream_weights=True, min_bytes=0, enabled=streams)
+        parallel_model = nn.parallel.DistributedDataParallel(model)
+        for step in range(STEPS):
+            parallel_model(batch(step * RANKS + distributed.get_rank())).square().mean().backward()
+        results.setdefault("stats", handle.stats)
+        results[name] = [local(each if each.grad is None else each.grad) for each in model.parameters()]
+    try:
+        offload.attach(sharded(model, True), path, stream_weights=True)
+    except offload.ConfigError as error:
+        results["refusal"] = str(error)
+    return results
+
+
 def main(folder):
     warnings.simplefilter("error", offload.OffloadWarning)
     warnings.filterwarnings("ignore", "A step spent most of its time waiting")  # As in the other tests.
@@ -259,6 +279,8 @@ def main(folder):
     results["language_model"] = {
         name: tiled_language_model(name, folder / "shared") for name in ("ddp", "fsdp1", "fsdp2")
     }
+
+    results["streamed"] = streamed_weights(folder / "shared")
 
     os.environ["LOCAL_RANK"] = str(10 + distributed.get_rank())  # On one machine it equals the rank.
     _, stats = ddp(f"{folder}/own/drive{{local_rank}}/rank{{rank}}", min_bytes=0)

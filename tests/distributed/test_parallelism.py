@@ -57,6 +57,15 @@ def test_prefetch_foresees_the_weights_pass_of_a_zero_bubble_schedule(ranks):
             assert stats.prefetch_misses < 0.1 * stats.reads
 
 
+def test_streamed_weights_work_with_ddp_and_are_refused_with_fsdp(ranks):
+    for results in (each["streamed"] for each in ranks):
+        assert_same_bits(results["tensors"], results["expected"])
+        assert (
+            results["stats"].weight_bytes_read > cases.STEPS * results["stats"].weight_bytes_written / 2 > 0
+        )
+        assert "FSDP, which already shards" in results["refusal"]
+
+
 def test_a_shared_directory_is_left_empty(folder):
     assert list((folder / "shared").iterdir()) == []
 

@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch import nn
 
 import offload
 from offload.weights.hollow import is_hollow
@@ -12,9 +13,18 @@ from tests.model.training import Block, tower, train
 DEPTH = 6
 
 
-def frozen_tower(block=Block, depth=DEPTH):
+class Light(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.inner = nn.Linear(width, width)
+
+    def forward(self, hidden):
+        return self.inner(hidden).sin()
+
+
+def frozen_tower(block=Block, depth=DEPTH, width=32):
     """Only the first projection and the biases train."""
-    model = tower(block, depth)
+    model = tower(block, depth, width)
     for name, weight in model[1:].named_parameters():
         weight.requires_grad_(name.endswith("bias"))
     return model

@@ -102,6 +102,26 @@ def test_writing_to_a_weight_lasts(streamed, write):
     assert is_hollow(model[5].out.weight)
 
 
+def test_a_state_dicts_tensors_can_be_changed_like_any_other(streamed):
+    results = []
+    for model in streamed[:2]:
+        state = model.state_dict()
+        state["2.out.weight"].t_()
+        state["3.out.weight"].data = torch.ones(3)
+        state["4.out.weight"].requires_grad_().square().sum().backward()
+        results.append([*state.values(), state["4.out.weight"].grad, LOSS(model)])
+    assert_same_bits(*results)
+
+
+def test_it_warns_when_something_else_holds_the_weights(tmp_path):
+    model = frozen_tower()
+    state = model.state_dict()
+    stream(model, tmp_path)
+    with pytest.warns(offload.OffloadWarning, match="something else holds them"):
+        LOSS(model)
+    del state
+
+
 def test_an_alias_from_before_attach_stays_an_alias(tmp_path):
     model = frozen_tower()
     twin, alias = copy.deepcopy(model), model[4].out.weight.data

@@ -12,6 +12,7 @@ from tests.harness.parity import assert_same_bits
 from tests.model.training import LEVELS, Block, loss_on, tower, train
 from tests.weights.models import (
     DEPTH,
+    Light,
     assert_same_weights,
     assert_streams_alike,
     bytes_in_memory,
@@ -55,15 +56,6 @@ def test_other_backends(tmp_path, plain_cuda, backend):
     model, loss = frozen_tower(Light).to(plain_cuda), loss_on(1, 4, 32, device=plain_cuda)
     handle = assert_streams_alike(model, loss, tmp_path, backend=backend, recompute="all")
     assert handle.stats.backend.startswith(backend)
-
-
-class Light(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.inner = nn.Linear(width, width)
-
-    def forward(self, hidden):
-        return self.inner(hidden).sin()
 
 
 class Checkpointed(nn.Sequential):
