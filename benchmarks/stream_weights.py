@@ -1,9 +1,9 @@
 """Checks the targets of `stream_weights`, and exits with 1 if one is missed. From the repository's root:
 
 python -m benchmarks.stream_weights memory    # peak resident size for a checkpoint loaded to "disk"
-python -m benchmarks.stream_weights time      # step time over resident weights, on the GPU if there is one
+python -m benchmarks.stream_weights time      # step time over resident weights, on a GPU if any
 python -m benchmarks.stream_weights overlap   # the same with kernels that only sleep, on the stand-in
-python -m benchmarks.stream_weights others    # a forward pass beside accelerate's and diffusers' offloading
+python -m benchmarks.stream_weights others    # forward beside accelerate's and diffusers' offloading
 """
 
 import functools
@@ -293,9 +293,7 @@ def main() -> int:
     parser.add_argument("what", choices=COMPARISONS)
     for size in ("layers", "width", "tokens"):
         parser.add_argument(f"--{size}", type=positive_count, metavar="N")
-    parser.add_argument(
-        "--no-targets", action="store_true", help="only report: the sizes aren't the targets'"
-    )
+    parser.add_argument("--no-targets", action="store_true", help="check only that the results are equal")
     arguments = parser.parse_args()
     if arguments.what == "overlap" and not torch.cuda.is_available():
         from tests.harness.standin.shell import replace_process

@@ -17,9 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import offload
 
-TEXT = (
-    "The weights of a model are read from the drive a layer ahead, and only the adapters are trained. " * 999
-)
+TEXT = "The weights are read from the drive ahead of time, and only the adapters are trained. " * 999
 
 
 def finetune(arguments: argparse.Namespace, streams: bool) -> str:

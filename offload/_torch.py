@@ -240,6 +240,10 @@ def is_builtin_node(caller: FrameType | None) -> bool:
     return caller is None or caller.f_code is _RUN_BACKWARD
 
 
+def is_parameter_constructor(caller: FrameType) -> bool:
+    return caller.f_code is torch.nn.Parameter.__new__.__code__
+
+
 def is_checkpoint(caller: FrameType | None) -> bool:
     return caller is not None and caller.f_globals.get("__name__") == "torch.utils.checkpoint"
 

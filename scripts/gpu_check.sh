@@ -18,11 +18,11 @@ stages=(
   "finetune 40 training"
   "recompute 65 long-context"
   "longest 100 long-context"
-  "weights 45 long-context"
+  "weights 30 long-context"
   "bench-io 30 benchmarks"
   "bench-train 50 benchmarks"
   "hook-time 20 benchmarks"
-  "tests 185 tests"
+  "tests 160 tests"
   "recompute-64k 0 long-context"
 )
 seconds_for_64k=130

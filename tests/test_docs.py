@@ -65,6 +65,7 @@ class Effects(NamedTuple):
     bytes_within_keep: int
     recomputed: bool
     tiled: bool
+    weight_bytes_read: int
 
 
 @pytest.fixture
@@ -112,14 +113,18 @@ def run_example(tmp_path, monkeypatch):
         code += "".join(more for text, more in CONTINUATIONS.items() if text in code)
         variables = {"__name__": __name__, "offload": offload, "model": model, "args": args}
         variables |= {"tokens": tokens, "dataset": dataset, "tokenizer": language_model.tokenizer()}
+        if "/mnt/llama" in code:
+            require("peft")
+            model.save_pretrained(tmp_path / "llama")
         exec(code.replace("/mnt/", f"{tmp_path}/"), variables)
         if "backward()" in code:
-            assert variables["model"].lm_head.weight.grad.any()
+            assert [each for each in variables["model"].parameters() if each.requires_grad][-1].grad.any()
         return Effects(
             bytes_read=sum(each.bytes_read for each in counters),
             bytes_within_keep=sum(each.bytes_kept[Reason.KEEP] for each in counters),
             recomputed=any(attention_in_backward),
             tiled=len(tiles) > 1,
+            weight_bytes_read=sum(each.weight_bytes_read for each in counters),
         )
 
     return run
@@ -136,6 +141,7 @@ def assert_does_what_it_says(code, effects):
         assert effects.bytes_read > 0, "offloading did nothing"
     assert effects.recomputed or "recompute=" not in code
     assert effects.tiled or not re.search("tile=|tiled_loss", code)
+    assert effects.weight_bytes_read or "stream_weights=" not in code
 
 
 @pytest.mark.parametrize("code", EXAMPLES)

@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,17 @@ def test_finetuning_to_a_memory_target(run_example, model_folder):
         output = run_example("memory_target.py", "--model", model_folder, "--memory", "8MiB", "--steps", 2)
     assert len(re.findall("^loss", output, re.MULTILINE)) == 2
     assert re.search(r"stored +\d.*\nrecomputed +\d", output)
+
+
+def test_streaming_weights(model_folder, tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setenv("OFFLOAD_MIN_BYTES", "0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    finetune = runpy.run_path(str(EXAMPLES / "stream_weights.py"))["finetune"]
+    arguments = Namespace(model=model_folder, dir=tmp_path, length=16, steps=2)
+    streamed, resident = finetune(arguments, True), finetune(arguments, False)
+    assert streamed.partition("losses")[2] == resident.partition("losses")[2] != ""
+    assert re.search(r"of which [1-9]", streamed)
 
 
 def test_long_context(run_example, model_folder):

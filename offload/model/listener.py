@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import nn
 
-Technique = Literal["recomputed", "tiled", "streamed"]
+Technique = Literal["recomputed", "tiled", "streamed", "streamed in full"]
 
 
 class ModelListener:

@@ -29,6 +29,7 @@ class DeviceMap:
         for module, hook in self._hooks:
             if hook.offload:
                 self._add_sources(module, hook)
+        self.has_offloaded_weights = any(hook.offload for _, hook in self._hooks)
         for name, parameter in model.named_parameters():
             if parameter.is_meta and id(parameter) not in self._sources:
                 raise ConfigError(
@@ -46,7 +47,7 @@ class DeviceMap:
 
     def finish(self) -> None:
         """Loads what isn't streamed, and leaves the model as if all of it had been loaded to its devices."""
-        if not any(hook.offload for _, hook in self._hooks):
+        if not self.has_offloaded_weights:
             return
         from accelerate.hooks import remove_hook_from_module
 

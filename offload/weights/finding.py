@@ -15,7 +15,7 @@ from offload.weights.hollow import is_hollow
 class Candidate:
     """A parameter that only layers have."""
 
-    parameter: nn.Parameter
+    parameter: Tensor
     name: str
     module: nn.Module
     layers: list[int] = field(default_factory=list)

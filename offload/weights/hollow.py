@@ -7,6 +7,7 @@ Its shape, dtype and device are real, and asking for them reads nothing. Neither
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 from offload._torch import (
     Operator,
     drop_storage,
+    is_parameter_constructor,
     retyped,
     swap_contents,
     swapping_data,
@@ -71,7 +73,7 @@ class Lender(Protocol):
     def expose(self, stored: Stored) -> None:
         """The address of its memory is being given out."""
 
-    def unfreeze(self, hollow: Tensor) -> None: ...
+    def stop_streaming(self, hollow: Tensor) -> None: ...
 
 
 class Hollow(Tensor):
@@ -85,17 +87,18 @@ class Hollow(Tensor):
         is_setter = name == "__set__"
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "")
-        if name == "requires_grad_" or (is_setter and name == "requires_grad"):
+        if name in ("requires_grad_", "share_memory_") or (is_setter and name == "requires_grad"):
             if all([*args[1:], *kwargs.values()]):
-                _lender_of(args[0]).unfreeze(args[0])
+                _lender_of(args[0]).stop_streaming(args[0])
                 if is_hollow(args[0]):
-                    _stop_being_hollow(args[0])
+                    make_ordinary(args[0])
+                return func(*args, **kwargs)
         elif name == "detach":
             return _alias_of(args[0])
         elif is_setter and name == "data" and args[0] is args[1]:
             return None
         elif name in _CHANGES_OF_LAYOUT and (is_setter or name != "data") and is_hollow(args[0]):
-            _stop_being_hollow(args[0])
+            make_ordinary(args[0])
             return func(*args, **kwargs)
         elif name not in _METADATA and not (name in _CONVERSIONS and _is_ordinary(args[0])):
             return _call_with_values(func, args, kwargs, in_place=True)
@@ -111,6 +114,13 @@ class Hollow(Tensor):
         return _call_with_values(func, args, kwargs or {}, in_place=False)
 
     # These are methods, so that they work where function overrides are switched off.
+
+    def detach(self) -> Tensor:
+        if not is_parameter_constructor(sys._getframe(1)):
+            return _alias_of(self)
+        # `nn.Parameter(weight)` wants a result of the weight's own type.
+        make_ordinary(self)
+        return retyped(self, type(self))
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return _exposed(self).untyped_storage()
@@ -164,7 +174,7 @@ def make_whole(hollow: Tensor, twin: Tensor, place: Place) -> None:
     vars(hollow).pop(_PLACE, None)
 
 
-def _stop_being_hollow(hollow: Tensor) -> None:
+def make_ordinary(hollow: Tensor) -> None:
     """Before a change to the tensor itself, which stand-in values would take with them."""
     place, lender = place_of(hollow), _lender_of(hollow)
     with lender.lent(hollow, place, in_place=True) as values:

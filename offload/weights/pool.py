@@ -5,7 +5,7 @@ import contextlib
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -15,7 +15,7 @@ from offload.autograd.streamed import source_of
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.errors import PendingWarnings
-from offload.weights.hollow import Place
+from offload.weights.hollow import Place, is_hollow, place_of
 from offload.weights.order import LayerOrder, Phase, Visit
 from offload.weights.placement import Placement, require_room
 from offload.weights.stored import Stored
@@ -71,10 +71,14 @@ class WeightPool:
                 self._in_memory.discard(stored)
                 stored.stay()
 
-    def keep_only(self, tensor_ids: Container[int]) -> None:
+    def keep_only(self, tensors: Sequence[Tensor]) -> None:
         """The others have left the layers. They stay hollow, and their space is freed with them."""
         with self.lock:
-            self._forget([each for key, each in self.weights.items() if key not in tensor_ids])
+            # `functional_call` puts aliases in their place, for one call.
+            aliased = {place_of(each).stored for each in tensors if is_hollow(each)}
+            ids = set(map(id, tensors))
+            others = (each for key, each in self.weights.items() if key not in ids)
+            self._forget([each for each in others if each.stored not in aliased])
 
     def bytes_in_memory(self, device: torch.device | None) -> int:
         in_memory = (stored for stored in list(self._in_memory) if stored.takes_memory)
@@ -140,7 +144,7 @@ class WeightPool:
         if current_backward() == -1 and self._users[stored] == 1:
             self._exposed.add(stored)
 
-    def unfreeze(self, hollow: Tensor) -> None:
+    def stop_streaming(self, hollow: Tensor) -> None:
         if weight := self.weights.get(id(hollow)):
             self.bring_back([weight.stored])
 

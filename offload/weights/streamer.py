@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from offload.paths import is_first_rank
 from offload.sizes import format_size
 from offload.weights.device_map import DeviceMap
 from offload.weights.finding import Candidate, find_candidates, obstacle_to, refuse_sharding, tensors_of
-from offload.weights.hollow import is_hollow
+from offload.weights.hollow import is_hollow, make_ordinary, place_of
 from offload.weights.placement import require_room
 from offload.weights.pool import WeightPool, all_pools
 from offload.weights.summary import ForwardTiming
@@ -42,8 +42,10 @@ class _Calls(threading.local):
 
 
 class Streamer:
-    """Wrap the model's entry points with `around_model`, and each layer with `around_layer` outside any
-    recomputation and with `inside_layer` inside it.
+    """Making one writes the weights.
+
+    `around_model` goes on the model's entry points. Each layer gets `around_layer` outside the wrapper that
+    recomputes it, and `inside_layer` inside that, where it also runs in the second run.
     """
 
     def __init__(
@@ -67,15 +69,17 @@ class Streamer:
         """Of the latest forward in training."""
         candidates = find_candidates(model, layers)
         frozen = [each for each in candidates if not each.parameter.requires_grad]
+        # Adapters may be about to freeze the rest, and until then the weights must fit.
+        candidates = candidates if device_map.has_offloaded_weights or not frozen else frozen
+        self._unmap_checkpoint(but={id(each.parameter) for each in candidates})
         try:
-            # With nothing frozen yet, adapters are about to be added, and until then the weights must fit.
-            self._stream(frozen or candidates, device_map)
+            self._stream(candidates, device_map)
         except BaseException:
             with contextlib.suppress(Exception):
                 self.bring_back()
             raise
         device_map.finish()
-        self._unmap_checkpoint()
+        self._unmap_checkpoint(but=self.pool.weights)
 
     def bring_back(self) -> None:
         """Raises OffloadError, with nothing lost, if the weights don't fit."""
@@ -87,6 +91,9 @@ class Streamer:
             require_room(device, nbytes, "The streamed weights have to come back")
         self._flags = []
         self.pool.bring_back(storages)
+        for parameter in self._model.parameters():  # Any that had left the layers when we last looked.
+            if is_hollow(parameter) and place_of(parameter).stored.owner is self.pool:
+                make_ordinary(parameter)
 
     # Calls
 
@@ -155,7 +162,7 @@ class Streamer:
                 # Streaming it would mean a write to the drive in every step.
                 self._written_by_forward.add(id(weight.tensor))
                 self.pool.bring_back([weight.stored])
-                self._listener.skipped("streamed", layer, "its forward writes to a weight. The others are")
+                self._listener.skipped("streamed in full", layer, "its forward writes to a weight")
             elif weight.stored in watch.rebound:
                 weight.accept_version()
 
@@ -175,10 +182,10 @@ class Streamer:
                 "have none. Add adapters or freeze weights, or run inference under torch.no_grad(). To train "
                 "all weights, leave stream_weights out."
             )
-        self.pool.keep_only({id(tensor) for each in candidates for tensor in tensors_of(each)})
+        self.pool.keep_only([tensor for each in candidates for tensor in tensors_of(each)])
         self._stream(frozen)
         if frozen:
-            self._unmap_checkpoint()
+            self._unmap_checkpoint(but=self.pool.weights)
             self._flags = flags
 
     def _bring_back_trained(self, index: int) -> None:
@@ -207,7 +214,12 @@ class Streamer:
         for candidate in candidates:
             sizes[candidate.layers[0]] += _bytes_of(candidate)
         pool.placement.fill_ram_tier(sizes)
-        candidates = [each for each in candidates if id(each.parameter) not in pool.weights]
+        # Not the tensors that `functional_call` lends to the model.
+        candidates = [
+            each
+            for each in candidates
+            if isinstance(each.parameter, nn.Parameter) and id(each.parameter) not in pool.weights
+        ]
         total = sum(map(_bytes_of, candidates))
         with _progress_bar(is_shown=total >= _BYTES_WORTH_A_BAR and is_first_rank()) as bar:
             task = bar.add_task("offload: writing weights", total=total)
@@ -229,6 +241,8 @@ class Streamer:
             for earlier in all_pools():  # Of an earlier `attach`.
                 if weight := earlier.weights.get(id(tensor)):
                     earlier.bring_back([weight.stored])
+            if is_hollow(tensor) and isinstance(tensor, nn.Parameter):  # It had left the layers for a while.
+                make_ordinary(tensor)
             if is_hollow(tensor):  # An alias of a weight, which holds no memory as it is.
                 continue
             if obstacle := obstacle_to(tensor):
@@ -237,10 +251,10 @@ class Streamer:
                 pool.add(tensor, candidate.name, candidate.layers)
         pool.settle()
 
-    def _unmap_checkpoint(self) -> None:
+    def _unmap_checkpoint(self, but: Container[int]) -> None:
         """While any tensor is a view of a mapped checkpoint, every page that was read stays resident."""
         for tensor in itertools.chain(self._model.parameters(), self._model.buffers()):
-            if id(tensor) in self.pool.weights or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
+            if id(tensor) in but or is_hollow(tensor) or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
                 continue
             if tensor.is_cpu and is_sole_user(tensor, foreign=True):
                 tensor.data = tensor.data.clone()

@@ -65,7 +65,8 @@ READS = {
     "pickled alias": lambda weight: reloaded(weight.detach()),
     "storage": lambda weight: torch.empty(0).set_(weight.untyped_storage()),
     "assigned": assigned,
-    "parameter": lambda weight: nn.Parameter(weight.detach(), requires_grad=False),
+    "parameter": nn.Parameter,
+    "parameter of an alias": lambda weight: nn.Parameter(weight.detach()),
 }
 
 
@@ -111,6 +112,25 @@ def test_a_state_dicts_tensors_can_be_changed_like_any_other(streamed):
         state["4.out.weight"].requires_grad_().square().sum().backward()
         results.append([*state.values(), state["4.out.weight"].grad, LOSS(model)])
     assert_same_bits(*results)
+
+
+def test_weights_that_are_swapped_out_for_one_call_go_on_streaming(streamed):
+    model, twin, handle = streamed
+    batch = torch.ones(1, 4, 32)
+    for weights in (model.state_dict(), twin.state_dict()):
+        frozen = {name: each for name, each in weights.items() if name.endswith("out.weight")}
+        assert torch.equal(torch.func.functional_call(model, frozen, batch), twin(batch))
+    assert_same_bits(train(model, LOSS), train(twin, LOSS))
+    assert handle.report.streamed == {"drive": frozen_bytes(model)}
+    assert handle.stats.weight_bytes_written == frozen_bytes(model)
+
+
+def test_a_weight_in_shared_memory_stays_there(streamed):
+    model = streamed[0]
+    model[3].out.weight.share_memory_()
+    with pytest.warns(offload.OffloadWarning, match="in shared memory"):
+        LOSS(model)
+    assert model[3].out.weight.is_shared()
 
 
 def test_it_warns_when_something_else_holds_the_weights(tmp_path):

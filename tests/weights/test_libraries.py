@@ -107,8 +107,10 @@ def on_disk(rest):
 @pytest.mark.parametrize("rest", ["cpu", "disk"])
 def test_it_takes_over_a_device_map(tmp_path, load, rest):
     model = load(on_disk(rest))
+    model.model.layers[0].input_layernorm.requires_grad_(False)  # Some models come with a few frozen.
     handle = stream(model, tmp_path, recompute="all")
     assert bytes_in_memory(handle) == 0
+    assert all(map(is_hollow, model.model.layers.parameters()))
     assert not any(hasattr(module, "_hf_hook") for module in model.modules())
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_bits(train(with_lora(model), language_loss), train(with_lora(load()), language_loss))

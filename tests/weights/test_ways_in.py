@@ -5,10 +5,11 @@ import json
 import pytest
 
 import offload
+from offload.benchmark.trainer import Trainer
 from offload.cli import main
 from offload.cli.run import split_command
 from tests.harness.forked import run_forked
-from tests.model.training import loss_on
+from tests.model.training import loss_on, train
 from tests.weights.models import frozen_bytes, frozen_tower, hollow_count
 
 LOSS = loss_on(2, 16, 32)
@@ -56,20 +57,29 @@ def test_plan_for_a_model_that_fits_only_when_streamed(tmp_path, capsys):
 def test_offload_run(tmp_path):
     assert split_command(["--stream-weights", "train.py", "1"]) == (["--stream-weights"], ["train.py", "1"])
     (tmp_path / "train.py").write_text(
+        "import torch; torch.set_num_threads(1)\n"
         "from tests.model.training import loss_on, train\n"
         "from tests.weights.models import frozen_tower\n"
         "print([each.tolist() for each in train(frozen_tower(), loss_on(2, 16, 32))])\n"
     )
     flags = "-m", "offload", "run", "--dir", tmp_path, "--min-bytes", "0", "--stream-weights"
     result = run_forked(*flags, tmp_path / "train.py")
-    assert result.stdout == run_forked(tmp_path / "train.py").stdout
+    assert result.stdout == f"{[each.tolist() for each in train(frozen_tower(), LOSS)]}\n"
     assert "streamed        288.8 KiB (drive 288.8 KiB)" in result.stderr
 
 
-def test_bench_train(tmp_path, capsys):
-    flags = "bench train --json --device cpu --layers 5 --width 64 --length 16 --batch 1 --rounds 1"
-    flags += f" --dir {tmp_path} --min-bytes 8KiB --keep 1GiB --variant plain --stream-weights"
-    assert main(flags.split()) == 0
-    streamed = json.loads(capsys.readouterr().out)["results"][1]
-    assert streamed["gradients_equal"]
-    assert streamed["bytes_read"] > 0 == streamed["bytes_written"]
+def test_bench_train_freezes_the_layers_in_every_variant(tmp_path, monkeypatch, capsys):
+    def train_here(setup, variants, *_, **__):
+        """Worker processes would take ten seconds to start."""
+        plain, streamed = (Trainer(setup, variant)() for variant in variants)
+        assert streamed.gradients == plain.gradients
+        assert streamed.moved.bytes_read > 0 == streamed.moved.bytes_written
+        raise offload.OffloadError("compared")
+
+    monkeypatch.setattr("offload.cli.bench_train.train", train_here)
+    monkeypatch.setattr("offload.cli.bench_train.scratch_needed", lambda *_: 0)
+    flags = (
+        "bench train --device cpu --layers 5 --width 64 --length 16 --batch 1 --min-bytes 8KiB --keep 1GiB"
+    )
+    main([*flags.split(), "--dir", str(tmp_path), "--variant", "plain", "--stream-weights"])
+    assert "compared" in capsys.readouterr().err
