@@ -76,16 +76,16 @@ def configuration(width: int, layers: int, experts: int = 0) -> Any:
 
 
 def save_checkpoint(config: Any, folder: Path) -> None:
-    """Drawing billions of random numbers would take minutes, so each tensor is a stretch of one sequence."""
+    """In float32, as many CPUs only emulate bfloat16. To save time, all tensors are cut from one noise."""
     import transformers
 
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     weights = list(model.parameters())
-    noise = (0.02 * torch.randn(max(each.numel() for each in weights) + len(weights))).bfloat16()
+    noise = 0.02 * torch.randn(max(each.numel() for each in weights) + len(weights))
     model.to_empty(device="cpu")
     for index, weight in enumerate(model.parameters()):
-        weight.data.copy_(noise[index : index + weight.numel()].view_as(weight) + (weight.dim() == 1))
+        torch.add(noise[index : index + weight.numel()].view_as(weight), weight.dim() == 1, out=weight.data)
     model.save_pretrained(folder, max_shard_size="1GB")
 
 
@@ -114,12 +114,17 @@ def lora_step(model: Any, tokens: int, device: torch.device) -> Callable[[], str
 
 def build_memory(arguments: Namespace, folder: Path, streams: bool) -> Callable[[], Sample]:
     model, handle = load(folder, on_disk=streams), None
+    # Until they are copied, the weights that stay keep every page of the checkpoint that was read resident.
+    # `attach` begins with that. It is done here, so that neither peak counts pages that could be dropped.
+    for weight in model.parameters():
+        if not weight.is_meta and not weight.untyped_storage().resizable():
+            weight.data = weight.data.clone()
     probes.reset_peak_memory(CPU)
     if streams:
         handle = offload.attach(model, arguments.directories, stream_weights=True, recompute="all")
     else:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return measured(lora_step(model, arguments.tokens or 128, CPU), CPU, handle)
+    return measured(lora_step(model, arguments.tokens or 64, CPU), CPU, handle)
 
 
 def build_time(arguments: Namespace, streams: bool) -> Callable[[], Sample]:
@@ -177,7 +182,7 @@ def in_turns(calls: Mapping[str, Callable[[], Sample]], rounds: int) -> dict[str
 
 
 def compare_memory(arguments: Namespace, folder: Path) -> dict[str, list[Sample]]:
-    save_checkpoint(configuration(arguments.width or 1024, arguments.layers or 24, experts=16), folder)
+    save_checkpoint(configuration(arguments.width or 1024, arguments.layers or 24, experts=8), folder)
     say(f"A checkpoint of {format_size(sum(path.stat().st_size for path in folder.iterdir()))}")
     samples = {}
     for name in ("checkpointing", "streamed"):  # One at a time, to spare the RAM.
@@ -195,7 +200,7 @@ def compare_time(arguments: Namespace, _: Path) -> dict[str, list[Sample]]:
 
 
 def compare_others(arguments: Namespace, folder: Path) -> dict[str, list[Sample]]:
-    save_checkpoint(configuration(arguments.width or 2048, arguments.layers or 12), folder)
+    save_checkpoint(configuration(arguments.width or 1024, arguments.layers or 16), folder)
     names = "resident", "offload", "accelerate", "diffusers"
     # Copies, since the resident model's mapping would keep the others' files in the page cache.
     load(folder, on_disk=False).save_pretrained(folder / "resident")

@@ -22,11 +22,12 @@ TEXT = "The weights are read from the drive ahead of time, and only the adapters
 
 def finetune(arguments: argparse.Namespace, streams: bool) -> str:
     device = "cuda:0" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32  # Many CPUs only emulate bfloat16.
     rest = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], device)
     with tempfile.TemporaryDirectory() as folder:  # For weights that transformers has to convert.
         places = {"model.layers": "disk", **rest} if streams else device
         model = AutoModelForCausalLM.from_pretrained(
-            arguments.model, device_map=places, offload_folder=folder
+            arguments.model, dtype=dtype, device_map=places, offload_folder=folder
         )
         # Before PEFT, which would put its adapters on the meta device.
         handle = offload.attach(model, arguments.dir, stream_weights=streams, recompute="all")
