@@ -55,6 +55,8 @@ class SharedRam:
         self.pool = pool
         self.filled: deque[weakref.ref[TierRecord]] = deque()
         self.spilling: deque[weakref.ref[TierRecord]] = deque()
+        self.held: weakref.WeakSet[Region] = weakref.WeakSet()
+        """Streamed weights, which are never spilled."""
 
 
 class RamTier:
@@ -102,6 +104,8 @@ class RamTier:
         with self.lock:
             fits = self._pool.used() + whole_pages(storage.nbytes()) <= self._limit
             region = self._pool.take(storage.nbytes()) if fits else None
+            if region:
+                self._shared.held.add(region)
         return (self._backend.write_to_ram(storage, region, after), region) if region else None
 
     def read_held(self, region: Region, after: Sequence[int]) -> tuple[Transfer, UntypedStorage]:
@@ -136,7 +140,7 @@ class RamTier:
     ) -> Transfer | None:
         """`None` if it has to wait for room. If there never will be any, an `urgent` one goes to disk."""
         nbytes = storage.nbytes()
-        if whole_pages(nbytes) <= self._limit:
+        if whole_pages(nbytes) <= self._limit - sum(region.nbytes for region in self._shared.held):
             self.next_spill()
             if self._pool.used() + whole_pages(nbytes) <= self._limit:
                 record.region = self._pool.take(nbytes)
