@@ -28,6 +28,7 @@ from offload.cli.output import print_table, say
 from offload.engine.machine import best_device, describe_device, synchronize
 from offload.paths import resolve_directories
 from offload.sizes import format_size
+from offload.weights.device_map import unmap_checkpoint
 
 MOST_PEAK = 0.25
 MOST_SLOWDOWN = {"time": 1.10, "overlap": 1.03}
@@ -116,9 +117,7 @@ def build_memory(arguments: Namespace, folder: Path, streams: bool) -> Callable[
     model, handle = load(folder, on_disk=streams), None
     # Until they are copied, the weights that stay keep every page of the checkpoint that was read resident.
     # `attach` begins with that. It is done here, so that neither peak counts pages that could be dropped.
-    for weight in model.parameters():
-        if not weight.is_meta and not weight.untyped_storage().resizable():
-            weight.data = weight.data.clone()
+    unmap_checkpoint(model)
     probes.reset_peak_memory(CPU)
     if streams:
         handle = offload.attach(model, arguments.directories, stream_weights=True, recompute="all")

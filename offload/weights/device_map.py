@@ -1,14 +1,18 @@
 """Takes over from accelerate's hooks, which load a `device_map`'s offloaded weights for each call."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from offload._torch import retyped, swap_contents
+from offload._torch import is_sole_user, retyped, swap_contents
+from offload.autograd.streamed import Geometry
 from offload.errors import ConfigError
+from offload.weights.finding import obstacle_to
+from offload.weights.hollow import is_hollow
+from offload.weights.stored import copy_of
 
 
 class _Source(NamedTuple):
@@ -42,6 +46,8 @@ class DeviceMap:
         """Gives a meta tensor its values. It stays the same object, and so tied to whatever it was."""
         if source := self._sources.get(id(tensor)):
             values = source.weights_map[source.name].to(source.device, tensor.dtype)
+            if values.is_cpu and _was_saved_again(source.weights_map, source.name):
+                values = values.clone()  # Aligned as if it had been built in memory: see `copy_of`.
             swap_contents(tensor, retyped(values, type(tensor)).requires_grad_(tensor.requires_grad))
             del self._sources[id(tensor)]
 
@@ -85,6 +91,15 @@ class DeviceMap:
             )
 
 
+def unmap_checkpoint(model: nn.Module, but: Container[int] = ()) -> None:
+    """While any tensor is a view of a mapped checkpoint, every page that was read stays resident."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if id(tensor) in but or is_hollow(tensor) or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
+            continue
+        if tensor.is_cpu and is_sole_user(tensor, foreign=True):
+            tensor.data = Geometry.of(tensor).on(copy_of(tensor.untyped_storage()))
+
+
 def _hooks_on(module: nn.Module) -> list[Any]:
     hook = vars(module).get("_hf_hook")
     return [each for each in getattr(hook, "hooks", [hook]) if hasattr(each, "weights_map")]
@@ -92,9 +107,21 @@ def _hooks_on(module: nn.Module) -> list[Any]:
 
 def _has(weights_map: Any, name: str) -> bool:
     """`name in weights_map` would load the tensor."""
+    weights_map, name = _without_prefix(weights_map, name)
+    return name in iter(weights_map or ())
+
+
+def _was_saved_again(weights_map: Any, name: str) -> bool:
+    """transformers gives each weight that it has converted, such as fused experts, a file of its own."""
+    weights_map, name = _without_prefix(weights_map, name)
+    entry = getattr(weights_map, "index", {}).get(name, {})
+    return str(entry.get("safetensors_file")).endswith(f"{name}.safetensors")
+
+
+def _without_prefix(weights_map: Any, name: str) -> tuple[Any, str]:
     while hasattr(weights_map, "prefix"):
         weights_map, name = weights_map.dataset, weights_map.prefix + name
-    return name in iter(weights_map or ())
+    return weights_map, name
 
 
 def _device(place: int | str | torch.device) -> torch.device:

@@ -18,6 +18,9 @@ from offload.storage import Transfer
 from offload.storage.native import as_bytes
 from offload.storage.ram_pool import Region
 
+# Of the memory that torch allocates on a CPU. The tensors in a mapped checkpoint have less.
+_ALIGNMENT = 64
+
 
 class Owner(Protocol):
     """The pool, as a storage knows it."""
@@ -104,9 +107,9 @@ class Stored:
         self._region = None
 
     def prepare_to_stay(self) -> None:
-        """Moves it out of the read buffers, which can't be resized."""
+        """Moves it out of the read buffers, so that those can be freed."""
         if self.storage is not None and holds_alone(self) and not self.storage.resizable():
-            self._take(self.storage.clone(), self._stream)
+            self._take(copy_of(self.storage), self._stream)
 
     def stay(self) -> None:
         """It is in memory, and from now on an ordinary storage with no copy elsewhere."""
@@ -188,6 +191,16 @@ class Stored:
         wait_for(transfer)
         transfer.check()
         return region
+
+
+def copy_of(storage: UntypedStorage) -> UntypedStorage:
+    """As far from alignment as the original, since some of a CPU's kernels round differently by address."""
+    lead, nbytes = storage.data_ptr() % _ALIGNMENT, storage.nbytes()
+    if not lead:
+        return storage.clone()  # type: ignore[no-any-return]
+    copy: UntypedStorage = UntypedStorage(lead + nbytes, device=storage.device)[lead:]
+    copy.copy_(storage)
+    return copy
 
 
 def have_equal_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:

@@ -1,12 +1,11 @@
 """Streams one model's weights: takes them off to the drives, follows its calls, and brings them back."""
 
 import contextlib
-import itertools
 import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 from torch import Tensor, nn
 
-from offload._torch import current_backward, intercepted_by, is_sole_user, never_compiled, tree_flatten
+from offload._torch import current_backward, intercepted_by, never_compiled, tree_flatten
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.errors import ConfigError, PendingWarnings
@@ -23,7 +22,7 @@ from offload.model.listener import ModelListener
 from offload.model.wrapping import Forward
 from offload.paths import is_first_rank
 from offload.sizes import format_size
-from offload.weights.device_map import DeviceMap
+from offload.weights.device_map import DeviceMap, unmap_checkpoint
 from offload.weights.finding import Candidate, find_candidates, obstacle_to, refuse_sharding, tensors_of
 from offload.weights.hollow import is_hollow, make_ordinary, place_of
 from offload.weights.placement import require_room
@@ -71,7 +70,7 @@ class Streamer:
         frozen = [each for each in candidates if not each.parameter.requires_grad]
         # Adapters may be about to freeze the rest, and until then the weights must fit.
         candidates = candidates if device_map.has_offloaded_weights or not frozen else frozen
-        self._unmap_checkpoint(but={id(each.parameter) for each in candidates})
+        unmap_checkpoint(self._model, but={id(each.parameter) for each in candidates})
         try:
             self._stream(candidates, device_map)
         except BaseException:
@@ -79,7 +78,7 @@ class Streamer:
                 self.bring_back()
             raise
         device_map.finish()
-        self._unmap_checkpoint(but=self.pool.weights)
+        unmap_checkpoint(self._model, but=self.pool.weights)
 
     def bring_back(self) -> None:
         """Raises OffloadError, with nothing lost, if the weights don't fit."""
@@ -185,7 +184,7 @@ class Streamer:
         self.pool.keep_only([tensor for each in candidates for tensor in tensors_of(each)])
         self._stream(frozen)
         if frozen:
-            self._unmap_checkpoint(but=self.pool.weights)
+            unmap_checkpoint(self._model, but=self.pool.weights)
             self._flags = flags
 
     def _bring_back_trained(self, index: int) -> None:
@@ -250,14 +249,6 @@ class Streamer:
             elif tensor.nbytes >= max(1, pool.engine.config.min_bytes):
                 pool.add(tensor, candidate.name, candidate.layers)
         pool.settle()
-
-    def _unmap_checkpoint(self, but: Container[int]) -> None:
-        """While any tensor is a view of a mapped checkpoint, every page that was read stays resident."""
-        for tensor in itertools.chain(self._model.parameters(), self._model.buffers()):
-            if id(tensor) in but or is_hollow(tensor) or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
-                continue
-            if tensor.is_cpu and is_sole_user(tensor, foreign=True):
-                tensor.data = tensor.data.clone()
 
 
 def _bytes_of(candidate: Candidate) -> int:

@@ -117,6 +117,17 @@ def test_it_takes_over_a_device_map(tmp_path, load, rest):
     assert handle.stats.weight_bytes_read > handle.stats.weight_bytes_written > 0
 
 
+def test_weights_keep_the_alignment_of_a_plain_load(tmp_path, load):
+    """A product with one row, as for an expert that gets one token, rounds differently by address."""
+    model = load(on_disk("cpu"))
+    handle = stream(model, tmp_path)
+    expected = [weight.data_ptr() % 64 for weight in load().parameters()]
+    assert [weight.data_ptr() % 64 for weight in model.parameters()] == expected
+    handle.remove()
+    assert [weight.data_ptr() % 64 for weight in model.parameters()] == expected
+    assert any(expected)
+
+
 def test_adapters_on_the_meta_device_are_refused(tmp_path, load):
     with pytest.raises(offload.ConfigError, match="add the adapters afterwards"):
         stream(with_lora(load(on_disk("cpu"))), tmp_path)
