@@ -241,10 +241,13 @@ class Streamer:
                 if weight := earlier.weights.get(id(tensor)):
                     earlier.bring_back([weight.stored])
             if is_hollow(tensor) and isinstance(tensor, nn.Parameter):  # It had left the layers for a while.
+                stored = place_of(tensor).stored
                 make_ordinary(tensor)
-            if is_hollow(tensor):  # An alias of a weight, which holds no memory as it is.
+                pool.add(tensor, candidate.name, candidate.layers)
+                del stored  # Held until here, so that its copy on the drive serves again.
+            elif is_hollow(tensor):  # An alias of a weight, which holds no memory as it is.
                 continue
-            if obstacle := obstacle_to(tensor):
+            elif obstacle := obstacle_to(tensor):
                 self._listener.skipped("streamed", candidate.module, obstacle, warn=True)
             elif tensor.nbytes >= max(1, pool.engine.config.min_bytes):
                 pool.add(tensor, candidate.name, candidate.layers)
