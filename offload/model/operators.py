@@ -56,8 +56,8 @@ def attends_to_short_text(name: str, arguments: Sequence[Any]) -> bool:
     if len(tensors) < 3 or tensors[0].dim() not in (3, 4) or tensors[1].dim() != tensors[0].dim():
         return False
     query, key = tensors[:2]
-    # Torch's kernels have the heads before the tokens, and the others after.
-    tokens = -2 if "scaled_dot_product" in name or "flex" in name.lower() or "Compiled" in name else -3
+    # Other kernels have the heads before the tokens or after, and there are fewer heads for keys.
+    tokens = -2 if "scaled_dot_product" in name else query.shape.index(max(query.shape[:-1]))
     return bool(key.shape[tokens] * _SHORT_TEXT <= query.shape[tokens])
 
 

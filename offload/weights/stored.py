@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import UntypedStorage
 
+from offload._native import checksum_at
 from offload._torch import holds_alone
 from offload.autograd.streamed import STREAMED
 from offload.engine.counters import Counters
@@ -51,6 +52,7 @@ class Stored:
         self._record: Any = None
         self._region: Region | None = None
         self._read: _Read | None = None
+        self._checksum_when_lent: int | None = None
         self._take(storage, self._scheduler.device.current_stream())
 
     @property
@@ -82,6 +84,8 @@ class Stored:
             read = self._start_read()
             self._take(self._finish_read(read), read.stream)
         assert self.storage is not None
+        if self._checksum_when_lent is None:
+            self._checksum_when_lent = self._host_checksum()
         if device.current_stream() != self._stream:
             device.share_with_current_stream(self.storage)
             self._needs_drain = not device.can_share_between_streams()
@@ -94,6 +98,8 @@ class Stored:
             if not holds_alone(self):
                 self.may_have_changed = True
                 return False
+            if self._checksum_when_lent is not None:
+                self.may_have_changed |= self._checksum_when_lent != self._host_checksum()
             if self._record is None or (self.may_have_changed and not self._equals_its_copy()):
                 self._write()
             if to_ram_tier and self._region is None and (tier := self._scheduler.route.tier):
@@ -122,6 +128,14 @@ class Stored:
     def _take(self, storage: UntypedStorage, stream: int) -> None:
         setattr(storage, STREAMED, weakref.ref(self))
         self.storage, self._stream, self._needs_drain = storage, stream, False
+        self._checksum_when_lent = None
+
+    def _host_checksum(self) -> int | None:
+        """It shows writes that no operator does, such as NumPy's. On a GPU it would take a wait."""
+        assert self.storage is not None
+        return (
+            checksum_at(self.storage.data_ptr(), self.storage.nbytes()) if self.device.type == "cpu" else None
+        )
 
     def _streams(self) -> list[int]:
         return list({self._stream, self._scheduler.device.current_stream()})

@@ -138,6 +138,27 @@ def test_a_write_in_forward_is_not_lost(tmp_path):
     assert_same_weights(model, twin)
 
 
+class WritesUnseen(Block):
+    def forward(self, hidden):
+        self.qkv.weight.numpy()[0] += 0.01
+        output = super().forward(hidden)
+        if output.requires_grad:
+            output.register_hook(lambda _: self.write_in_backward())
+        return output
+
+    def write_in_backward(self):
+        self.out.weight.data[0] += 0.01
+
+
+def test_a_write_through_numpy_or_in_backward_is_not_lost(tmp_path):
+    model = frozen_tower(WritesUnseen)
+    twin = copy.deepcopy(model)
+    handle = stream(model, tmp_path)
+    assert_same_bits(train(model, LOSS, steps=3), train(twin, LOSS, steps=3))
+    assert handle.stats.weight_bytes_read > 0
+    assert_same_weights(model, twin)
+
+
 def test_a_weight_changed_before_backward_raises_as_in_pytorch(tmp_path):
     model = frozen_tower()
     stream(model, tmp_path)
