@@ -53,6 +53,10 @@ _PLAIN_EXCLUDED = functools.reduce(
         ),
     ),
 )
+# These would first copy a conjugate, negative or zero tensor's values.
+_WITHOUT_FALLBACKS = functools.reduce(
+    or_, map(_C.DispatchKeySet, (_Key.Conjugate, _Key.Negative, _Key.ZeroTensor)), _PLAIN_EXCLUDED
+)
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
 _RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
@@ -160,7 +164,7 @@ class unobserved:
 def swapping_data() -> contextlib.AbstractContextManager[None]:
     """Like `plain_dispatch`, for `detach` and `.data = ...` alone, which `observe_data_assignment` misses."""
     guard: contextlib.AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
-        _VERSIONING_ONLY, _PLAIN_EXCLUDED
+        _VERSIONING_ONLY, _WITHOUT_FALLBACKS
     )
     return guard
 

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from unittest import mock
 
@@ -39,6 +40,12 @@ def no_stall_warning() -> Iterator[None]:
     """Test graphs compute next to nothing, so whether it is given would depend on the machine's load."""
     with mock.patch.object(alerts, "_NOTABLE_STALL_SECONDS", math.inf):
         yield
+
+
+@pytest.fixture
+def only_these_drives(monkeypatch: pytest.MonkeyPatch) -> None:
+    """The `disk` cap is the whole process's, and earlier tests' models may still hold scratch space."""
+    monkeypatch.setattr("offload.storage.scratch.space._drives", weakref.WeakValueDictionary())
 
 
 @pytest.fixture

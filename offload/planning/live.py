@@ -46,6 +46,7 @@ class LiveStep:
         self._reachable = Reachable(step)
         self.layer_kinds: dict[str, None] = {}
         """The classes of the layers that the step really calls."""
+        self.called_layers: set[torch.nn.Module] = set()
         self.models = self._reachable.models
 
     def trace(self, layers: Sequence[torch.nn.Module] = ()) -> Trace:
@@ -64,6 +65,7 @@ class LiveStep:
 
     def _note_kind(self, layer: torch.nn.Module, _: object) -> None:
         self.layer_kinds[type(layer).__name__] = None
+        self.called_layers.add(layer)
 
     def _time_once(self, device: torch.device, offloaded: bool) -> Timing:
         def clock() -> float:

@@ -58,7 +58,7 @@ class StepProfile:
     def _streamed_bytes(self, min_bytes: int) -> list[int]:
         layers, sizes = self._layers(), []
         for model in self._live.models:
-            modules = set(model.modules())
+            modules = set(model.modules()) & self._live.called_layers  # The step may reach other models.
             sizes += frozen_bytes_by_layer(model, [each for each in layers if each in modules], min_bytes)
         if not any(sizes):
             raise ConfigError("stream_weights moves only frozen weights, and the step's layers have none")

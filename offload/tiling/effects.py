@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import gc
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -68,12 +69,15 @@ class Effects:
     @contextlib.contextmanager
     def finding_variables(self) -> Iterator[None]:
         """Looks at each function that this thread calls, before it runs. Raises CannotTile from there."""
-        earlier = sys.gettrace()
+        earlier, collects = sys.gettrace(), gc.isenabled()
         try:
+            gc.disable()  # What it runs for other people's garbage would pass for the module's own code.
             sys.settrace(self._on_call)
             yield
         finally:
             sys.settrace(earlier)
+            if collects:
+                gc.enable()
 
     @never_compiled
     def _on_call(self, frame: FrameType, *_: object) -> Any:

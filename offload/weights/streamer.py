@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
 from torch import Tensor, nn
 
 from offload._torch import current_backward, intercepted_by, never_compiled, tree_flatten
@@ -258,7 +256,11 @@ def _bytes_of(candidate: Candidate) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_of(candidate))
 
 
-def _progress_bar(is_shown: bool) -> Progress:
+def _progress_bar(is_shown: bool) -> Any:
+    # Slow to import, and most runs never need it.
+    from rich.console import Console
+    from rich.progress import DownloadColumn, Progress
+
     columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True)
     return Progress(*columns, console=Console(stderr=True), disable=not is_shown)
 

@@ -64,6 +64,7 @@ def test_a_kept_tensor_leaves_at_the_next_flush_with_room(tmp_path, device, faul
     assert (ssd.stats.bytes_read, ssd.stats.bytes_kept) == (SAVED, {})
 
 
+@pytest.mark.usefixtures("only_these_drives")
 def test_the_disk_cap_holds_and_offloading_resumes_under_it(tmp_path, device):
     step, cap = Step(device), (LENGTH + 1) * (SIZE + PAGE)
     ssd = offload.to_ssd(tmp_path, min_bytes=0, disk=cap)
@@ -77,6 +78,7 @@ def test_the_disk_cap_holds_and_offloading_resumes_under_it(tmp_path, device):
     assert scratch_bytes(tmp_path) <= cap
 
 
+@pytest.mark.usefixtures("only_these_drives")
 def test_the_disk_cap_covers_all_drives_together(tmp_path):
     step, cap = Step(), 2 * (SIZE + PAGE)
     ssd = offload.to_ssd([tmp_path / "a", tmp_path / "b"], min_bytes=0, disk=cap)
@@ -85,6 +87,7 @@ def test_the_disk_cap_covers_all_drives_together(tmp_path):
     assert scratch_bytes(tmp_path) <= cap
 
 
+@pytest.mark.usefixtures("only_these_drives")
 def test_a_disk_cap_holds_on_a_file_that_other_settings_grew(tmp_path, ssd):
     step = Step()
     assert step.run(ssd) == SAVED

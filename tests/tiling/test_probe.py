@@ -1,8 +1,10 @@
 """A module is tiled only while it is proven token-wise, and the proof leaves no trace."""
 
+import gc
 import math
 import random
 import types
+import weakref
 
 import pytest
 import torch
@@ -343,3 +345,28 @@ def test_random_modules_are_within_rounding_and_tiled_if_token_wise(tmp_path, se
         return [*train(attach(Mlp(middle)), tokens(*shape)), source.grad]
 
     assert ("Mlp" in compare(program, tmp_path, recompute=recompute).tiled) == (seed % 2 == 0)
+
+
+def test_other_peoples_garbage_is_not_taken_for_an_effect_of_the_module(tmp_path):
+    class Litter(list):
+        pass
+
+    def count_and_litter_again():
+        collected.append(1)
+        if len(collected) < 10_000 and is_littering:
+            litter = Litter()
+            litter.append(litter)
+            weakref.finalize(litter, count_and_litter_again)
+
+    collected, is_littering, thresholds = [], True, gc.get_threshold()
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)) for _ in range(2)))
+    handle = offload.attach(model, tmp_path, tile=16)
+    try:
+        gc.set_threshold(20)
+        count_and_litter_again()
+        model(torch.randn(64, 8)).sum().backward()
+    finally:
+        is_littering = False
+        gc.set_threshold(*thresholds)
+    assert len(collected) > 1
+    assert handle.report.coverage == "tiled 2 MLPs"

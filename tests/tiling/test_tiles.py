@@ -379,6 +379,7 @@ def test_verify_compares_with_the_same_tiles(tmp_path):
     assert "Tiles move them by at most" in str(result)
 
 
+@pytest.mark.usefixtures("only_these_drives")
 def test_a_run_that_cannot_fit_on_the_drive_says_so_early(tmp_path):
     model, layers_run = tower(depth=20), []
     offload.attach(model, tmp_path, recompute="all", min_bytes=0, disk="90KiB")

@@ -30,9 +30,9 @@ def test_verify(tmp_path):
 
 
 def test_plan_for_a_step(tmp_path):
-    model = frozen_tower()
+    model, unused = frozen_tower(), frozen_tower()
     settings = {"recompute": "all", "min_bytes": 0, "drive_speed": "1MB/s", "memory": "400KiB"}
-    plan = offload.plan(lambda: LOSS(model), tmp_path, stream_weights=True, **settings)
+    plan = offload.plan(lambda: unused and LOSS(model), tmp_path, stream_weights=True, **settings)
     streamed, resident = plan.estimates["recompute=all"], plan.estimates["checkpoint+offload"]
     assert streamed.peak_bytes < resident.peak_bytes
     assert 0 < streamed.weight_bytes_read <= 2 * frozen_bytes(model)
