@@ -62,7 +62,7 @@ class Alerts:
         self._inventory = inventory
         self._warnings = warnings
         self._writes_before = engine.writes_finished
-        self._forwards = self._growth = self._unpacked_bytes = 0
+        self._forwards = self._growth = self._unseen = self._unpacked_bytes = 0
         self._at_start: _ForwardStart | None = None
         self._by_compiled_graph: Counter[int] = Counter()
         self._saved_at_layer: list[int] = []
@@ -87,12 +87,14 @@ class Alerts:
         seen = kept.total() - kept[Reason.PARAMETER] - kept[Reason.HOST]
         offered = seen + kept[Reason.HOST] + now.bytes_written - start.totals.bytes_written
         self._growth = self._program_bytes() - start.program_bytes
-        if self._forwards == 1:  # Libraries allocate much at their first use.
-            return
         # Weights count as seen here, since those that were cast for the call are part of the growth.
         unseen = self._growth - seen - kept[Reason.PARAMETER]
         if unseen >= _NOTABLE_BYTES:
-            self._explain_unseen(unseen - bytes_in_variables(caller), offered)
+            unseen -= bytes_in_variables(caller)
+        # Libraries allocate much at their first use, and kvikio as its requests overlap. A leak comes again.
+        unseen_before, self._unseen = self._unseen, unseen
+        if unseen_before >= unseen / 2:
+            self._explain_unseen(unseen, offered)
 
     def layer_begins(self, layer_count: int) -> None:
         """Warns early in the first forward if its layers won't all fit on the drives."""
