@@ -12,7 +12,7 @@ _C: Any = torch._C
 
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s in force, outermost first. The default device is one."""
-    return [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
@@ -25,7 +25,8 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 def _setting(getter: str, setter: str, *key: str) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
     if not hasattr(_C, getter):
         return []
-    return [(functools.partial(getattr(_C, getter), *key), functools.partial(getattr(_C, setter), *key))]
+    get, set_to = getattr(_C, getter), getattr(_C, setter)
+    return [(functools.partial(get, *key), functools.partial(set_to, *key)) if key else (get, set_to)]
 
 
 KERNEL_SETTINGS = [

@@ -41,11 +41,14 @@ class Conditions:
             habits.state = ModuleState([module])
         self.state = habits.state
         self.thread = ThreadState()
-        self._states = [self.state]
-        if self.arguments.modules:
-            self._states.append(ModuleState(self.arguments.modules, inside_hooks=False))
         self._habits = habits
-        copied = [buffer for state in self._states for buffer in state.small_buffers]
+        self._states, copied = [self.state], self.state.small_buffers.copy()
+        self._own_generators = self.arguments.generators + self.state.generators
+        if self.arguments.modules:
+            passed = ModuleState(self.arguments.modules, inside_hooks=False)
+            self._states.append(passed)
+            copied += passed.small_buffers
+            self._own_generators += passed.generators
         if habits.written_weights:
             copied += [each for each in self.state.large_tensors if id(each) in habits.written_weights]
         self.values = TensorValues(copied)
@@ -94,27 +97,22 @@ class Conditions:
     def release_inputs(self) -> None:
         self._inputs = None
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> contextlib.AbstractContextManager[None]:
         """Inside, the modules, the generators and the thread are as at the call. It leaves no trace."""
-        with contextlib.ExitStack() as undo:
-            for state in self._states:
-                undo.enter_context(state.rewound())
-            if self.values:
-                undo.enter_context(self.values.rewound())
-            if self._random_state:
-                undo.enter_context(self._random_state.rewound())
-            undo.enter_context(self.thread.entered())
-            yield
-
-    def _own_generators(self) -> list[Any]:
-        return [*self.arguments.generators, *(each for state in self._states for each in state.generators)]
+        contexts = [state.rewound() for state in self._states]
+        if self.values:
+            contexts.append(self.values.rewound())
+        if self._random_state:
+            contexts.append(self._random_state.rewound())
+        if not self.thread.is_current():
+            contexts.append(self.thread.entered())
+        return contexts[0] if len(contexts) == 1 else _all_of(contexts)
 
     def _left_to_others(self) -> list[Any]:
         """The shared generators that this call is known not to draw from."""
         unused = [torch.default_generator] if self._habits.state_with_no_draws is self.state else []
         if not self._habits.uses_python_generators:
-            unused += [each for each in PYTHON_GENERATORS if each not in self._own_generators()]
+            unused += [each for each in PYTHON_GENERATORS if each not in self._own_generators]
         return unused
 
     def _generators(self) -> list[Any]:
@@ -123,7 +121,15 @@ class Conditions:
         # With no other thread, whatever moves them is this call, and their states tell.
         is_alone = threading.active_count() == 1
         python = PYTHON_GENERATORS if self._habits.uses_python_generators or is_alone else ()
-        return [*torch_generators(devices), *python, *self._own_generators()]
+        return [*torch_generators(devices), *python, *self._own_generators]
+
+
+@contextlib.contextmanager
+def _all_of(contexts: Sequence[contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for context in contexts:
+            undo.enter_context(context)
+        yield
 
 
 def _cut_off(tensor: Tensor, requires_grad: bool) -> Tensor:

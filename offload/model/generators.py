@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -109,7 +110,7 @@ def _leads_to_shared(name: str, value: object) -> bool:
 def _state_of(generator: Any) -> Any:
     if generator is random or generator is np.random:
         return _shared_state(generator)
-    if isinstance(generator, torch.Generator):
+    if issubclass(type(generator), torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
         return generator.getstate()
@@ -123,7 +124,7 @@ def _shared_state(generator: Any) -> Any:
     if generator is random:
         memory: object = _PYTHONS_MEMORY.raw, _SHARED_INSTANCES[0].gauss_next
     elif type(bits := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
-        memory = _Mt19937.from_address(bits.ctypes.state_address).raw
+        memory = _memory_of(bits).raw
     else:
         return np.random.get_state(legacy=False)
     last = _last_states.get(generator)
@@ -132,6 +133,11 @@ def _shared_state(generator: Any) -> Any:
         state = random.getstate() if generator is random else np.random.get_state(legacy=False)
         last = _last_states[generator] = memory, state
     return last[1]
+
+
+@functools.lru_cache(maxsize=1)
+def _memory_of(bits: np.random.MT19937) -> Any:
+    return _Mt19937.from_address(bits.ctypes.state_address)
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -143,8 +149,13 @@ def _set_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).state = state
 
 
+@functools.cache
+def _array_of(nbytes: int) -> type[ctypes.Array[ctypes.c_char]]:
+    return ctypes.c_char * nbytes
+
+
 def _bytes_of(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(state.data_ptr(), state.nbytes)
+    return _array_of(state.nbytes).from_address(state.data_ptr()).raw
 
 
 def _are_equal(before: Any, now: Any) -> bool:

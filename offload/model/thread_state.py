@@ -31,29 +31,24 @@ class ThreadState:
 
     def __init__(self) -> None:
         self._values = list(map(operator.call, _GETTERS))
-        self._autocast = [_autocast_on(device) for device in _AUTOCAST_DEVICES]
+        self._autocast_dtypes = list(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES))
+        self._autocast_flags = list(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
         self._caches_casts = torch.is_autocast_cache_enabled()
 
-    @property
-    def autocasts(self) -> bool:
-        return any(enabled for _, enabled in self._autocast)
-
-    def entered(self) -> contextlib.AbstractContextManager[None]:
-        """Many of these are the whole process's, so only those that differ are touched."""
-        return contextlib.nullcontext() if vars(ThreadState()) == vars(self) else self._changed_back()
+    def is_current(self) -> bool:
+        return vars(ThreadState()) == vars(self)
 
     @contextlib.contextmanager
-    def _changed_back(self) -> Iterator[None]:
+    def entered(self) -> Iterator[None]:
+        """Many of these are the whole process's, so only those that differ are touched."""
         with contextlib.ExitStack() as undo:
             for (get, set_to), wanted in zip(_SETTINGS, self._values, strict=True):
                 if (present := get()) != wanted:
                     undo.callback(set_to, present)
                     set_to(wanted)
-            for device, autocast in zip(_AUTOCAST_DEVICES, self._autocast, strict=True):
-                if _autocast_on(device) != autocast:
-                    undo.enter_context(torch.autocast(device, *autocast, self._caches_casts))
+            for device, dtype, enabled in zip(
+                _AUTOCAST_DEVICES, self._autocast_dtypes, self._autocast_flags, strict=True
+            ):
+                if (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) != (dtype, enabled):
+                    undo.enter_context(torch.autocast(device, dtype, enabled, self._caches_casts))
             yield
-
-
-def _autocast_on(device: str) -> tuple[torch.dtype, bool]:
-    return torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
