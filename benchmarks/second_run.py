@@ -21,7 +21,7 @@ from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
 from offload.model import arguments, conditions, saving
-from offload.recompute import call, saved, stored_results
+from offload.recompute import call, check, inspection, saved, stored_results
 
 LAYERS, WARM_UP_STEPS = 4, 3
 CASES = {"64 tokens, hidden size 16": (64, 16), "4,096 tokens, hidden size 256": (4096, 256)}
@@ -30,8 +30,8 @@ COUNTED = [
     *((conditions.Conditions, name) for name in ("__init__", "changed_inputs", "changed_state")),
     *((conditions.Conditions, name) for name in ("first_run_ended", "restored")),
     (arguments.Arguments, "call"),
-    (saved.CheckPlan, "of"),
-    (saved.CheckPlan, "add_to"),
+    (check.RunCheck, "first_run_ended"),
+    (check.RunCheck, "second_run_ended"),
     (stored_results.StoredResults, "_check_arguments"),
     (saved.VersionWatch, "__init__"),
     (saved.VersionWatch, "tensors_released"),
@@ -118,6 +118,9 @@ def main() -> None:
     options = script_parser(__doc__, rounds=15).parse_args()
     torch.set_num_threads(1)
     rows = [[name, *measure(*sizes, options.directories, options.rounds)] for name, sizes in CASES.items()]
+    # A layer whose kernels may add in any order is checked as on a GPU: by operators.
+    with mock.patch.object(inspection, "may_round_differently", return_value=True):
+        rows.append(["64 tokens, checked as on a GPU", *measure(64, 16, options.directories, options.rounds)])
     say(f"{describe_device(torch.device('cpu'))}: {caption(options.rounds)}")
     print_table(["Llama with LoRA", "ms for a layer", "A plain layer's ms", "Of the step"], rows)
 

@@ -15,6 +15,7 @@
 #include "python/callback_transfer.h"
 #include "python/contents.h"
 #include "python/ownership.h"
+#include "python/tensor_checksum.h"
 
 namespace py = pybind11;
 
@@ -177,14 +178,6 @@ uint32_t checksum_of(std::string_view bytes) {
   return crc(reinterpret_cast<const std::byte*>(bytes.data()), bytes.size());
 }
 
-uint32_t checksum_at(uintptr_t address, size_t length) {
-  // Getting the GIL back from a data loader's thread takes far longer than a short checksum does.
-  constexpr size_t kShort = 256 << 10;
-  std::optional<py::gil_scoped_release> released;
-  if (length > kShort) released.emplace();
-  return crc32c(reinterpret_cast<std::byte*>(address), length);
-}
-
 }  // namespace
 }  // namespace offload
 
@@ -199,7 +192,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("crc32c_portable", checksum_of<crc32c_portable>);
   module.def("flatten_contents", &flatten_contents);
   module.def("has_contents", &has_contents);
+  module.def("dict_clock", &dict_clock);
   module.def("checksum_at", &checksum_at);
+  module.def("tensor_checksum", &tensor_checksum);
   module.def("has_hardware_crc32c", has_hardware_crc32c);
   bind_queue(module);
   bind_host(module);

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+from torch import Tensor
+
 PAGE: int
 CHUNK_BYTES: int
 WORKERS_PER_DRIVE: int
@@ -12,11 +14,20 @@ def crc32c_portable(data: bytes, /) -> int: ...
 def flatten_contents(containers: list[Any], /) -> list[object]:
     """The keys and items of these dicts, lists, sets and deques, each container's followed by itself."""
 
-def has_contents(containers: list[Any], flat: list[object], /) -> bool:
-    """Whether `flatten_contents` would give these very objects again."""
+def dict_clock() -> int:
+    """A time by the counter with which Python up to 3.12 stamps every change to a dict, or else 0."""
+
+def has_contents(containers: list[Any], flat: list[object], since: int, /) -> bool:
+    """Whether `flatten_contents` would give these very objects again. `since` is from before it made them."""
 
 def checksum_at(address: int, nbytes: int, /) -> int:
     """CRC32C of host memory, without the GIL."""
+
+def tensor_checksum(tensor: Tensor, in_full: bool, /) -> int | None:
+    """CRC32C of its values in memory order, an expanded dimension's once, and with no operator or copy.
+
+    Above 64 KiB it takes 31 values, unless `in_full`. `None` unless it is strided and has values on the CPU.
+    """
 
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...

@@ -133,11 +133,13 @@ bool has_hardware_crc32c() {
 
 uint32_t crc32c_portable(const std::byte* data, size_t length) { return ~extend_portable(~0u, data, length); }
 
-uint32_t crc32c(const std::byte* data, size_t length) {
+uint32_t extend_crc32c(uint32_t crc, const std::byte* data, size_t length) {
 #ifdef WITH_CRC_INSTRUCTIONS
-  if (has_hardware_crc32c()) return ~extend_hardware(~0u, data, length);
+  if (has_hardware_crc32c()) return ~extend_hardware(~crc, data, length);
 #endif
-  return crc32c_portable(data, length);
+  return ~extend_portable(~crc, data, length);
 }
+
+uint32_t crc32c(const std::byte* data, size_t length) { return extend_crc32c(0, data, length); }
 
 }  // namespace offload

@@ -102,6 +102,9 @@ def has_one_owner(tensor: torch.Tensor) -> bool:
 version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 
+storage_address: Callable[[torch.Tensor], int] = _C._data_address
+"""Of a strided tensor. It is 0 if there is no memory, where a view's `data_ptr` is its offset."""
+
 
 def set_versions(tensors: Sequence[torch.Tensor], versions: Sequence[int]) -> None:
     if tensors:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from offload._torch.tensors import is_plain
 from offload.model.caches import EmptiedTensor
 from offload.model.contents import is_plain_object, items_in
 from offload.model.generators import is_generator
@@ -38,9 +39,12 @@ class Arguments:
         """For the caller to save, and then to clear."""
         self.generators: list[Any] = []
         self.modules: list[nn.Module] = []
-        self._call = _Copier(self._take_out).copy(call, _OBJECT_DEPTH)
+        copier = _Copier(self._take_out)
+        self._call = copier.copy(call, _OBJECT_DEPTH)
         # What a variable collects, such as the model's hidden states, must not stay with the graph.
-        self._variables = _Copier(self._take_out).copy(dict(contextvars.copy_context()), 0)
+        self._variables = [
+            (each, copier.copy(value, 0)) for each, value in contextvars.copy_context().items()
+        ]
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
         """With the context variables as they were, and `tensors` in the places of those taken out."""
@@ -48,11 +52,12 @@ class Arguments:
         def put_in(leaf: Any) -> Any:
             if type(leaf) is _Slot:
                 return tensors[leaf.position]
-            return leaf.clone() if type(leaf) is Tensor else leaf
+            return _copy_of_counter(leaf) if type(leaf) is Tensor else leaf
 
-        (args, kwargs), context = _Copier(put_in).copy(self._call, _OBJECT_DEPTH), contextvars.Context()
-        for variable, value in _Copier(put_in).copy(self._variables, 0).items():
-            context.run(variable.set, value)
+        copier, context = _Copier(put_in), contextvars.Context()
+        args, kwargs = copier.copy(self._call, _OBJECT_DEPTH)
+        for variable, value in self._variables:
+            context.run(variable.set, copier.copy(value, 0))
         return context.run(function, *args, **kwargs)
 
     def _take_out(self, leaf: Any) -> Any:
@@ -63,11 +68,20 @@ class Arguments:
                 self.modules.append(leaf)
             return leaf
         if type(leaf) is Tensor and not leaf.requires_grad and leaf.numel() <= _COUNTER_ELEMENTS:
-            return leaf.clone()
+            return _copy_of_counter(leaf)
         if type(leaf) is EmptiedTensor or leaf.is_inference():  # Autograd can't save either.
             return leaf
         self.tensors.append(leaf)
         return _Slot(len(self.tensors) - 1)
+
+
+def _copy_of_counter(tensor: Tensor) -> Tensor:
+    """One that is expanded, as a time step for a batch often is, stays so."""
+    strides = tensor.stride() if is_plain(tensor) else ()
+    if 0 not in strides or not tensor.numel():
+        return tensor.clone()
+    distinct = tensor[tuple(slice(None if step else 1) for step in strides)]
+    return distinct.clone().expand(tensor.shape)
 
 
 class _Copier:
@@ -80,22 +94,25 @@ class _Copier:
 
     def copy(self, value: Any, object_depth: int) -> Any:
         kind, key = type(value), id(value)
-        if kind in _ATOMS:
+        if kind in _ATOMS or (kind is tuple and not value):
             return value
         if key in self._copies:
             return self._copies[key]
         twin: Any
-        if issubclass(kind, tuple):
+        # Every call of a layer comes here twice, so the usual types are asked for first, and by identity.
+        if kind is Tensor or kind is _Slot:
+            twin = self._convert(value)
+        elif issubclass(kind, tuple):
             items = [self.copy(item, object_depth) for item in value]
-            twin = kind(*items) if hasattr(kind, "_fields") else kind(items)
-        elif issubclass(kind, (list, dict)):
-            twin = self._copies[key] = copy.copy(value)
+            twin = kind(*items) if kind is not tuple and hasattr(kind, "_fields") else kind(items)
+        elif issubclass(kind, (dict, list)):
+            twin = self._copies[key] = value.copy() if kind is dict else copy.copy(value)
             for place, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if type(item) not in _ATOMS and (copied := self.copy(item, object_depth)) is not item:
                     twin[place] = copied
         elif kind is set:
             twin = set(value)
-        elif issubclass(kind, (Tensor, _Slot, nn.Module)) or is_generator(value):
+        elif issubclass(kind, (Tensor, nn.Module)) or is_generator(value):
             twin = self._convert(value)
         elif is_part_of_cache(value):
             twin = self._copy_object(value, object_depth)

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offload._native import checksum_at
+from offload._native import tensor_checksum
 from offload._torch.autograd import after_backward, current_backward
 from offload._torch.dispatch import never_compiled, unobserved
-from offload._torch.tensors import as_dense, local_part_of
+from offload._torch.tensors import as_dense, local_part_of, storage_address
 from offload.errors import OffloadError
 
 # Primes, so that they line up with no row of a tensor, and values that change places change the result.
@@ -26,8 +26,6 @@ _SAMPLED, _SUMS = 31, 251
 _ROUNDING = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 # Bytes are left out: kernels save workspaces as those, which they never fill.
 _CHECKED_TYPES = {*_ROUNDING, torch.bool, torch.int32, torch.int64}
-# Reading all of such a tensor takes no longer than picking values from it.
-_SMALL_BYTES = 64 << 10
 
 LIKELY_CAUSES = (
     "Something that it reads has changed since forward, and can't be put back: a global, a closure, a "
@@ -44,6 +42,8 @@ class Checksums:
     def __init__(self, exact: bool) -> None:
         self.exact = exact
         self.crcs: dict[Hashable, int] = {}
+        self.freed: list[Hashable] = []
+        """The keys of tensors whose storage has been resized to nothing."""
         self.joined: list[Tensor] = []
         """The numbers that stand for the tensors, in one piece for each device and type."""
         self.layouts: list[list[tuple[Hashable, int]]] = []
@@ -56,40 +56,31 @@ class Checksums:
         """`in_full` costs a pass over each tensor. A few values from all over it show a wide change."""
         needing_operators = []
         for key, tensor in tensors:
-            if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+            if type(tensor) is not Tensor:
                 tensor = local_part_of(tensor)
                 if as_dense(tensor) is None:
                     continue
             if tensor.dtype not in _CHECKED_TYPES:
                 continue
-            address, nbytes = tensor.data_ptr(), tensor.nbytes
-            if not (address and nbytes):
+            if self.exact and (crc := tensor_checksum(tensor, in_full)) is not None:
+                self.crcs[key] = crc
+            elif tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
                 continue
-            if self.exact and tensor.is_cpu and (in_full or nbytes <= _SMALL_BYTES) and _is_one_piece(tensor):
-                self.crcs[key] = checksum_at(address, nbytes)
-            elif not tensor.is_meta:
+            elif storage_address(tensor):
                 needing_operators.append((key, tensor))
+            elif not tensor.is_meta:
+                self.freed.append(key)
         if needing_operators:
             with unobserved():
                 for key, tensor in needing_operators:
-                    self._add(key, tensor, in_full)
-
-    def _add(self, key: Hashable, tensor: Tensor, in_full: bool) -> None:
-        if self.exact and tensor.is_cpu:
-            values = (
-                _without_repeats(tensor) if in_full or tensor.nbytes <= _SMALL_BYTES else _sample_of(tensor)
-            )
-            values = values.contiguous()
-            self.crcs[key] = checksum_at(values.data_ptr(), values.nbytes)
-            return
-        for number, part in enumerate(sums_of(tensor) if in_full else [_sample_of(tensor)]):
-            self._parts[part.device, part.dtype].append(((key, number), part))
+                    for number, part in enumerate(_numbers_for(tensor, in_full)):
+                        self._parts[part.device, part.dtype].append(((key, number), part))
 
     def finish(self) -> "Checksums":
         """Lets go of the tensors."""
         for parts in self._parts.values():
-            self.layouts.append([(key, len(part)) for key, part in parts])
             with unobserved():
+                self.layouts.append([(key, part.numel()) for key, part in parts])
                 self.joined.append(torch.cat([part for _, part in parts]))
         self._parts.clear()
         return self
@@ -179,18 +170,13 @@ def _are_close(expected: np.ndarray | None, actual: np.ndarray, rounding: float)
     return bool(np.abs(expected - actual).max() <= rounding * np.abs(expected).max())
 
 
-def _is_one_piece(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or _is_gapless(tensor.shape, tensor.stride())
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """Of an expanded dimension, such as a mask's for each head."""
-    shape = [length if step else 1 for length, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor.as_strided(shape, tensor.stride())
-
-
-def _sample_of(tensor: Tensor) -> Tensor:
-    return tensor.as_strided(*_spread(tensor.shape, tensor.stride()))
+def _numbers_for(tensor: Tensor, in_full: bool) -> list[Tensor]:
+    if tensor.numel() <= _SAMPLED:
+        # Whatever its strides, since a second run gets compact copies of the smallest arguments.
+        return [tensor.clone(memory_format=torch.contiguous_format).view(-1)]
+    if in_full:
+        return sums_of(tensor)
+    return [tensor.as_strided(*_spread(tensor.shape, tensor.stride()))]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -198,10 +184,10 @@ def _spread(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int], t
     """The size and stride of a line through a tensor, from its first element to near its last."""
     elements = math.prod(shape)
     if _is_gapless(shape, strides):
-        step = max(1, (elements - 1) // (_SAMPLED - 1))
+        step = (elements - 1) // (_SAMPLED - 1)
         while math.gcd(step, elements) > 1:
             step -= 1
-        return (min(_SAMPLED, elements),), (step,)
+        return (_SAMPLED,), (step,)
     count = min(_SAMPLED, max(shape))
     return (count,), (sum(step * ((n - 1) // (count - 1)) for n, step in zip(shape, strides, strict=True)),)
 

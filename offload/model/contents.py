@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from offload._native import flatten_contents, has_contents
+from offload._native import dict_clock, flatten_contents, has_contents
 
 Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 CONTAINERS = (dict, list, set, deque)
@@ -51,6 +51,7 @@ class Contents:
 
     def __init__(self, containers: Iterable[Container], convert: Callable[[Any], Any] | None = None) -> None:
         self.containers = list(containers)
+        self._taken_at = dict_clock()
         # A module has a dozen dicts for hooks, and nearly all are empty.
         self._empty = [container for container in self.containers if not container]
         self._filled = [container for container in self.containers if container]
@@ -61,7 +62,7 @@ class Contents:
             self._items = None
 
     def is_current(self) -> bool:
-        return self._items is not None and has_contents(self.containers, self._items)
+        return self._items is not None and has_contents(self.containers, self._items, self._taken_at)
 
     def put_back(self, convert: Callable[[Any], Any] | None = None) -> None:
         """Touches only the containers that differ, since other threads may be reading the rest."""

@@ -26,7 +26,7 @@ from offload._torch.tensors import is_plain
 from offload.autograd.rules import is_weight
 from offload.autograd.saved import version_witness
 from offload.errors import OffloadError
-from offload.model.arguments import Call, leaves_of
+from offload.model.arguments import Call
 from offload.model.calls import in_second_run
 from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
 from offload.model.conditions import Conditions
@@ -34,9 +34,10 @@ from offload.model.hugging_face import own_checkpointing_off
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.options import Level
-from offload.recompute.inspection import WRITES_INPUT, WRITES_STATE, Inspection, Measurement
+from offload.recompute.check import RunCheck
+from offload.recompute.inspection import FREES_ACTIVATION, WRITES_INPUT, WRITES_STATE, Inspection, Measurement
 from offload.recompute.layer import Findings, run_as_layer
-from offload.recompute.saved import CheckPlan, Placeholder, Save, VersionWatch, without_graph
+from offload.recompute.saved import Placeholder, Save, VersionWatch, without_graph
 from offload.recompute.stored_results import StoredResults, stays_in_memory
 from offload.recompute.watch import OperatorWatch
 
@@ -90,15 +91,13 @@ class RecomputedCall:
             self._inspection = Inspection(conditions, findings.habits, is_timed)
         self._watch = OperatorWatch(findings, self._inspection is not None or self._level is Level.CHEAP)
         self._dissolves_checkpoint = not findings.has_several_checkpoints
-        self._is_on_cpu = not any(
+        is_on_cpu = not any(
             each.is_cuda for each in (*conditions.arguments.tensors, *conditions.state.weights[:1])
         )
-        # Until the layer has been inspected, its kernels aren't known to be deterministic.
-        self._began_exact = self._is_on_cpu and findings.calls > 0 and not findings.may_round_differently
-        self._checksums = Checksums(self._began_exact)
+        self._check = RunCheck(findings, is_on_cpu)
         # Compiled code reuses its buffers as it likes.
         self.results = StoredResults(
-            self._level, innermost_hooks() or stays_in_memory(), is_compiled(self._layer), self._checksums
+            self._level, innermost_hooks() or stays_in_memory(), is_compiled(self._layer), self._check.first
         )
         try:
             output = self._run_first(call)
@@ -131,7 +130,7 @@ class RecomputedCall:
         if self._holds_saves or not self._can_let_go(tensor):
             placeholder.hold(tensor)
         else:
-            self._checksums.add([(placeholder.index, tensor)], in_full=True)
+            self._check.letting_go(placeholder.index, tensor)
             placeholder.witness = version_witness(tensor)
         self._saves.append(Save(weakref.ref(placeholder), next_sequence_number()))
         if self._inspection:
@@ -182,25 +181,31 @@ class RecomputedCall:
         self._let_go = [placeholder.index for placeholder in live if placeholder.held is None]
         if self._inspection:
             self._learn_from(self._inspection, [tensor for _, tensor in held])
-        findings.obstacle = self._obstacle()
+        findings.obstacle, is_lazy = self._obstacle(), self._conditions.state.is_lazy
         versions = VersionWatch(held)
-        if findings.obstacle or self._conditions.state.is_lazy:
+        self._placeholders = {each.index: saves[each.index].placeholder for each in live}
+        if live and not (findings.obstacle or is_lazy):
+            self._check.first_run_ended(saves, held, output)
+            if self._saw_freed_activation(self._check.first):
+                findings.obstacle = FREES_ACTIVATION
+        if findings.obstacle or is_lazy:
             if self._let_go:
                 raise self._too_late_error()
             self._save_after_all(held)
             return versions
-        is_thorough = findings.is_new
         findings.calls += 1
-        if not live:
-            return versions
-        self._placeholders = {each.index: saves[each.index].placeholder for each in live}
-        self._plan = CheckPlan.of(saves, held, is_thorough)
-        self._checksums.exact = self._is_on_cpu and not findings.may_round_differently
-        tensors = {placeholder.index: tensor for placeholder, tensor in held}
-        self._plan.add_to(self._checksums, tensors, self._checked_part_of(output))
-        # Last, because the second run wants the inputs first, and the engine prefetches the newest first.
-        self._conditions.first_run_ended()
+        if live:
+            # Last, because the second run wants the inputs first, and the engine prefetches the newest first.
+            self._conditions.first_run_ended()
         return versions
+
+    def _saw_freed_activation(self, checksums: Checksums) -> bool:
+        """The layer's hooks would fill the first run's again, and never the second's.
+
+        What needs no gradient may be a sharded weight's data, which both runs share.
+        """
+        freed = (self._placeholders[key]() for key in checksums.freed if isinstance(key, int))
+        return any(placeholder and placeholder.requires_grad for placeholder in freed)
 
     def _learn_from(self, inspection: Inspection, saved: Sequence[Tensor]) -> None:
         inspection.first_run_ended(saved)
@@ -216,10 +221,6 @@ class RecomputedCall:
         del self._conditions
         for placeholder, tensor in live:
             placeholder.kept = SavedTensors(without_graph(tensor))
-
-    def _checked_part_of(self, output: Any) -> list[Tensor]:
-        outputs = leaves_of(output) if self._plan.needs_output else []
-        return [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
 
     # Backward
 
@@ -260,7 +261,7 @@ class RecomputedCall:
         # What this pass never asks for may differ, as after an optimizer's step on another part of the layer.
         self._unused = tensors.keys() - {wanted}
         error = functools.partial(_second_run_differs, self._name, "it computed other values")
-        expect_same(self._checksums, checksums, error, self._unused)
+        expect_same(self._check.first, checksums, error, self._unused)
         if current_backward() == -1:
             self._drop_tensors(but=wanted)
         else:
@@ -280,7 +281,7 @@ class RecomputedCall:
 
     def _second_run(self, inputs: list[Tensor]) -> tuple[dict[int, Tensor], Checksums]:
         tensors: dict[int, Tensor] = {}
-        needed, indices, stops_early = self._placeholders, itertools.count(), not self._plan.needs_output
+        needed, indices, stops_early = self._placeholders, itertools.count(), not self._check.needs_output
 
         @never_compiled
         def collect(tensor: Tensor) -> None:
@@ -289,7 +290,7 @@ class RecomputedCall:
             if stops_early and len(tensors) == len(needed):
                 raise _StopEarly
 
-        checksums = Checksums(self._checksums.exact)
+        checksums = Checksums(self._check.first.exact)
         loaded, output = self.results.load(checksums), None
         with own_checkpointing_off([self._layer]), self._conditions.restored():
             try:
@@ -316,11 +317,9 @@ class RecomputedCall:
                 raise self._error(f"it raised {type(error).__name__}: {error}") from error
             if len(tensors) != len(needed):
                 raise self._error("it saved fewer tensors")
-            if self._let_go:
-                checksums.exact = self._began_exact
-                checksums.add([(index, tensors[index]) for index in self._let_go], in_full=True)
-            checksums.exact = self._checksums.exact
-            self._plan.add_to(checksums, tensors, self._checked_part_of(output))
+            self._check.second_run_ended(checksums, tensors, output, self._let_go)
+        if self._saw_freed_activation(checksums):
+            raise self._error("it freed the memory of a tensor that it had saved")
         # The hook outlives this call, in any of the second run's tensors that the layer has let out.
         collected = tensors.copy()
         tensors.clear()

@@ -1,7 +1,7 @@
-"""What autograd holds for a recomputed layer's tensors, and which of them show that a second run differs."""
+"""What autograd holds for a recomputed layer's tensors."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,11 +9,7 @@ from torch import Tensor, nn
 
 from offload._torch.tensors import base_of, is_plain, version_of
 from offload.autograd.saved import modified_in_place, version_witnesses
-from offload.model.checksums import Checksums
 from offload.model.saving import SavedTensors
-
-# An operator that saves more is a fused kernel. Its workspaces, such as attention's seed, may be left unset.
-_SIMPLE_OPERATOR_SAVES = 2
 
 
 class Placeholder:
@@ -104,60 +100,9 @@ class VersionWatch:
         )
 
 
-def _memory_of(tensor: Tensor) -> Hashable:
-    """The same for two views that each cover all of one tensor."""
-    is_dense = type(tensor) is Tensor and is_plain(tensor)
-    return (tensor.data_ptr(), tensor.nbytes) if is_dense else id(tensor)
-
-
 def _give_witnesses(pairs: Sequence[tuple[Placeholder, Tensor]]) -> None:
-    plain = [
-        (placeholder, tensor) for placeholder, tensor in pairs if is_plain(tensor) and not tensor.is_meta
-    ]
-    for (placeholder, _), witness in zip(plain, version_witnesses([each for _, each in plain]), strict=True):
-        placeholder.witness = witness
-
-
-class CheckPlan(NamedTuple):
-    """The indices of the saved tensors that both runs take checksums of."""
-
-    sampled: list[int]
-    summed: list[int]
-    needs_output: bool
-    """Whether the last operator to save is fused, so that only the layer's output shows what it did."""
-
-    @classmethod
-    def of(
-        cls, saves: Sequence[Save], held: Sequence[tuple[Placeholder, Tensor]], thorough: bool
-    ) -> "CheckPlan":
-        """A change spreads forward, so unless `thorough`, only the last activation is read in full."""
-        nodes = [save.node for save in saves]
-        fused = {
-            node for node, later in zip(nodes, nodes[_SIMPLE_OPERATOR_SAVES:], strict=False) if node == later
-        }
-        checked: list[tuple[int, Tensor]] = []
-        last_activation, needs_output = -1, False
-        for placeholder, tensor in held:
-            if placeholder.owner is None:  # A weight.
-                continue
-            node = nodes[placeholder.index]
-            needs_output = node in fused
-            if placeholder.requires_grad:
-                last_activation = node
-            if placeholder.requires_grad or not needs_output:
-                checked.append((placeholder.index, tensor))
-        summed, sampled = [], {}
-        for index, tensor in checked:
-            if thorough or nodes[index] == last_activation:
-                summed.append(index)
-            else:  # The projections of queries, keys and values each save a view of one tensor.
-                sampled[_memory_of(tensor)] = index
-        return cls(list(sampled.values()), summed, needs_output)
-
-    def add_to(self, checksums: Checksums, tensors: Mapping[int, Tensor], outputs: Sequence[Tensor]) -> None:
-        checksums.add([(index, tensors[index]) for index in self.sampled], in_full=False)
-        in_full: list[tuple[Hashable, Tensor]] = [(index, tensors[index]) for index in self.summed]
-        checksums.add(
-            [*in_full, *((("output", place), each) for place, each in enumerate(outputs))], in_full=True
-        )
-        checksums.finish()
+    """Those for one tensor share theirs."""
+    plain = {id(tensor): tensor for _, tensor in pairs if is_plain(tensor) and not tensor.is_meta}
+    witnesses = dict(zip(plain, version_witnesses(plain.values()), strict=True))
+    for placeholder, tensor in pairs:
+        placeholder.witness = witnesses.get(id(tensor))

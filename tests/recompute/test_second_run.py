@@ -280,6 +280,73 @@ def test_a_side_effect_that_first_comes_in_a_late_call_lands_once(tmp_path, bloc
         assert_trains_alike(tower(block), LOSS, tmp_path, {"recompute": "all"}, steps=5)
 
 
+class FreesAnActivation(Block):
+    """As Megatron does, it gives up the memory of a saved tensor, and fills it again in backward."""
+
+    first_call, start, calls = 0, 0, 0
+
+    def forward(self, hidden):
+        whole = self.out(hidden)
+        result = whole[..., self.start : self.start + 16].sin()
+        if self.calls >= self.first_call:
+            storage, values = whole.untyped_storage(), whole.detach().clone().untyped_storage()
+            storage.resize_(0)
+            result.register_hook(lambda _: storage.resize_(values.nbytes()).copy_(values) and None)
+        self.calls += 1
+        return super().forward(hidden + result.repeat(1, 1, 2))
+
+
+@pytest.mark.parametrize("start", [0, 8])
+@pytest.mark.parametrize("first_call", [0, 3])
+def test_a_layer_that_frees_what_it_saved_is_not_run_again(tmp_path, unslowed_device, first_call, start):
+    device = unslowed_device
+    model = tower(FreesAnActivation).to(device)
+    for layer in model[1:]:
+        layer.first_call, layer.start = first_call, start
+    with pytest.warns(offload.OffloadWarning, match="is not recomputed, because it frees the memory"):
+        assert_trains_alike(model, loss_on(2, 24, 32, device=device), tmp_path, {"recompute": "all"}, steps=5)
+
+
+def test_a_layer_that_frees_only_in_its_second_run_is_loud(tmp_path, monkeypatch):
+    model = tower(FreesAnActivation)
+    attach_flushing(model, tmp_path, recompute="all")
+    with monkeypatch.context() as patch:
+        patch.setattr(FreesAnActivation, "first_call", 1)
+        loss = LOSS(model)
+    with pytest.raises(offload.OffloadError, match="it freed the memory"):
+        loss.backward()
+
+
+SMALL_VIEWS = {
+    "expanded": lambda table: table[0, 0].expand(2, 1, 4),
+    "expanded slice": lambda table: table[:2, 3, None, None].expand(2, 1, 4),
+    "slice": lambda table: table[:2, None, 1:5],
+    "transposed slice": lambda table: table[:4, 1:3].T[:, None],
+}
+
+
+@pytest.mark.parametrize("view", SMALL_VIEWS)
+def test_a_small_argument_that_is_a_view_is_no_alarm(tmp_path, unslowed_device, view):
+    """Diffusion models pass `timestep.expand(batch)`. The second run gets a copy."""
+
+    class Scaled(Block):
+        def forward(self, hidden, scale):
+            hidden = (hidden.unflatten(-1, (8, 4)) * scale[:, :, None].expand(2, 24, 8, 4)).flatten(-2)
+            return super().forward(torch.cat([hidden[..., :4] * scale, hidden[..., 4:]], -1))
+
+    class Passing(nn.Sequential):
+        def forward(self, hidden):
+            table = torch.linspace(0.5, 1.5, 64, device=hidden.device).view(8, 8)
+            first, *layers = self
+            hidden = first(hidden)
+            for layer in layers:
+                hidden = layer(hidden, SMALL_VIEWS[view](table))
+            return hidden
+
+    model, loss_of = Passing(*tower(Scaled)).to(unslowed_device), loss_on(2, 24, 32, device=unslowed_device)
+    assert assert_trains_alike(model, loss_of, tmp_path, {"recompute": "all"}, steps=4).report.recomputed
+
+
 def test_a_lazy_module(tmp_path):
     def lazy():
         torch.manual_seed(0)
