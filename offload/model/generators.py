@@ -103,7 +103,7 @@ class DrawFinder:
 
 
 def _leads_to_shared(name: str, value: object) -> bool:
-    owner = value.__self__ if type(value).__name__.endswith("method") else value  # type: ignore[attr-defined]
+    owner = getattr(value, "__self__", None) if type(value).__name__.endswith("method") else value
     return name == "random" or any(owner is each for each in (*PYTHON_GENERATORS, *_SHARED_INSTANCES))
 
 

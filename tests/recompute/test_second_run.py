@@ -229,13 +229,25 @@ class KeepsStatistics(Block):
         return super().forward(hidden - self.mean)
 
 
+@staticmethod
+def halved(hidden):
+    return hidden / 2
+
+
+class NamesAnUnboundMethod(Block):
+    """So does `typing` from Python 3.12 on, which `torch.compile` calls inside a layer."""
+
+    def forward(self, hidden):
+        return super().forward(halved(hidden))
+
+
 class DrawsEverywhere(Block):
     def forward(self, hidden):
         return super().forward(hidden * random.random() * torch.rand(1))
 
 
 @pytest.mark.parametrize("level", LEVELS)
-@pytest.mark.parametrize("block", [Recursive, HooksItsInput, KeepsStatistics])
+@pytest.mark.parametrize("block", [Recursive, HooksItsInput, KeepsStatistics, NamesAnUnboundMethod])
 def test_layers_with_habits(tmp_path, block, level):
     handle = assert_trains_alike(tower(block), LOSS, tmp_path, {"recompute": level}, steps=3)
     assert handle.report.coverage.startswith("recomputed 3 of 3 layers")
