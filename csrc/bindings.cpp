@@ -194,7 +194,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("has_contents", &has_contents);
   module.def("dict_clock", &dict_clock);
   module.def("checksum_at", &checksum_at);
-  module.def("tensor_checksum", &tensor_checksum);
+  module.def("add_checksums", &add_checksums);
+  module.def("have_same_bytes", &have_same_bytes);
   module.def("has_hardware_crc32c", has_hardware_crc32c);
   bind_queue(module);
   bind_host(module);

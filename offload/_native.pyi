@@ -1,6 +1,6 @@
 """The C++ extension. Failures are OSError, with errno and, for disk errors, the directory as filename."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 from torch import Tensor
@@ -23,11 +23,17 @@ def has_contents(containers: list[Any], flat: list[object], since: int, /) -> bo
 def checksum_at(address: int, nbytes: int, /) -> int:
     """CRC32C of host memory, without the GIL."""
 
-def tensor_checksum(tensor: Tensor, in_full: bool, /) -> int | None:
-    """CRC32C of its values in memory order, an expanded dimension's once, and with no operator or copy.
+def add_checksums(
+    crcs: dict[Hashable, int], tensors: list[tuple[Hashable, Tensor]], in_full: bool, /
+) -> list[tuple[Hashable, Tensor]]:
+    """Stores the CRC32C of each one's values in memory order, an expanded dimension's once, with no operator.
 
-    Above 64 KiB it takes 31 values, unless `in_full`. `None` unless it is strided and has values on the CPU.
+    Above 64 KiB it takes 31 values, unless `in_full`. Returns those that it has left out: tensors of bytes,
+    and all that don't have strided values on the CPU.
     """
+
+def have_same_bytes(first: Tensor, second: Tensor, /) -> bool:
+    """Of two tensors on the CPU, with no operator. Those that are laid out differently count as different."""
 
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...

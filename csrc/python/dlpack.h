@@ -8,6 +8,7 @@ namespace offload::dlpack {
 
 constexpr uint32_t kMajorVersion = 1;
 constexpr int32_t kCpu = 1;
+constexpr uint8_t kBool = 6;
 
 struct Tensor {
   void* data;

@@ -1,6 +1,8 @@
 #include "python/tensor_checksum.h"
 
 #include <algorithm>
+#include <cstring>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -34,7 +36,8 @@ class Values {
   explicit Values(const dlpack::Tensor& tensor)
       : start_(static_cast<const std::byte*>(tensor.data) + tensor.byte_offset),
         value_bytes_(tensor.bits * tensor.lanes / 8),
-        run_bytes_(value_bytes_) {
+        run_bytes_(value_bytes_),
+        are_bytes_(tensor.bits <= 8 && tensor.type_code != dlpack::kBool) {
     for (int index = tensor.dimensions - 1; index >= 0; --index) {
       const Dimension dimension{tensor.strides[index] * value_bytes_, size_t(tensor.shape[index])};
       if (dimension.length == 0) runs_ = 0;
@@ -46,6 +49,15 @@ class Values {
   }
 
   size_t nbytes() const { return runs_ * run_bytes_; }
+  bool are_bytes() const { return are_bytes_; }
+
+  bool operator==(const Values& other) const {
+    if (runs_ != other.runs_ || run_bytes_ != other.run_bytes_) return false;
+    for (size_t run = 0; run < runs_; ++run) {
+      if (std::memcmp(start_of(run), other.start_of(run), run_bytes_) != 0) return false;
+    }
+    return true;
+  }
 
   uint32_t checksum() const {
     uint32_t crc = 0;
@@ -87,6 +99,7 @@ class Values {
 
   const std::byte* start_;
   size_t value_bytes_, run_bytes_, runs_ = 1;
+  bool are_bytes_;
   std::vector<Dimension> outer_;
 };
 
@@ -106,14 +119,7 @@ const dlpack::ExchangeApi* exchange_api_of(py::handle tensor) {
   return api;
 }
 
-}  // namespace
-
-uint32_t checksum_at(uintptr_t address, size_t length) {
-  GilReleasedIfLong released(length);
-  return crc32c(reinterpret_cast<std::byte*>(address), length);
-}
-
-std::optional<uint32_t> tensor_checksum(py::handle tensor, bool in_full) {
+std::optional<Values> values_of(py::handle tensor) {
   static const dlpack::ExchangeApi* api = exchange_api_of(tensor);
   dlpack::Tensor described;
   if (api->describe(tensor.ptr(), &described) != 0) {
@@ -121,11 +127,40 @@ std::optional<uint32_t> tensor_checksum(py::handle tensor, bool in_full) {
     return std::nullopt;
   }
   if (described.device_type != dlpack::kCpu || is_freed(tensor, described)) return std::nullopt;
-  const Values values(described);
-  if (values.nbytes() == 0) return std::nullopt;
+  return Values(described);
+}
+
+uint32_t checksum_of(const Values& values, bool in_full) {
   if (!in_full && values.nbytes() > kSmallBytes) return values.checksum_of_sample();
   GilReleasedIfLong released(values.nbytes());
   return values.checksum();
+}
+
+}  // namespace
+
+uint32_t checksum_at(uintptr_t address, size_t length) {
+  GilReleasedIfLong released(length);
+  return crc32c(reinterpret_cast<std::byte*>(address), length);
+}
+
+py::list add_checksums(const py::dict& checksums, const py::list& keyed_tensors, bool in_full) {
+  py::list left_out;
+  for (py::handle item : keyed_tensors) {
+    const auto pair = item.cast<py::tuple>();
+    const std::optional<Values> values = values_of(pair[1]);
+    if (values && values->nbytes() > 0 && !values->are_bytes()) {
+      checksums[pair[0]] = checksum_of(*values, in_full);
+    } else {
+      left_out.append(pair);
+    }
+  }
+  return left_out;
+}
+
+bool have_same_bytes(py::handle first, py::handle second) {
+  const std::optional<Values> left = values_of(first), right = values_of(second);
+  if (!left || !right) throw py::value_error("only strided tensors on the CPU can be compared");
+  return *left == *right;
 }
 
 }  // namespace offload

@@ -12,7 +12,8 @@ _C: Any = torch._C
 
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s in force, outermost first. The default device is one."""
-    return list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
+    count = _C._len_torch_function_stack()
+    return [_C._get_function_stack_at(place) for place in range(count)] if count else []
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
@@ -20,6 +21,11 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         _C._pop_torch_function_stack()
     for mode in modes:
         _C._push_on_torch_function_stack(mode)
+
+
+def determinism() -> tuple[bool, bool]:
+    """The arguments of `use_deterministic_algorithms`: `mode` and `warn_only`."""
+    return _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
 
 
 def _setting(getter: str, setter: str, *key: str) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:

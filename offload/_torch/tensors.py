@@ -142,6 +142,19 @@ def local_part_of(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def ragged_parts_of(nested: Any) -> dict[str, torch.Tensor]:
+    """A jagged tensor's offsets and lengths. Its shape equals another's only if they are the same objects."""
+    parts = vars(nested)
+    return {name: parts[name] for name in ("_offsets", "_lengths") if parts.get(name) is not None}
+
+
+def with_ragged_parts(jagged: Any, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+    names, context = jagged.__tensor_flatten__()
+    inner = {name: getattr(jagged, name) for name in names} | parts
+    twin: torch.Tensor = type(jagged).__tensor_unflatten__(inner, context, jagged.size(), jagged.stride())
+    return twin
+
+
 def is_parameter_constructor(caller: FrameType) -> bool:
     return caller.f_code is torch.nn.Parameter.__new__.__code__
 

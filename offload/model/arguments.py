@@ -2,12 +2,12 @@
 
 import contextvars
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from offload._torch.tensors import is_plain
+from offload._torch.tensors import is_plain, negative_view
 from offload.model.caches import EmptiedTensor
 from offload.model.contents import is_plain_object, items_in
 from offload.model.generators import is_generator
@@ -41,10 +41,9 @@ class Arguments:
         self.modules: list[nn.Module] = []
         copier = _Copier(self._take_out)
         self._call = copier.copy(call, _OBJECT_DEPTH)
+        self._context = contextvars.copy_context()
         # What a variable collects, such as the model's hidden states, must not stay with the graph.
-        self._variables = [
-            (each, copier.copy(value, 0)) for each, value in contextvars.copy_context().items()
-        ]
+        self._copied_variables = _copy_values(self._context, list(self._context), copier)
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
         """With the context variables as they were, and `tensors` in the places of those taken out."""
@@ -54,10 +53,9 @@ class Arguments:
                 return tensors[leaf.position]
             return _copy_of_counter(leaf) if type(leaf) is Tensor else leaf
 
-        copier, context = _Copier(put_in), contextvars.Context()
+        copier, context = _Copier(put_in), self._context.copy()
         args, kwargs = copier.copy(self._call, _OBJECT_DEPTH)
-        for variable, value in self._variables:
-            context.run(variable.set, copier.copy(value, 0))
+        _copy_values(context, self._copied_variables, copier)
         return context.run(function, *args, **kwargs)
 
     def _take_out(self, leaf: Any) -> Any:
@@ -77,6 +75,11 @@ class Arguments:
 
 def _copy_of_counter(tensor: Tensor) -> Tensor:
     """One that is expanded, as a time step for a batch often is, stays so."""
+    # A clone would apply a lazy conjugation or negation, and so have other bytes than the first run saw.
+    if tensor.is_conj():
+        return _copy_of_counter(tensor.conj()).conj()
+    if tensor.is_neg():
+        return negative_view(_copy_of_counter(negative_view(tensor)))
     strides = tensor.stride() if is_plain(tensor) else ()
     if 0 not in strides or not tensor.numel():
         return tensor.clone()
@@ -129,6 +132,19 @@ class _Copier:
         twin = self._copies[id(value)] = kind.__new__(kind)
         vars(twin).update({name: self.copy(item, object_depth) for name, item in vars(value).items()})
         return twin
+
+
+def _copy_values(
+    context: contextvars.Context, variables: Iterable[contextvars.ContextVar[Any]], copier: _Copier
+) -> list[contextvars.ContextVar[Any]]:
+    """Gives the variables copies of their values. Returns those that needed one."""
+    copied = []
+    for variable in variables:
+        value = context[variable]
+        if (twin := copier.copy(value, 0)) is not value:
+            context.run(variable.set, twin)
+            copied.append(variable)
+    return copied
 
 
 def leaves_of(value: object) -> list[Any]:

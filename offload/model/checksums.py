@@ -13,19 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from offload._native import tensor_checksum
+from offload._native import add_checksums
 from offload._torch.autograd import after_backward, current_backward
 from offload._torch.dispatch import never_compiled, unobserved
-from offload._torch.tensors import as_dense, local_part_of, storage_address
+from offload._torch.tensors import storage_address
 from offload.errors import OffloadError
+from offload.model.checkable import checkable_part_of
+
+Keyed = tuple[Hashable, Tensor]
 
 # Primes, so that they line up with no row of a tensor, and values that change places change the result.
 _SAMPLED, _SUMS = 31, 251
 
 # How far a kernel that adds in any order can move a result, relative to the largest value.
 _ROUNDING = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-# Bytes are left out: kernels save workspaces as those, which they never fill.
-_CHECKED_TYPES = {*_ROUNDING, torch.bool, torch.int32, torch.int64}
 
 LIKELY_CAUSES = (
     "Something that it reads has changed since forward, and can't be put back: a global, a closure, a "
@@ -48,33 +49,16 @@ class Checksums:
         """The numbers that stand for the tensors, in one piece for each device and type."""
         self.layouts: list[list[tuple[Hashable, int]]] = []
         """For each of those, whose numbers it has, and how many."""
-        self._parts: defaultdict[tuple[torch.device, torch.dtype], list[tuple[Hashable, Tensor]]] = (
-            defaultdict(list)
-        )
+        self._parts: defaultdict[tuple[torch.device, torch.dtype], list[Keyed]] = defaultdict(list)
 
-    def add(self, tensors: Iterable[tuple[Hashable, Tensor]], in_full: bool) -> None:
+    def add(self, tensors: list[Keyed], in_full: bool) -> None:
         """`in_full` costs a pass over each tensor. A few values from all over it show a wide change."""
-        needing_operators = []
-        for key, tensor in tensors:
-            if type(tensor) is not Tensor:
-                tensor = local_part_of(tensor)
-                if as_dense(tensor) is None:
-                    continue
-            if tensor.dtype not in _CHECKED_TYPES:
-                continue
-            if self.exact and (crc := tensor_checksum(tensor, in_full)) is not None:
-                self.crcs[key] = crc
-            elif tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
-                continue
-            elif storage_address(tensor):
-                needing_operators.append((key, tensor))
-            elif not tensor.is_meta:
-                self.freed.append(key)
-        if needing_operators:
-            with unobserved():
-                for key, tensor in needing_operators:
-                    for number, part in enumerate(_numbers_for(tensor, in_full)):
-                        self._parts[part.device, part.dtype].append(((key, number), part))
+        if {type(tensor) for _, tensor in tensors} != {Tensor}:
+            tensors = _checkable_parts_of(tensors)
+        if self.exact:
+            tensors = add_checksums(self.crcs, tensors, in_full)
+        if tensors:
+            self._add_by_operators(_checkable_parts_of(tensors), in_full)
 
     def finish(self) -> "Checksums":
         """Lets go of the tensors."""
@@ -84,6 +68,19 @@ class Checksums:
                 self.joined.append(torch.cat([part for _, part in parts]))
         self._parts.clear()
         return self
+
+    def _add_by_operators(self, tensors: Iterable[Keyed], in_full: bool) -> None:
+        with unobserved():
+            for key, tensor in tensors:
+                if storage_address(tensor) and tensor.numel():
+                    for number, part in enumerate(_numbers_for(tensor, in_full)):
+                        self._parts[part.device, part.dtype].append(((key, number), part))
+                elif tensor.numel() and not tensor.is_meta:
+                    self.freed.append(key)
+
+
+def _checkable_parts_of(tensors: Iterable[Keyed]) -> list[Keyed]:
+    return [(key, part) for key, tensor in tensors if (part := checkable_part_of(tensor)) is not None]
 
 
 class _Comparison(NamedTuple):
@@ -171,6 +168,8 @@ def _are_close(expected: np.ndarray | None, actual: np.ndarray, rounding: float)
 
 
 def _numbers_for(tensor: Tensor, in_full: bool) -> list[Tensor]:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if tensor.numel() <= _SAMPLED:
         # Whatever its strides, since a second run gets compact copies of the smallest arguments.
         return [tensor.clone(memory_format=torch.contiguous_format).view(-1)]

@@ -52,6 +52,7 @@ class Conditions:
         if habits.written_weights:
             copied += [each for each in self.state.large_tensors if id(each) in habits.written_weights]
         self.values = TensorValues(copied)
+        self.gpus = [each.device for each in self.arguments.tensors + self.state.weights[:1] if each.is_cuda]
         self._random_state = RandomState(self._generators())
         self._input_versions = _versions_of(self.arguments.tensors)
         self._state_versions = _versions_of(self.state.large_tensors)
@@ -116,12 +117,10 @@ class Conditions:
         return unused
 
     def _generators(self) -> list[Any]:
-        tensors = (*self.arguments.tensors, *self.state.weights[:1])
-        devices = [tensor.device for tensor in tensors if tensor.is_cuda]
         # With no other thread, whatever moves them is this call, and their states tell.
         is_alone = threading.active_count() == 1
         python = PYTHON_GENERATORS if self._habits.uses_python_generators or is_alone else ()
-        return [*torch_generators(devices), *python, *self._own_generators]
+        return [*torch_generators(self.gpus), *python, *self._own_generators]
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Contents:
     """What the containers hold now. `convert` gives what to keep in place of an item."""
 
     def __init__(self, containers: Iterable[Container], convert: Callable[[Any], Any] | None = None) -> None:
-        self.containers = list(containers)
+        self.containers = sorted(containers, key=id)  # In memory order, they are quicker to go through.
         self._taken_at = dict_clock()
         # A module has a dozen dicts for hooks, and nearly all are empty.
         self._empty = [container for container in self.containers if not container]

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from offload._torch.dispatch import never_compiled, without_torch_function
+from offload._native import have_same_bytes
+from offload._torch.dispatch import never_compiled
 
 PYTHON_GENERATORS: tuple[Any, ...] = (random, np.random)
 """Every thread draws from these two."""
@@ -122,16 +123,16 @@ def _state_of(generator: Any) -> Any:
 def _shared_state(generator: Any) -> Any:
     """Copying one is slow, so the last copy serves for as long as the generator's memory is the same."""
     if generator is random:
-        memory: object = _PYTHONS_MEMORY.raw, _SHARED_INSTANCES[0].gauss_next
+        memory, spare = _PYTHONS_MEMORY, _SHARED_INSTANCES[0].gauss_next
     elif type(bits := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
-        memory = _memory_of(bits).raw
+        memory, spare = _memory_of(bits), None
     else:
         return np.random.get_state(legacy=False)
-    last = _last_states.get(generator)
+    last = _last_states.get(generator)  # Its bytearray compares with the memory in place.
     # NumPy hands out a spare normal deviate without touching that memory.
-    if last is None or last[0] != memory or (generator is np.random and last[1]["has_gauss"]):
+    if last is None or last[0] != (memory, spare) or (generator is np.random and last[1]["has_gauss"]):
         state = random.getstate() if generator is random else np.random.get_state(legacy=False)
-        last = _last_states[generator] = memory, state
+        last = _last_states[generator] = (bytearray(memory), spare), state
     return last[1]
 
 
@@ -149,21 +150,11 @@ def _set_state(generator: Any, state: Any) -> None:
         getattr(generator, "bit_generator", generator).state = state
 
 
-@functools.cache
-def _array_of(nbytes: int) -> type[ctypes.Array[ctypes.c_char]]:
-    return ctypes.c_char * nbytes
-
-
-def _bytes_of(state: torch.Tensor) -> bytes:
-    return _array_of(state.nbytes).from_address(state.data_ptr()).raw
-
-
 def _are_equal(before: Any, now: Any) -> bool:
     if before is now:
         return True
     if isinstance(before, torch.Tensor):
-        with without_torch_function():  # By their bytes, since an operator would take several times as long.
-            return _bytes_of(before) == _bytes_of(now)
+        return have_same_bytes(before, now)  # An operator would take several times as long.
     if isinstance(before, dict):
         return all(_are_equal(before[key], now[key]) for key in before)
     return bool((before == now).all() if isinstance(before, np.ndarray) else before == now)

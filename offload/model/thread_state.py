@@ -7,20 +7,22 @@ from typing import Any
 
 import torch
 
-from offload._torch.runtime import KERNEL_SETTINGS, function_modes, set_function_modes
+from offload._torch.runtime import (
+    KERNEL_SETTINGS,
+    determinism,
+    function_modes,
+    is_any_autocast_enabled,
+    set_function_modes,
+)
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
-
-
-def _determinism() -> tuple[bool, bool]:
-    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 
 
 _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     *KERNEL_SETTINGS,
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_num_threads, torch.set_num_threads),
-    (_determinism, lambda state: torch.use_deterministic_algorithms(state[0], warn_only=state[1])),
+    (determinism, lambda state: torch.use_deterministic_algorithms(state[0], warn_only=state[1])),
     (function_modes, set_function_modes),
 ]
 _GETTERS = [get for get, _ in _SETTINGS]
@@ -32,7 +34,9 @@ class ThreadState:
     def __init__(self) -> None:
         self._values = list(map(operator.call, _GETTERS))
         self._autocast_dtypes = list(map(torch.get_autocast_dtype, _AUTOCAST_DEVICES))
-        self._autocast_flags = list(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
+        self._autocasts_on = (
+            tuple(filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)) if is_any_autocast_enabled() else ()
+        )
         self._caches_casts = torch.is_autocast_cache_enabled()
 
     def is_current(self) -> bool:
@@ -46,9 +50,8 @@ class ThreadState:
                 if (present := get()) != wanted:
                     undo.callback(set_to, present)
                     set_to(wanted)
-            for device, dtype, enabled in zip(
-                _AUTOCAST_DEVICES, self._autocast_dtypes, self._autocast_flags, strict=True
-            ):
+            for device, dtype in zip(_AUTOCAST_DEVICES, self._autocast_dtypes, strict=True):
+                enabled = device in self._autocasts_on
                 if (torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) != (dtype, enabled):
                     undo.enter_context(torch.autocast(device, dtype, enabled, self._caches_casts))
             yield

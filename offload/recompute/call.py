@@ -35,7 +35,14 @@ from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.options import Level
 from offload.recompute.check import RunCheck
-from offload.recompute.inspection import FREES_ACTIVATION, WRITES_INPUT, WRITES_STATE, Inspection, Measurement
+from offload.recompute.inspection import (
+    CANNOT_BE_CHECKED,
+    FREES_ACTIVATION,
+    WRITES_INPUT,
+    WRITES_STATE,
+    Inspection,
+    Measurement,
+)
 from offload.recompute.layer import Findings, run_as_layer
 from offload.recompute.saved import Placeholder, Save, VersionWatch, without_graph
 from offload.recompute.stored_results import StoredResults, stays_in_memory
@@ -91,10 +98,7 @@ class RecomputedCall:
             self._inspection = Inspection(conditions, findings.habits, is_timed)
         self._watch = OperatorWatch(findings, self._inspection is not None or self._level is Level.CHEAP)
         self._dissolves_checkpoint = not findings.has_several_checkpoints
-        is_on_cpu = not any(
-            each.is_cuda for each in (*conditions.arguments.tensors, *conditions.state.weights[:1])
-        )
-        self._check = RunCheck(findings, is_on_cpu)
+        self._check = RunCheck(findings, is_on_cpu=not conditions.gpus)
         # Compiled code reuses its buffers as it likes.
         self.results = StoredResults(
             self._level, innermost_hooks() or stays_in_memory(), is_compiled(self._layer), self._check.first
@@ -188,6 +192,8 @@ class RecomputedCall:
             self._check.first_run_ended(saves, held, output)
             if self._saw_freed_activation(self._check.first):
                 findings.obstacle = FREES_ACTIVATION
+            elif self._check.is_blind:
+                findings.obstacle = CANNOT_BE_CHECKED
         if findings.obstacle or is_lazy:
             if self._let_go:
                 raise self._too_late_error()
@@ -256,7 +262,7 @@ class RecomputedCall:
             if placeholder := self._placeholders[index]():
                 if not placeholder.is_like(tensor):
                     raise self._error("it saved tensors of other shapes or types")
-                placeholder.tensor = tensor
+                placeholder.fill(tensor)
 
         # What this pass never asks for may differ, as after an optimizer's step on another part of the layer.
         self._unused = tensors.keys() - {wanted}

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from offload.model.arguments import leaves_of
+from offload.model.checkable import is_checkable
 from offload.model.checksums import Checksums
 from offload.recompute.layer import Findings
 from offload.recompute.saved import Placeholder, Save
@@ -24,7 +25,9 @@ class RunCheck:
         self._began_exact = is_on_cpu and findings.calls > 0 and not findings.may_round_differently
         self.first = Checksums(self._began_exact)
         self.needs_output = False
-        """Whether the last operator to save is fused, so that only the layer's output shows what it did."""
+        """Whether what the layer saves last can't all be read, so that only its output shows what it did."""
+        self.is_blind = False
+        """Whether the end of the layer can't be checked at all."""
         self._sampled: list[int] = []
         self._summed: list[int] = []
 
@@ -35,9 +38,11 @@ class RunCheck:
     def first_run_ended(
         self, saves: Sequence[Save], held: Sequence[tuple[Placeholder, Tensor]], output: Any
     ) -> None:
-        self._choose([save.node for save in saves], held)
+        not_weights = [pair for pair in held if pair[0].owner is not None]
         self.first.exact = self._is_on_cpu and not self._findings.may_round_differently
-        self._add_chosen(self.first, {placeholder.index: tensor for placeholder, tensor in held}, output)
+        if not_weights:
+            self._choose([save.node for save in saves], not_weights, output)
+        self._add_chosen(self.first, {each.index: tensor for each, tensor in not_weights}, output)
 
     def second_run_ended(
         self, checksums: Checksums, tensors: Mapping[int, Tensor], output: Any, let_go: Sequence[int]
@@ -48,33 +53,36 @@ class RunCheck:
         checksums.exact = self.first.exact
         self._add_chosen(checksums, tensors, output)
 
-    def _choose(self, nodes: Sequence[int], held: Sequence[tuple[Placeholder, Tensor]]) -> None:
+    def _choose(self, nodes: Sequence[int], held: Sequence[tuple[Placeholder, Tensor]], output: Any) -> None:
         """A change spreads forward, so later calls read only the last activation in full."""
         fused = {
             node for node, later in zip(nodes, nodes[_SIMPLE_OPERATOR_SAVES:], strict=False) if node == later
         }
-        not_weights = [pair for pair in held if pair[0].owner is not None]
-        if not not_weights:
-            return
-        self.needs_output = nodes[not_weights[-1][0].index] in fused
-        activations = (nodes[each.index] for each, _ in reversed(not_weights) if each.requires_grad)
-        last_activation, is_thorough, sampled = next(activations, None), self._findings.is_new, {}
-        for placeholder, tensor in not_weights:
-            node = nodes[placeholder.index]
-            if node in fused and not placeholder.requires_grad:
+        activations = (nodes[each.index] for each, _ in reversed(held) if each.requires_grad)
+        last_activation, is_thorough, sampled = next(activations, -1), self._findings.is_new, {}
+        self.needs_output = nodes[held[-1][0].index] in fused
+        for placeholder, tensor in held:
+            index = placeholder.index
+            if nodes[index] in fused and not placeholder.requires_grad:
                 continue
-            if is_thorough or node == last_activation:
-                self._summed.append(placeholder.index)
-            elif type(tensor) is not Tensor:
-                self._sampled.append(placeholder.index)
-            else:  # The projections of queries, keys and values each save the same view of one tensor.
-                sampled[id(placeholder.owner), placeholder.shape, tensor.storage_offset()] = placeholder.index
+            if nodes[index] >= last_activation and not is_checkable(tensor):
+                self.needs_output, self.is_blind = True, not any(map(is_checkable, _activations_in(output)))
+            elif is_thorough or nodes[index] == last_activation:
+                self._summed.append(index)
+            elif self.first.exact or type(tensor) is not Tensor:
+                self._sampled.append(index)
+            else:  # A sample costs an operator, and the query, key and value projections save the same view.
+                sampled[id(placeholder.owner), placeholder.shape, tensor.storage_offset()] = index
         self._sampled += sampled.values()
 
     def _add_chosen(self, checksums: Checksums, tensors: Mapping[int, Tensor], output: Any) -> None:
         checksums.add([(index, tensors[index]) for index in self._sampled], in_full=False)
         checksums.add([(index, tensors[index]) for index in self._summed], in_full=True)
         if self.needs_output:
-            outputs = [each for each in leaves_of(output) if isinstance(each, Tensor) and each.requires_grad]
+            outputs = _activations_in(output)
             checksums.add([(("output", place), each) for place, each in enumerate(outputs)], in_full=True)
         checksums.finish()
+
+
+def _activations_in(output: Any) -> list[Tensor]:
+    return [each for each in leaves_of(output) if isinstance(each, Tensor) and each.requires_grad]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offload._torch.tensors import base_of, is_plain, version_of
+from offload._torch.tensors import base_of, is_plain, ragged_parts_of, version_of, with_ragged_parts
 from offload.autograd.saved import modified_in_place, version_witnesses
 from offload.model.saving import SavedTensors
 
@@ -22,6 +22,7 @@ class Placeholder:
         "index",
         "kept",
         "owner",
+        "ragged_parts",
         "requires_grad",
         "shape",
         "tensor",
@@ -32,6 +33,7 @@ class Placeholder:
     def __init__(self, tensor: Tensor, index: int) -> None:
         self.index = index
         self.shape, self.dtype = None if tensor.is_nested else tensor.shape, tensor.dtype
+        self.ragged_parts = ragged_parts_of(tensor) if self.shape is None else None
         self.version, self.requires_grad = version_of(tensor), tensor.requires_grad
         self.held: Tensor | None = None
         """The first run's tensor, until that run ends and we know whether there can be a second."""
@@ -59,6 +61,10 @@ class Placeholder:
 
     def is_like(self, tensor: Tensor) -> bool:
         return tensor.dtype == self.dtype and (self.shape is None or tensor.shape == self.shape)
+
+    def fill(self, tensor: Tensor) -> None:
+        """With a second run's tensor. A jagged one must have the shape that the first run's graph expects."""
+        self.tensor = with_ragged_parts(tensor, self.ragged_parts) if self.ragged_parts else tensor
 
     def check_version(self, witness: Tensor | None) -> None:
         """Hooks switch autograd's own check off."""

@@ -1,5 +1,6 @@
 """Stores the results of a layer's costly operators in forward, so that its second run can skip them."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from offload._torch.operators import Operator, name_of
 from offload._torch.trees import tree_flatten, tree_unflatten
 from offload.autograd.rules import is_weight
 from offload.model.calls import in_tile
+from offload.model.checkable import is_checkable
 from offload.model.checksums import Checksums
 from offload.model.generators import RandomState, torch_generators
 from offload.model.operators import Kind, attends_to_short_text, draws_numbers, kind_of
@@ -36,6 +38,8 @@ class _Result:
     structure: Any = None
     random_state: RandomState | None = None
     tensor_positions: Sequence[int] = ()
+    number: int = 0
+    """Among the stored results of its call."""
     checked_positions: Sequence[int] = ()
     """Of its arguments. A stored result would hide from all later checks that they have changed."""
     is_checked_exactly: bool = False
@@ -62,6 +66,7 @@ class StoredResults:
         self._pack, self._unpack = hooks
         self._copy_all = copy_all
         self._calls: Counter[Operator] = Counter()
+        self._numbers = itertools.count()
         self._pending: list[_Result] = []
         self._stored: dict[Call, _Result] = {}
         self._after_softmax = self._in_function = False
@@ -191,6 +196,11 @@ class StoredResults:
         )
         if not (is_stored or stopwatch or kind is Kind.BATCHED_PRODUCT):
             return None
+        activation = next(
+            (each for each in arguments if isinstance(each, Tensor) and not is_weight(each)), None
+        )
+        if activation is not None and not is_checkable(activation):
+            return None  # Only computing it again shows whether that has changed.
         leaves, structure = tree_flatten(value)
         positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         result = _Result(call, kind, sum(leaves[index].nbytes for index in positions), stopwatch)
@@ -215,7 +225,7 @@ class StoredResults:
         return tree_unflatten(result.leaves or (), result.structure)
 
     def _note_arguments(self, result: _Result, arguments: Sequence[Any]) -> None:
-        result.settings = _settings_among(arguments)
+        result.number, result.settings = next(self._numbers), _settings_among(arguments)
         result.checked_positions = [
             position
             for position, each in enumerate(arguments)
@@ -226,8 +236,10 @@ class StoredResults:
 
     def _check_arguments(self, result: _Result, arguments: Sequence[Any]) -> None:
         self.checksums.exact = result.is_checked_exactly
-        tensors = [((result.call, position), arguments[position]) for position in result.checked_positions]
-        self.checksums.add(tensors, in_full=True)
+        self.checksums.add(
+            [((result.number, position), arguments[position]) for position in result.checked_positions],
+            in_full=True,
+        )
 
     def _fetch(self, result: _Result) -> None:
         assert result.leaves is not None

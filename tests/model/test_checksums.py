@@ -5,7 +5,13 @@ import pytest
 import torch
 from hypothesis import strategies
 
-from offload._native import crc32c, tensor_checksum
+from offload._native import add_checksums, crc32c, have_same_bytes
+
+
+def tensor_checksum(tensor, in_full):
+    crcs = {}
+    add_checksums(crcs, [("key", tensor)], in_full)
+    return crcs.get("key")
 
 
 def crc_of(tensor):
@@ -72,3 +78,27 @@ def test_what_has_no_strided_values_has_none(kind):
 
 def test_a_gpus_memory_is_not_read(plain_cuda):
     assert tensor_checksum(torch.ones(4, device=plain_cuda), True) is None
+
+
+def test_bytes_and_unreadable_tensors_are_handed_back_and_the_rest_stored():
+    tensors = {
+        "floats": torch.arange(5.0),
+        "workspace": torch.ones(5, dtype=torch.uint8),
+        "mask": torch.ones(5, dtype=torch.bool),
+        "sparse": torch.eye(4).to_sparse(),
+    }
+    crcs = {"earlier": 1}
+    left_out = add_checksums(crcs, list(tensors.items()), True)
+    assert [key for key, _ in left_out] == ["workspace", "sparse"]
+    assert crcs == {"earlier": 1, "floats": crc_of(tensors["floats"]), "mask": crc_of(tensors["mask"])}
+
+
+def test_a_generators_states_have_the_same_bytes_until_it_draws():
+    generator = torch.Generator().manual_seed(0)
+    before = generator.get_state()
+    assert have_same_bytes(before, generator.get_state())
+    torch.rand(1, generator=generator)
+    assert not have_same_bytes(before, generator.get_state())
+    assert not have_same_bytes(before, before[:-1])
+    with pytest.raises(ValueError, match="on the CPU"):
+        have_same_bytes(before, before.to("meta"))

@@ -334,6 +334,7 @@ SMALL_VIEWS = {
     "expanded slice": lambda table: table[:2, 3, None, None].expand(2, 1, 4),
     "slice": lambda table: table[:2, None, 1:5],
     "transposed slice": lambda table: table[:4, 1:3].T[:, None],
+    "lazily negated": lambda table: torch.complex(table, table)[:2, None, :4].conj().imag,
 }
 
 
