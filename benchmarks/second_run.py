@@ -33,6 +33,7 @@ COUNTED = [
     (check.RunCheck, "first_run_ended"),
     (check.RunCheck, "second_run_ended"),
     (stored_results.StoredResults, "_check_arguments"),
+    (saved.Placeholder, "difference_from"),
     (saved.VersionWatch, "__init__"),
     (saved.VersionWatch, "tensors_released"),
     (call, "expect_same"),

@@ -260,8 +260,6 @@ class RecomputedCall:
         tensors, checksums = self._second_run(self._inputs())
         for index, tensor in tensors.items():
             if placeholder := self._placeholders[index]():
-                if not placeholder.is_like(tensor):
-                    raise self._error("it saved tensors of other shapes or types")
                 placeholder.fill(tensor)
 
         # What this pass never asks for may differ, as after an optimizer's step on another part of the layer.
@@ -287,12 +285,16 @@ class RecomputedCall:
 
     def _second_run(self, inputs: list[Tensor]) -> tuple[dict[int, Tensor], Checksums]:
         tensors: dict[int, Tensor] = {}
+        differences: list[str] = []
         needed, indices, stops_early = self._placeholders, itertools.count(), not self._check.needs_output
 
         @never_compiled
         def collect(tensor: Tensor) -> None:
             if (index := next(indices)) in needed:
                 tensors[index] = without_graph(tensor)
+                # Now, while a view still knows its base, and a sharded weight is gathered.
+                if (placeholder := needed[index]()) and (difference := placeholder.difference_from(tensor)):
+                    differences.append(difference)
             if stops_early and len(tensors) == len(needed):
                 raise _StopEarly
 
@@ -323,6 +325,8 @@ class RecomputedCall:
                 raise self._error(f"it raised {type(error).__name__}: {error}") from error
             if len(tensors) != len(needed):
                 raise self._error("it saved fewer tensors")
+            if differences:
+                raise self._error(differences[0])
             self._check.second_run_ended(checksums, tensors, output, self._let_go)
         if self._saw_freed_activation(checksums):
             raise self._error("it freed the memory of a tensor that it had saved")

@@ -7,7 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offload._torch.tensors import base_of, is_plain, ragged_parts_of, version_of, with_ragged_parts
+from offload._torch.dispatch import unobserved
+from offload._torch.tensors import (
+    as_dense,
+    base_of,
+    is_plain,
+    ragged_parts_of,
+    storage_address,
+    version_of,
+    with_ragged_parts,
+)
 from offload.autograd.saved import modified_in_place, version_witnesses
 from offload.model.saving import SavedTensors
 
@@ -25,8 +34,10 @@ class Placeholder:
         "ragged_parts",
         "requires_grad",
         "shape",
+        "strides",
         "tensor",
         "version",
+        "weight_offset",
         "witness",
     )
 
@@ -34,6 +45,9 @@ class Placeholder:
         self.index = index
         self.shape, self.dtype = None if tensor.is_nested else tensor.shape, tensor.dtype
         self.ragged_parts = ragged_parts_of(tensor) if self.shape is None else None
+        self.strides = _strides_of(tensor)
+        self.weight_offset: int | None = None
+        """Where it starts in the weight that it is all or part of. That weight is then its `witness`."""
         self.version, self.requires_grad = version_of(tensor), tensor.requires_grad
         self.held: Tensor | None = None
         """The first run's tensor, until that run ends and we know whether there can be a second."""
@@ -48,9 +62,9 @@ class Placeholder:
 
     def hold(self, tensor: Tensor) -> None:
         """Not its graph, so that a branch which the layer drops is freed at once, as in plain PyTorch."""
-        owner = tensor if (base := base_of(tensor)) is None else base
+        owner = _owner_of(tensor)
         if type(owner) is not Tensor and isinstance(owner, nn.Parameter):
-            self.held, self.witness = tensor, owner
+            self.held, self.witness, self.weight_offset = tensor, owner, _offset_in(owner, tensor)
         else:
             self.held, self.owner = without_graph(tensor), weakref.ref(owner)
 
@@ -59,8 +73,25 @@ class Placeholder:
         elements = self.shape.numel() if self.shape is not None else 0
         return elements * self.dtype.itemsize if type(elements) is int else 0
 
-    def is_like(self, tensor: Tensor) -> bool:
-        return tensor.dtype == self.dtype and (self.shape is None or tensor.shape == self.shape)
+    def difference_from(self, tensor: Tensor) -> str | None:
+        """Of a second run's tensor, what checksums miss: they skip weights, and read in memory order."""
+        if tensor.dtype != self.dtype or (self.shape is not None and tensor.shape != self.shape):
+            return "it saved tensors of other shapes or types"
+        if (strides := _strides_of(tensor)) != self.strides and self._order(strides) != self._order(
+            self.strides
+        ):
+            return "it saved a tensor with its dimensions in another order"
+        if self.weight_offset is not None:
+            assert self.witness is not None
+            owner = _owner_of(tensor)
+            if _offset_in(owner, tensor) != self.weight_offset or not _is_same_weight(owner, self.witness):
+                return "it used another weight, or another part of one"
+        return None
+
+    def _order(self, strides: Sequence[int]) -> list[int]:
+        """Of its dimensions in memory. A compact copy of a slice has the same."""
+        dims = (dim for dim, step in enumerate(strides) if step and self.shape and self.shape[dim] > 1)
+        return sorted(dims, key=strides.__getitem__)
 
     def fill(self, tensor: Tensor) -> None:
         """With a second run's tensor. A jagged one must have the shape that the first run's graph expects."""
@@ -71,6 +102,27 @@ class Placeholder:
         if witness is not None and version_of(witness) != self.version:
             kind = torch.empty(0, dtype=self.dtype, device="cpu").type()
             raise modified_in_place(f"{kind} {list(self.shape or ())}", witness, self.version)
+
+
+def _owner_of(tensor: Tensor) -> Tensor:
+    return tensor if (base := base_of(tensor)) is None else base
+
+
+def _offset_in(owner: Tensor, tensor: Tensor) -> int:
+    return 0 if tensor is owner else int(tensor.storage_offset() - owner.storage_offset())
+
+
+def _strides_of(tensor: Tensor) -> tuple[int, ...]:
+    return tensor.stride() if tensor.layout is torch.strided and not tensor.is_nested else ()
+
+
+def _is_same_weight(first: Tensor, second: Tensor) -> bool:
+    """Accelerate's hooks make a new parameter of the same values for each call."""
+    if first is second:
+        return True
+    with unobserved():
+        have_values = all(as_dense(each) and storage_address(each) for each in (first, second))
+        return have_values and first.device == second.device and torch.equal(first, second)
 
 
 class Save(NamedTuple):
