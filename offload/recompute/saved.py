@@ -81,12 +81,25 @@ class Placeholder:
             self.strides
         ):
             return "it saved a tensor with its dimensions in another order"
-        if self.weight_offset is not None:
-            assert self.witness is not None
-            owner = _owner_of(tensor)
-            if _offset_in(owner, tensor) != self.weight_offset or not _is_same_weight(owner, self.witness):
-                return "it used another weight, or another part of one"
+        if self.weight_offset is not None and not self._is_same_weight(tensor):
+            return "it used another weight, or another part of one"
         return None
+
+    def _is_same_weight(self, tensor: Tensor) -> bool:
+        weight, offset = self.witness, self.weight_offset
+        assert weight is not None
+        assert offset is not None
+        if _owner_of(tensor) is weight:
+            return _offset_in(weight, tensor) == offset
+        # FSDP1's views come back as aliases, and accelerate's hooks make new parameters for each call.
+        with unobserved():
+            if not all(as_dense(each) and storage_address(each) for each in (weight, tensor)):
+                return False
+            try:
+                first = weight.as_strided(tensor.shape, self.strides, weight.storage_offset() + offset)
+                return first.data_ptr() == tensor.data_ptr() or torch.equal(first, tensor)
+            except RuntimeError:  # It is sharded, or on another device, so this run hasn't used it.
+                return False
 
     def _order(self, strides: Sequence[int]) -> list[int]:
         """Of its dimensions in memory. A compact copy of a slice has the same."""
@@ -114,15 +127,6 @@ def _offset_in(owner: Tensor, tensor: Tensor) -> int:
 
 def _strides_of(tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride() if tensor.layout is torch.strided and not tensor.is_nested else ()
-
-
-def _is_same_weight(first: Tensor, second: Tensor) -> bool:
-    """Accelerate's hooks make a new parameter of the same values for each call."""
-    if first is second:
-        return True
-    with unobserved():
-        have_values = all(as_dense(each) and storage_address(each) for each in (first, second))
-        return have_values and first.device == second.device and torch.equal(first, second)
 
 
 class Save(NamedTuple):

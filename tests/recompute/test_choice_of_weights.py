@@ -48,6 +48,30 @@ def test_another_choice_before_backward_is_loud(tmp_path, monkeypatch, ending, l
         loss.backward()
 
 
+@pytest.mark.parametrize("elements", [2 * 32 * 32, 1 << 20], ids=["copied", "aliased"])
+def test_views_of_a_flat_weight_are_no_alarm_until_another_is_chosen(tmp_path, monkeypatch, elements):
+    """As FSDP1 does, a hook gives the layer its weights as views, which aren't parameters."""
+
+    class Flat(nn.Module):
+        def __init__(self, _):
+            super().__init__()
+            self.flat = nn.Parameter(torch.randn(elements) / 6)
+            self.register_forward_pre_hook(Flat.make_views)
+
+        def make_views(self, _):
+            self.views = list(self.flat[: 2 * 32 * 32].view(2, 32, 32))
+
+        def forward(self, hidden):
+            return hidden.sin() @ self.views[TASK]
+
+    model = tower(Flat)
+    assert_trains_alike(model, LOSS, tmp_path, {"recompute": "all", "layers": list(model[1:])}, steps=3)
+    loss = LOSS(model)
+    monkeypatch.setitem(globals(), "TASK", 1)
+    with pytest.raises(offload.OffloadError, match="another weight"):
+        loss.backward()
+
+
 def test_a_weight_that_is_made_anew_for_each_call_is_no_alarm(tmp_path):
     def gradient(**options):
         model, batch = tower().requires_grad_(False), torch.ones(2, 24, 32).cumsum(-1).requires_grad_()
