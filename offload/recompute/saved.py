@@ -77,18 +77,16 @@ class Placeholder:
         """Of a second run's tensor, what checksums miss: they skip weights, and read in memory order."""
         if tensor.dtype != self.dtype or (self.shape is not None and tensor.shape != self.shape):
             return "it saved tensors of other shapes or types"
-        if (strides := _strides_of(tensor)) != self.strides and self._order(strides) != self._order(
-            self.strides
-        ):
+        strides = _strides_of(tensor)
+        if strides != self.strides and self._order(strides) != self._order(self.strides):
             return "it saved a tensor with its dimensions in another order"
-        if self.weight_offset is not None and not self._is_same_weight(tensor):
+        if self.weight_offset is not None and not self._is_same_weight(tensor, self.weight_offset):
             return "it used another weight, or another part of one"
         return None
 
-    def _is_same_weight(self, tensor: Tensor) -> bool:
-        weight, offset = self.witness, self.weight_offset
+    def _is_same_weight(self, tensor: Tensor, offset: int) -> bool:
+        weight = self.witness
         assert weight is not None
-        assert offset is not None
         if _owner_of(tensor) is weight:
             return _offset_in(weight, tensor) == offset
         # FSDP1's views come back as aliases, and accelerate's hooks make new parameters for each call.

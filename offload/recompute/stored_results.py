@@ -196,10 +196,12 @@ class StoredResults:
         )
         if not (is_stored or stopwatch or kind is Kind.BATCHED_PRODUCT):
             return None
-        activation = next(
-            (each for each in arguments if isinstance(each, Tensor) and not is_weight(each)), None
-        )
-        if activation is not None and not is_checkable(activation):
+        activations = [
+            position
+            for position, each in enumerate(arguments)
+            if isinstance(each, Tensor) and not is_weight(each)
+        ]
+        if activations and not is_checkable(arguments[activations[0]]):
             return None  # Only computing it again shows whether that has changed.
         leaves, structure = tree_flatten(value)
         positions = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
@@ -210,7 +212,7 @@ class StoredResults:
         for index in positions:
             leaves[index] = leaves[index].clone() if copy else detach_with_version(leaves[index])
         result.leaves, result.structure, result.tensor_positions = leaves, structure, positions
-        self._note_arguments(result, arguments)
+        self._note_arguments(result, arguments, activations)
         return result
 
     def _take(self, loaded: dict[Call, _Result], operator: Operator, arguments: Sequence[Any]) -> Any:
@@ -224,13 +226,9 @@ class StoredResults:
             result.random_state.restore()  # As if its dropout had drawn again.
         return tree_unflatten(result.leaves or (), result.structure)
 
-    def _note_arguments(self, result: _Result, arguments: Sequence[Any]) -> None:
+    def _note_arguments(self, result: _Result, arguments: Sequence[Any], activations: Sequence[int]) -> None:
         result.number, result.settings = next(self._numbers), _settings_among(arguments)
-        result.checked_positions = [
-            position
-            for position, each in enumerate(arguments)
-            if isinstance(each, Tensor) and not is_weight(each)
-        ]
+        result.checked_positions = activations
         result.is_checked_exactly = self.checksums.exact
         self._check_arguments(result, arguments)
 
