@@ -3,7 +3,6 @@ backward ends, and then once.
 """
 
 import functools
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
@@ -19,11 +18,9 @@ from offload._torch.dispatch import never_compiled, unobserved
 from offload._torch.tensors import storage_address
 from offload.errors import OffloadError
 from offload.model.checkable import checkable_part_of
+from offload.model.fingerprints import fingerprint_of
 
 Keyed = tuple[Hashable, Tensor]
-
-# Primes, so that they line up with no row of a tensor, and values that change places change the result.
-_SAMPLED, _SUMS = 31, 251
 
 # How far a kernel that adds in any order can move a result, relative to the largest value.
 _ROUNDING = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -46,7 +43,7 @@ class Checksums:
         self.freed: list[Hashable] = []
         """The keys of tensors whose storage has been resized to nothing."""
         self.joined: list[Tensor] = []
-        """The numbers that stand for the tensors, in one piece for each device and type."""
+        """The tensors' fingerprints, in one piece for each device and type."""
         self.layouts: list[list[tuple[Hashable, int]]] = []
         """For each of those, whose numbers it has, and how many."""
         self._parts: defaultdict[tuple[torch.device, torch.dtype], list[Keyed]] = defaultdict(list)
@@ -73,8 +70,8 @@ class Checksums:
         with unobserved():
             for key, tensor in tensors:
                 if storage_address(tensor) and tensor.numel():
-                    for number, part in enumerate(_numbers_for(tensor, in_full)):
-                        self._parts[part.device, part.dtype].append(((key, number), part))
+                    part = fingerprint_of(tensor, in_full)
+                    self._parts[part.device, part.dtype].append((key, part))
                 elif tensor.numel() and not tensor.is_meta:
                     self.freed.append(key)
 
@@ -133,7 +130,7 @@ def _compare(comparisons: Sequence[_Comparison]) -> None:
         if first.layouts != second.layouts or not all(map(np.array_equal, expected, actual)):
             rounding = max((_ROUNDING.get(part.dtype, 0) for part in first.joined), default=0)
             wanted, got = _by_key(first, expected), _by_key(second, actual)
-            differing += [key[0] for key in got if not _are_close(wanted.get(key), got[key], rounding)]
+            differing += [key for key in got if not _are_close(wanted.get(key), got[key], rounding)]
         if any(key not in ignored for key in differing):
             raise error()
 
@@ -165,57 +162,3 @@ def _are_close(expected: np.ndarray | None, actual: np.ndarray, rounding: float)
         np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (expected, actual)
     )
     return bool(np.abs(expected - actual).max() <= rounding * np.abs(expected).max())
-
-
-def _numbers_for(tensor: Tensor, in_full: bool) -> list[Tensor]:
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
-    if tensor.numel() <= _SAMPLED:
-        # Whatever its strides, since a second run gets compact copies of the smallest arguments.
-        return [tensor.clone(memory_format=torch.contiguous_format).view(-1)]
-    if in_full:
-        return sums_of(tensor)
-    return [tensor.as_strided(*_spread(tensor.shape, tensor.stride()))]
-
-
-@functools.lru_cache(maxsize=4096)
-def _spread(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int], tuple[int]]:
-    """The size and stride of a line through a tensor, from its first element to near its last."""
-    elements = math.prod(shape)
-    if _is_gapless(shape, strides):
-        step = (elements - 1) // (_SAMPLED - 1)
-        while math.gcd(step, elements) > 1:
-            step -= 1
-        return (_SAMPLED,), (step,)
-    count = min(_SAMPLED, max(shape))
-    return (count,), (sum(step * ((n - 1) // (count - 1)) for n, step in zip(shape, strides, strict=True)),)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_gapless(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether it is a contiguous tensor with its dimensions in some order."""
-    expected = 1
-    for step, length in sorted(zip(strides, shape, strict=True)):
-        if length > 1 and step != expected:
-            return False
-        expected *= length
-    return True
-
-
-def sums_of(tensor: Tensor) -> list[Tensor]:
-    if tensor.dtype is torch.bool:
-        tensor = tensor.view(torch.uint8)  # These sums wrap around, and so lose nothing.
-    # Float16 would overflow. Only a GPU can sum into a wider type without making a wider copy first.
-    dtype = (
-        torch.float32 if tensor.is_cuda and tensor.dtype in (torch.float16, torch.bfloat16) else tensor.dtype
-    )
-    if not _is_gapless(tensor.shape, tensor.stride()):
-        # A slice: one sum for each place along its longest dimension.
-        longest = tensor.shape.index(max(tensor.shape))
-        others = [dim for dim in range(tensor.dim()) if dim != longest]
-        return [tensor.sum(others, dtype=dtype) if others else tensor.clone()]
-    rows, rest = divmod(tensor.numel(), _SUMS)
-    parts = [tensor.as_strided((rows, _SUMS), (_SUMS, 1)).sum(0, dtype=dtype)] if rows else []
-    if rest:
-        parts.append(tensor.as_strided((rest,), (1,), tensor.storage_offset() + rows * _SUMS).clone())
-    return parts

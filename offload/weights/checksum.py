@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from offload._native import checksum_at
-from offload.model.checksums import sums_of
+from offload.model.fingerprints import sums_of
 from offload.storage.native import as_bytes
 
 
@@ -16,7 +16,7 @@ class Checksum:
         if storage.device.type == "cpu":
             self._value: int | Tensor = checksum_at(storage.data_ptr(), storage.nbytes())
         else:
-            self._value = torch.cat(sums_of(_as_integers(storage))).to("cpu", non_blocking=True)
+            self._value = sums_of(_as_integers(storage)).to("cpu", non_blocking=True)
             self._arrived = torch.cuda.current_stream(storage.device).record_event()
 
     def differs_from(self, other: "Checksum") -> bool:
