@@ -21,7 +21,7 @@ from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
 from offload.model import arguments, conditions, saving
-from offload.recompute import call, check, inspection, saved, stored_results
+from offload.recompute import check, inspection, record, saved, second_run, stored_results
 
 LAYERS, WARM_UP_STEPS = 4, 3
 CASES = {"64 tokens, hidden size 16": (64, 16), "4,096 tokens, hidden size 256": (4096, 256)}
@@ -36,10 +36,10 @@ COUNTED = [
     (saved.Placeholder, "difference_from"),
     (saved.VersionWatch, "__init__"),
     (saved.VersionWatch, "tensors_released"),
-    (call, "expect_same"),
+    (second_run, "expect_same"),
 ]
 # Inside those, but any checkpoint does this too.
-NOT_COUNTED = [(call, "run_as_layer"), (saving.SavedTensors, "__init__")]
+NOT_COUNTED = [(record, "run_as_layer"), (saving.SavedTensors, "__init__")]
 
 
 class Clock:

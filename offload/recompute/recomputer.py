@@ -23,6 +23,7 @@ from offload.recompute.checkpoints import is_inside_checkpoint, is_rerun_for_oth
 from offload.recompute.inspection import Measurement
 from offload.recompute.layer import Findings, run_as_layer, running
 from offload.recompute.levels import Choice, Cost, InputSize, LayerCosts, LevelChooser
+from offload.recompute.record import CallRecord
 from offload.recompute.scores import ReturnedScores
 
 _CHECKPOINTED = "the model checkpoints it already: reentrantly, selectively, or together with other work"
@@ -117,21 +118,20 @@ class Recomputer:
             if self._listener.watches_tensors
             else None
         )
-        recomputed = RecomputedCall(layer, name, forward, choice.level, findings, on_tensor)
-        output = recomputed.run(call, choice.measure is not None, holds_saves)
-        if choice.measure and recomputed.measurement:
-            costs = functools.partial(
-                _costs, recomputed.measurement, findings.obstacle, findings.communicates
-            )
+        record = CallRecord(layer, name, forward, call, choice.level, findings, choice.measure is not None)
+        recomputed = RecomputedCall(record, holds_saves, on_tensor)
+        output = recomputed.run(call)
+        if choice.measure and (measurement := recomputed.first_run.measurement):
+            costs = functools.partial(_costs, measurement, findings.obstacle, findings.communicates)
             choice.measure(type(layer).__qualname__, costs)
         if findings.obstacle:
             self._listener.skipped("recomputed", layer, findings.obstacle, warn=True)
-        elif recomputed.is_recomputed:
+        elif recomputed.first_run.is_repeatable:
             self._scores.layer_returned(layer, output)
-            spared = findings.saved_bytes - recomputed.results.stored_bytes
+            spared = findings.saved_bytes - record.results.stored_bytes
             self._listener.spared("recomputed", f"{kind} ({choice.level})", spared)
             self._listener.covered("recomputed", layer, "layer")
-            if recomputed.results.has_attention:
+            if record.results.has_attention:
                 self._listener.covered("recomputed", layer, "attention")
             elif choice.level is Level.ALL_BUT_ATTENTION and findings.calls <= 2 and _has_attention(layer):
                 self._listener.note(f"{kind}'s attention is recomputed, because {_NO_ATTENTION}.")
