@@ -20,7 +20,7 @@ from offload.benchmark.rounds import Estimate, caption
 from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
-from offload.model import arguments, conditions, saving
+from offload.model import arguments, checksums, conditions, saving
 from offload.recompute import check, inspection, record, saved, second_run, stored_results
 
 LAYERS, WARM_UP_STEPS = 4, 3
@@ -33,10 +33,11 @@ COUNTED = [
     (check.RunCheck, "first_run_ended"),
     (check.RunCheck, "second_run_ended"),
     (stored_results.StoredResults, "_check_arguments"),
-    (saved.Placeholder, "difference_from"),
+    *((saved.Placeholder, name) for name in ("__init__", "hold", "difference_from", "check_version")),
     (saved.VersionWatch, "__init__"),
     (saved.VersionWatch, "tensors_released"),
     (second_run, "expect_same"),
+    (checksums, "_compare"),
 ]
 # Inside those, but any checkpoint does this too.
 NOT_COUNTED = [(record, "run_as_layer"), (saving.SavedTensors, "__init__")]
