@@ -21,7 +21,7 @@ from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
 from offload.model import arguments, checksums, conditions, saving
-from offload.recompute import check, inspection, record, saved, second_run, stored_results
+from offload.recompute import blind_spots, check, inspection, record, saved, second_run, stored_results
 
 LAYERS, WARM_UP_STEPS = 4, 3
 CASES = {"64 tokens, hidden size 16": (64, 16), "4,096 tokens, hidden size 256": (4096, 256)}
@@ -30,6 +30,7 @@ COUNTED = [
     *((conditions.Conditions, name) for name in ("__init__", "changed_inputs", "changed_state")),
     *((conditions.Conditions, name) for name in ("first_run_ended", "restored")),
     (arguments.Arguments, "call"),
+    (blind_spots.BlindSpots, "tensor_saved"),
     (check.RunCheck, "first_run_ended"),
     (check.RunCheck, "second_run_ended"),
     (stored_results.StoredResults, "_check_arguments"),

@@ -1,6 +1,6 @@
 """Chooses the tensors that show whether a layer's second run differs, and takes both runs' checksums."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,11 +8,12 @@ from torch import Tensor
 from offload.model.arguments import leaves_of
 from offload.model.checkable import is_checkable
 from offload.model.checksums import Checksums
+from offload.model.contents import is_plain_object
+from offload.recompute.blind_spots import BlindSpots
 from offload.recompute.layer import Findings
-from offload.recompute.saved import Placeholder, Save
+from offload.recompute.saved import Placeholder
 
-# An operator that saves more is a fused kernel. Its workspaces, such as attention's seed, may be left unset.
-_SIMPLE_OPERATOR_SAVES = 2
+Held = Sequence[tuple[Placeholder, Tensor]]
 
 
 class RunCheck:
@@ -24,10 +25,11 @@ class RunCheck:
         # Until the layer has been inspected, its kernels aren't known to be deterministic.
         self._began_exact = is_on_cpu and findings.calls > 0 and not findings.may_round_differently
         self.first = Checksums(self._began_exact)
+        self.blind_spots = BlindSpots()
         self.needs_output = False
-        """Whether what the layer saves last can't all be read, so that only its output shows what it did."""
+        """Whether only the layer's output would show a change to one of its saved tensors."""
         self.is_blind = False
-        """Whether the end of the layer can't be checked at all."""
+        """Whether nothing would."""
         self._sampled: list[int] = []
         self._summed: list[int] = []
 
@@ -35,13 +37,12 @@ class RunCheck:
         """The first run won't hold this one until it ends."""
         self.first.add([(index, tensor)], in_full=True)
 
-    def first_run_ended(
-        self, saves: Sequence[Save], held: Sequence[tuple[Placeholder, Tensor]], output: Any
-    ) -> None:
+    def first_run_ended(self, live: Container[int], held: Held, output: Any) -> None:
+        """`live` has the indices of the saved tensors that the graph still needs."""
         not_weights = [pair for pair in held if pair[0].owner is not None]
         self.first.exact = self._is_on_cpu and not self._findings.may_round_differently
         if not_weights:
-            self._choose([save.node for save in saves], not_weights, output)
+            self._choose(live, not_weights, output)
         self._add_chosen(self.first, {each.index: tensor for each, tensor in not_weights}, output)
 
     def second_run_ended(
@@ -53,27 +54,40 @@ class RunCheck:
         checksums.exact = self.first.exact
         self._add_chosen(checksums, tensors, output)
 
-    def _choose(self, nodes: Sequence[int], held: Sequence[tuple[Placeholder, Tensor]], output: Any) -> None:
+    def _choose(self, live: Container[int], held: Held, output: Any) -> None:
         """A change spreads forward, so later calls read only the last activation in full."""
-        fused = {
-            node for node, later in zip(nodes, nodes[_SIMPLE_OPERATOR_SAVES:], strict=False) if node == later
-        }
-        activations = (nodes[each.index] for each, _ in reversed(held) if each.requires_grad)
-        last_activation, is_thorough, sampled = next(activations, -1), self._findings.is_new, {}
-        self.needs_output = nodes[held[-1][0].index] in fused
+        fused, unseen = self.blind_spots.fused, self.blind_spots.unseen(live)
+        last_activation = next((each.node for each, _ in reversed(held) if each.requires_grad), -1)
+        is_thorough, sampled, unread = self._findings.is_new, {}, []
+        self.needs_output = held[-1][0].node in fused
         for placeholder, tensor in held:
-            index = placeholder.index
-            if nodes[index] in fused and not placeholder.requires_grad:
+            index, node = placeholder.index, placeholder.node
+            may_be_unset = node in fused and not placeholder.requires_grad
+            if node in unseen and (may_be_unset or not is_checkable(tensor)):
+                unread.append((placeholder, tensor))
+            elif may_be_unset:
                 continue
-            if nodes[index] >= last_activation and not is_checkable(tensor):
-                self.needs_output, self.is_blind = True, not any(map(is_checkable, _activations_in(output)))
-            elif is_thorough or nodes[index] == last_activation:
+            elif is_thorough or node == last_activation:
                 self._summed.append(index)
             elif self.first.exact or type(tensor) is not Tensor:
                 self._sampled.append(index)
             else:  # A sample costs an operator, and the query, key and value projections save the same view.
                 sampled[id(placeholder.owner), placeholder.shape, tensor.storage_offset()] = index
         self._sampled += sampled.values()
+        if unread:
+            self._cover(unread, output)
+
+    def _cover(self, unread: Held, output: Any) -> None:
+        """For tensors whose changes no saved activation would show."""
+        readable = filter(is_checkable, _activations_in(output))
+        shown = self.blind_spots.leading_to(readable, {placeholder.node for placeholder, _ in unread})
+        for placeholder, tensor in unread:
+            if placeholder.node in shown:
+                self.needs_output = True
+            elif is_checkable(tensor):  # A local loss's labels, say. A false alarm is the lesser risk.
+                self._summed.append(placeholder.index)
+            else:
+                self.is_blind = True
 
     def _add_chosen(self, checksums: Checksums, tensors: Mapping[int, Tensor], output: Any) -> None:
         checksums.add([(index, tensors[index]) for index in self._sampled], in_full=False)
@@ -85,4 +99,5 @@ class RunCheck:
 
 
 def _activations_in(output: Any) -> list[Tensor]:
-    return [each for each in leaves_of(output) if isinstance(each, Tensor) and each.requires_grad]
+    leaves = leaves_of([vars(each) if is_plain_object(each) else each for each in leaves_of(output)])
+    return [each for each in leaves if isinstance(each, Tensor) and each.requires_grad]

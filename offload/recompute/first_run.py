@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch.autograd import next_sequence_number
 from offload._torch.dispatch import never_compiled
 from offload._torch.operators import Operator
 from offload._torch.tensors import is_plain
@@ -28,7 +27,7 @@ from offload.recompute.inspection import (
     Measurement,
 )
 from offload.recompute.record import CallRecord
-from offload.recompute.saved import Placeholder, Save, VersionWatch, without_graph
+from offload.recompute.saved import Placeholder, VersionWatch, without_graph
 
 OnTensor = Callable[[int, bool], None]
 """Is told the size of each tensor that the layer saves (True) or that its backward uses (False)."""
@@ -44,7 +43,7 @@ class FirstRun:
         self._record = record
         self._holds_saves = holds_saves
         self._on_tensor = on_tensor
-        self._saves: list[Save] = []
+        self._saves: list[weakref.ref[Placeholder]] = []
         self._inspection: Inspection | None = None
         if record.is_inspected:
             self._inspection = Inspection(record.conditions, record.findings.habits, record.is_timed)
@@ -88,7 +87,8 @@ class FirstRun:
         else:
             self._record.check.letting_go(placeholder.index, tensor)
             placeholder.witness = version_witness(tensor)
-        self._saves.append(Save(weakref.ref(placeholder), next_sequence_number()))
+        self._saves.append(weakref.ref(placeholder))
+        self._record.check.blind_spots.tensor_saved(placeholder, tensor)
         if self._inspection:
             self._inspection.tensor_saved(tensor, is_held=placeholder.held is not None)
         self._record.results.tensor_saved()
@@ -109,7 +109,7 @@ class FirstRun:
 
     def _live_placeholders(self) -> list[Placeholder]:
         """Those that the graph still needs."""
-        return [placeholder for save in self._saves if (placeholder := save.placeholder())]
+        return [placeholder for save in self._saves if (placeholder := save())]
 
     def _can_let_go(self, tensor: Tensor) -> bool:
         is_activation = (
@@ -133,13 +133,13 @@ class FirstRun:
         live = self._live_placeholders()
         held = [(placeholder, placeholder.held) for placeholder in live if placeholder.held is not None]
         record.let_go = [placeholder.index for placeholder in live if placeholder.held is None]
-        record.placeholders = {each.index: saves[each.index].placeholder for each in live}
+        record.placeholders = {each.index: saves[each.index] for each in live}
         if self._inspection:
             self._learn_from(self._inspection, [tensor for _, tensor in held])
         findings.obstacle, is_lazy = self._obstacle(), record.conditions.state.is_lazy
         versions = VersionWatch(held)
         if live and not (findings.obstacle or is_lazy):
-            record.check.first_run_ended(saves, held, output)
+            record.check.first_run_ended(record.placeholders, held, output)
             if record.saw_freed_activation(record.check.first):
                 findings.obstacle = FREES_ACTIVATION
             elif record.check.is_blind:

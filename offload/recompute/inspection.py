@@ -23,7 +23,7 @@ from offload.recompute.levels import Cost, LayerCosts
 WRITES_INPUT = "it changes its input in place"
 WRITES_STATE = "it changes a weight or a large buffer"
 FREES_ACTIVATION = "it frees the memory of a tensor that it has saved"
-CANNOT_BE_CHECKED = "what it saves last and what it returns are tensors of a kind that can't be checked"
+CANNOT_BE_CHECKED = "it saves a tensor that can't be checked, by itself or by what is computed from it"
 
 _LONGEST_PYTHON_PAUSE = 0.001
 

@@ -2,11 +2,11 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from offload._torch.autograd import next_sequence_number
 from offload._torch.dispatch import unobserved
 from offload._torch.tensors import (
     as_dense,
@@ -30,6 +30,7 @@ class Placeholder:
         "held",
         "index",
         "kept",
+        "node",
         "owner",
         "ragged_parts",
         "requires_grad",
@@ -43,6 +44,8 @@ class Placeholder:
 
     def __init__(self, tensor: Tensor, index: int) -> None:
         self.index = index
+        self.node = next_sequence_number() - 1
+        """The sequence number of the operator that saves it."""
         self.shape, self.dtype = None if tensor.is_nested else tensor.shape, tensor.dtype
         self.ragged_parts = ragged_parts_of(tensor) if self.shape is None else None
         self.strides = _strides_of(tensor)
@@ -125,14 +128,6 @@ def _offset_in(owner: Tensor, tensor: Tensor) -> int:
 
 def _strides_of(tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride() if tensor.layout is torch.strided and not tensor.is_nested else ()
-
-
-class Save(NamedTuple):
-    """One call of the first run's pack hook."""
-
-    placeholder: weakref.ref[Placeholder]
-    node: int
-    """The same for all that one operator saves."""
 
 
 def without_graph(tensor: Tensor) -> Tensor:

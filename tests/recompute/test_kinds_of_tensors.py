@@ -83,7 +83,9 @@ def test_a_layer_that_ends_in_sparse_tensors_alone_is_not_recomputed(tmp_path):
 
     torch.manual_seed(0)
     model, batch = nn.Sequential(Sparse(32, 32), Sparse(32, 32)), torch.randn(48, 32)
-    with pytest.warns(offload.OffloadWarning, match="is not recomputed, because what it saves last"):
+    with pytest.warns(
+        offload.OffloadWarning, match="is not recomputed, because it saves a tensor that can't be"
+    ):
         assert_trains_alike(
             model,
             lambda model: model(batch).to_dense().sum(),

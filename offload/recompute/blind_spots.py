@@ -1,0 +1,77 @@
+"""Follows a first run's graph, to find the operators whose changes no checksum would show.
+
+Some saved tensors aren't read: bytes, sparse tensors, and what a fused kernel may have left unset. A change
+to one still shows if its operator's result goes into an activation that is read.
+"""
+
+import bisect
+from collections.abc import Container, Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from offload._torch.autograd import next_sequence_number, sequence_number_of
+from offload.model.checkable import is_checkable
+from offload.recompute.saved import Placeholder
+
+# An operator that saves more is a fused kernel. Its workspaces, such as attention's seed, may be left unset.
+_SIMPLE_OPERATOR_SAVES = 2
+
+
+class BlindSpots:
+    """For one first run. An operator goes by its `Placeholder.node`."""
+
+    def __init__(self) -> None:
+        self.fused: set[int] = set()
+        self._began = next_sequence_number()
+        self._nodes: list[int] = []
+        """Of the tensors saved so far."""
+        self._unseen: set[int] = set()
+        self._seen_in: dict[int, int] = {}
+        """For an operator that was unseen, the index of a saved activation that its result went into."""
+        self._visited: set[int] = set()
+
+    def tensor_saved(self, placeholder: Placeholder, tensor: Tensor) -> None:
+        node, nodes = placeholder.node, self._nodes
+        is_fused = len(nodes) >= _SIMPLE_OPERATOR_SAVES and nodes[-_SIMPLE_OPERATOR_SAVES] == node
+        nodes.append(node)
+        if is_fused and node not in self.fused:
+            self.fused.add(node)
+            self._unseen.add(node)
+        if placeholder.weight_offset is not None:  # A weight is known by its identity.
+            return
+        if not is_checkable(tensor):
+            self._unseen.add(node)
+        elif self._unseen and placeholder.requires_grad:
+            for seen in self._leading_to([tensor], self._unseen, self._visited):
+                self._unseen.remove(seen)
+                self._seen_in[seen] = placeholder.index
+
+    def unseen(self, read: Container[int]) -> set[int]:
+        """Those with unread tensors whose results go into none of the saved tensors with these indices."""
+        return self._unseen | {node for node, index in self._seen_in.items() if index not in read}
+
+    def leading_to(self, tensors: Iterable[Tensor], operators: set[int]) -> set[int]:
+        """Those of the `operators` whose results have gone into one of the tensors."""
+        return self._leading_to(tensors, operators, set())
+
+    def _leading_to(self, tensors: Iterable[Tensor], operators: set[int], visited: set[int]) -> set[int]:
+        found, oldest = set(), min(operators)
+        graph_nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+        while graph_nodes and len(found) < len(operators):
+            if (graph_node := graph_nodes.pop()) is None:
+                continue
+            number = sequence_number_of(graph_node)
+            if (node := self._node_of(graph_node, number)) in operators:
+                found.add(node)
+            if number > oldest and number not in visited:
+                visited.add(number)
+                graph_nodes += [earlier for earlier, _ in graph_node.next_functions]
+        return found
+
+    def _node_of(self, graph_node: Any, number: int) -> int:
+        """An autograd function saves after its forward, in which other functions may have taken numbers."""
+        if isinstance(graph_node, BackwardCFunction) and self._began <= number < self._nodes[-1]:
+            return self._nodes[bisect.bisect_left(self._nodes, number)]
+        return number

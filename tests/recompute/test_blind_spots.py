@@ -1,0 +1,105 @@
+"""A saved tensor that checksums skip is covered by what is computed from it, or else is read after all."""
+
+import itertools
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import offload
+from tests.model.training import LEVELS, assert_trains_alike, attach_flushing, loss_on, tower
+
+LOSS = loss_on(24, 32)
+CHANGED = 0
+
+
+def assert_alike_until_a_change(model, loss_of, path, monkeypatch, level="all"):
+    assert_trains_alike(model, loss_of, path, {"recompute": level, "layers": list(model[1:])}, steps=3)
+    loss = loss_of(model)
+    monkeypatch.setitem(globals(), "CHANGED", 1)
+    with pytest.raises(offload.OffloadError, match="computed other values"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("drops_a_reader", [False, True])
+def test_a_fused_operator_on_a_side_branch(tmp_path, monkeypatch, drops_a_reader, level):
+    class Layer(nn.Linear):
+        def __init__(self, width):
+            super().__init__(width, width)
+
+        def forward(self, hidden):
+            side = functional.layer_norm(hidden, [32], eps=1e-5 + CHANGED)
+            if drops_a_reader:
+                side.sin()
+            return side + super().forward(hidden).cos()
+
+    assert_alike_until_a_change(tower(Layer), LOSS, tmp_path, monkeypatch, level)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_labels_of_a_local_loss(tmp_path, monkeypatch, level):
+    class Layer(nn.Linear):
+        def __init__(self, width):
+            super().__init__(width, width)
+
+        def forward(self, hidden):
+            self.local_loss = functional.cross_entropy(hidden, torch.arange(24) + CHANGED)
+            return super().forward(hidden).cos()
+
+    def loss_of(model):
+        return LOSS(model) + sum(layer.local_loss for layer in model[1:])
+
+    assert_alike_until_a_change(tower(Layer), loss_of, tmp_path, monkeypatch, level)
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(_, hidden):
+        return hidden.sin()
+
+
+class Fused(torch.autograd.Function):
+    """It calls another function, and leaves its workspace unset."""
+
+    garbage = itertools.count()
+
+    @staticmethod
+    def forward(ctx, hidden, shift):
+        ctx.save_for_backward(hidden, (hidden + shift).cos(), torch.full([64], float(next(Fused.garbage))))
+        return Sine.apply(hidden + shift)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[1], None
+
+
+def test_a_workspace_is_no_alarm_on_a_side_branch_that_ends_in_an_object(tmp_path, monkeypatch):
+    class Layer(nn.Linear):
+        def __init__(self, width):
+            super().__init__(width, width)
+
+        def forward(self, state):
+            hidden = getattr(state, "hidden", state)
+            return types.SimpleNamespace(hidden=Fused.apply(hidden, CHANGED) + super().forward(hidden).cos())
+
+    def loss_of(model):
+        return LOSS(lambda batch: model(batch).hidden)
+
+    assert_alike_until_a_change(tower(Layer), loss_of, tmp_path, monkeypatch)
+
+
+def test_a_fused_operator_that_feeds_a_saved_activation_still_lets_the_second_run_stop_early(tmp_path):
+    class Layer(nn.Module):
+        def forward(self, hidden):
+            hidden = (Fused.apply(hidden, 0) + 1).tanh()
+            ends.append(self)
+            return hidden
+
+    ends, model = [], nn.Sequential(nn.Linear(32, 32), Layer(), Layer())
+    handle = attach_flushing(model, tmp_path, recompute="all", layers=list(model[1:]))
+    LOSS(model).backward()
+    assert handle.report.recomputed
+    assert ends == list(model[1:])
