@@ -21,7 +21,7 @@ from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
 from offload.model import arguments, checksums, conditions, saving
-from offload.recompute import blind_spots, check, inspection, record, saved, second_run, stored_results
+from offload.recompute import check, first_run, inspection, record, saved, second_run, stored_results
 
 LAYERS, WARM_UP_STEPS = 4, 3
 CASES = {"64 tokens, hidden size 16": (64, 16), "4,096 tokens, hidden size 256": (4096, 256)}
@@ -30,18 +30,22 @@ COUNTED = [
     *((conditions.Conditions, name) for name in ("__init__", "changed_inputs", "changed_state")),
     *((conditions.Conditions, name) for name in ("first_run_ended", "restored")),
     (arguments.Arguments, "call"),
-    (blind_spots.BlindSpots, "tensor_saved"),
+    (first_run.FirstRun, "_pack"),
     (check.RunCheck, "first_run_ended"),
     (check.RunCheck, "second_run_ended"),
     (stored_results.StoredResults, "_check_arguments"),
-    *((saved.Placeholder, name) for name in ("__init__", "hold", "difference_from", "check_version")),
+    *((saved.Placeholder, name) for name in ("difference_from", "check_version")),
     (saved.VersionWatch, "__init__"),
     (saved.VersionWatch, "tensors_released"),
     (second_run, "expect_same"),
     (checksums, "_compare"),
 ]
-# Inside those, but any checkpoint does this too.
-NOT_COUNTED = [(record, "run_as_layer"), (saving.SavedTensors, "__init__")]
+# Inside those, but any checkpoint runs the layer and hands tensors to the outer hooks too.
+NOT_COUNTED = [
+    (record, "run_as_layer"),
+    (saving.SavedTensors, "__init__"),
+    (stored_results.StoredResults, "_store_needed"),
+]
 
 
 class Clock:

@@ -8,7 +8,7 @@ from offload.autograd.subclasses import is_unfinished_collective
 
 # Not bytes: kernels save workspaces as those, which they never fill, and in a quantized activation a
 # difference in rounding becomes a whole step.
-_CHECKED_TYPES = {
+CHECKED_TYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
     *(torch.complex128, torch.complex64, torch.complex32),
     *(torch.bool, torch.int32, torch.int64),
@@ -26,7 +26,7 @@ def checkable_part_of(tensor: Tensor) -> Tensor | None:
         if not as_dense(tensor):
             return None
     is_strided = tensor.layout is torch.strided and not tensor.is_nested
-    return tensor if is_strided and tensor.dtype in _CHECKED_TYPES else None
+    return tensor if is_strided and tensor.dtype in CHECKED_TYPES else None
 
 
 def is_checkable(tensor: Tensor) -> bool:

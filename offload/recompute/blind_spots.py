@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from offload._torch.autograd import next_sequence_number, sequence_number_of
-from offload.model.checkable import is_checkable
+from offload.model.checkable import CHECKED_TYPES, is_checkable
 from offload.recompute.saved import Placeholder
 
 # An operator that saves more is a fused kernel. Its workspaces, such as attention's seed, may be left unset.
@@ -41,7 +41,9 @@ class BlindSpots:
             self._unseen.add(node)
         if placeholder.weight_offset is not None:  # A weight is known by its identity.
             return
-        if not is_checkable(tensor):
+        # This is asked of every activation, and the placeholder knows the answer for nearly all.
+        is_usual = type(tensor) is Tensor and placeholder.strides and placeholder.dtype in CHECKED_TYPES
+        if not (is_usual or is_checkable(tensor)):
             self._unseen.add(node)
         elif self._unseen and placeholder.requires_grad:
             for seen in self._leading_to([tensor], self._unseen, self._visited):
@@ -57,7 +59,8 @@ class BlindSpots:
         return self._leading_to(tensors, operators, set())
 
     def _leading_to(self, tensors: Iterable[Tensor], operators: set[int], visited: set[int]) -> set[int]:
-        found, oldest = set(), min(operators)
+        found: set[int] = set()
+        oldest = min(operators)
         graph_nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
         while graph_nodes and len(found) < len(operators):
             if (graph_node := graph_nodes.pop()) is None:

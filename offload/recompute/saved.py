@@ -46,9 +46,8 @@ class Placeholder:
         self.index = index
         self.node = next_sequence_number() - 1
         """The sequence number of the operator that saves it."""
-        self.shape, self.dtype = None if tensor.is_nested else tensor.shape, tensor.dtype
+        self.dtype, self.shape, self.strides = _layout_of(tensor)
         self.ragged_parts = ragged_parts_of(tensor) if self.shape is None else None
-        self.strides = _strides_of(tensor)
         self.weight_offset: int | None = None
         """Where it starts in the weight that it is all or part of. That weight is then its `witness`."""
         self.version, self.requires_grad = version_of(tensor), tensor.requires_grad
@@ -78,9 +77,9 @@ class Placeholder:
 
     def difference_from(self, tensor: Tensor) -> str | None:
         """Of a second run's tensor, what checksums miss: they skip weights, and read in memory order."""
-        if tensor.dtype != self.dtype or (self.shape is not None and tensor.shape != self.shape):
+        dtype, shape, strides = _layout_of(tensor)
+        if dtype is not self.dtype or shape != self.shape:
             return "it saved tensors of other shapes or types"
-        strides = _strides_of(tensor)
         if strides != self.strides and self._order(strides) != self._order(self.strides):
             return "it saved a tensor with its dimensions in another order"
         if self.weight_offset is not None and not self._is_same_weight(tensor, self.weight_offset):
@@ -126,8 +125,11 @@ def _offset_in(owner: Tensor, tensor: Tensor) -> int:
     return 0 if tensor is owner else int(tensor.storage_offset() - owner.storage_offset())
 
 
-def _strides_of(tensor: Tensor) -> tuple[int, ...]:
-    return tensor.stride() if tensor.layout is torch.strided and not tensor.is_nested else ()
+def _layout_of(tensor: Tensor) -> tuple[torch.dtype, torch.Size | None, tuple[int, ...]]:
+    """Its type, shape and strides. A nested tensor has only the first, and a sparse one no strides."""
+    if tensor.is_nested:
+        return tensor.dtype, None, ()
+    return tensor.dtype, tensor.shape, tensor.stride() if tensor.layout is torch.strided else ()
 
 
 def without_graph(tensor: Tensor) -> Tensor:
