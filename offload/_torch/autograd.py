@@ -89,6 +89,11 @@ def gradient_dtypes_of(node: Any) -> set[torch.dtype]:
     return {each.dtype for each in node._input_metadata}
 
 
+def makes_only_scalars(node: Any) -> bool:
+    """Of the operator that made this autograd node."""
+    return all(not each.is_nested_tensor and not each.shape for each in node._input_metadata)
+
+
 gradient_hooks_of: Callable[[torch.Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
 
 

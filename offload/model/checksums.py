@@ -24,6 +24,9 @@ Keyed = tuple[Hashable, Tensor]
 
 # How far a kernel that adds in any order can move a result, relative to the largest value.
 _ROUNDING = {torch.float64: 1e-7, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+# Masks use their type's lowest value for minus infinity. It says nothing of the scale.
+_MASKED = -3e38
+_INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 LIKELY_CAUSES = (
     "Something that it reads has changed since forward, and can't be put back: a global, a closure, a "
@@ -57,6 +60,18 @@ class Checksums:
         if tensors:
             self._add_by_operators(_checkable_parts_of(tensors), in_full)
 
+    def add_masks(self, tensors: list[Keyed]) -> None:
+        """For what may be attention's additive mask, one of whose infinities would swallow a whole sum."""
+        if self.exact:
+            self.add(tensors, in_full=True)
+            return
+        for key, tensor in tensors:
+            if (part := checkable_part_of(tensor)) is not None:
+                with unobserved():
+                    sample = fingerprint_of(part, in_full=False)
+                    whole = part if tensor.requires_grad else _bits_of(part)  # A learned one may round.
+                self._add_by_operators([(key, whole), ((key, "sample"), sample)], in_full=True)
+
     def finish(self) -> "Checksums":
         """Lets go of the tensors."""
         for parts in self._parts.values():
@@ -78,6 +93,11 @@ class Checksums:
 
 def _checkable_parts_of(tensors: Iterable[Keyed]) -> list[Keyed]:
     return [(key, part) for key, tensor in tensors if (part := checkable_part_of(tensor)) is not None]
+
+
+def _bits_of(tensor: Tensor) -> Tensor:
+    is_viewable = tensor.is_floating_point() and not tensor.is_neg()
+    return tensor.view(_INTEGERS_BY_SIZE[tensor.element_size()]) if is_viewable else tensor
 
 
 class _Comparison(NamedTuple):
@@ -157,8 +177,9 @@ def _are_close(expected: np.ndarray | None, actual: np.ndarray, rounding: float)
         return False
     if expected.dtype.kind != "f" or np.array_equal(expected, actual):
         return np.array_equal(expected, actual)
-    # A mask's infinities say nothing of the scale.
-    expected, actual = (
-        np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (expected, actual)
-    )
-    return bool(np.abs(expected - actual).max() <= rounding * np.abs(expected).max())
+    expected, actual = expected.astype(np.float64), actual.astype(np.float64)
+    is_number, is_still_number = (np.isfinite(each) & (each > _MASKED) for each in (expected, actual))
+    if not np.array_equal(is_number, is_still_number):
+        return False
+    expected, actual = expected[is_number], actual[is_number]
+    return bool(np.abs(expected - actual).max(initial=0) <= rounding * np.abs(expected).max(initial=0))

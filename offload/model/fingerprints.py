@@ -16,12 +16,15 @@ def fingerprint_of(tensor: Tensor, in_full: bool) -> Tensor:
     """One-dimensional. Unless `in_full`, it may be a view, which keeps the tensor alive."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    if 0 in (strides := tensor.stride()):  # What is expanded is read once.
+        lengths = [length if step else 1 for length, step in zip(tensor.shape, strides, strict=True)]
+        tensor = tensor.as_strided(lengths, strides)
     if tensor.numel() <= _SAMPLED:
         # Whatever its strides, since a second run gets compact copies of the smallest arguments.
         return tensor.clone(memory_format=torch.contiguous_format).view(-1)
     if in_full:
         return sums_of(tensor)
-    return tensor.as_strided(*_spread(tensor.shape, tensor.stride()))
+    return tensor.as_strided(*_spread(tensor.shape, strides))
 
 
 def sums_of(tensor: Tensor) -> Tensor:

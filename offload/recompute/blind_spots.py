@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from offload._torch.autograd import next_sequence_number, sequence_number_of
+from offload._torch.autograd import makes_only_scalars, next_sequence_number, sequence_number_of
 from offload.model.checkable import CHECKED_TYPES, is_checkable
 from offload.recompute.saved import Placeholder
 
@@ -63,7 +63,8 @@ class BlindSpots:
         oldest = min(operators)
         graph_nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
         while graph_nodes and len(found) < len(operators):
-            if (graph_node := graph_nodes.pop()) is None:
+            # A mean over all tokens, as a loss is, may move by less than rounding whatever has changed.
+            if (graph_node := graph_nodes.pop()) is None or makes_only_scalars(graph_node):
                 continue
             number = sequence_number_of(graph_node)
             if (node := self._node_of(graph_node, number)) in operators:

@@ -1,5 +1,6 @@
 """Stores the results of a layer's costly operators in forward, so that its second run can skip them."""
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +17,7 @@ from offload._torch.trees import tree_flatten, tree_unflatten
 from offload.autograd.rules import is_weight
 from offload.model.calls import in_tile
 from offload.model.checkable import is_checkable
-from offload.model.checksums import Checksums
+from offload.model.checksums import Checksums, Keyed
 from offload.model.generators import RandomState, torch_generators
 from offload.model.operators import Kind, attends_to_short_text, draws_numbers, kind_of
 from offload.options import Level
@@ -25,6 +26,9 @@ from offload.recompute.inspection import CostlyResult, Stopwatch
 
 Call = tuple[Operator, int]
 """An operator, and how often the layer had called it before."""
+
+# Attention's query, key and value, or a product's factors and bias. A later argument may be a mask.
+_MOST_OPERANDS = 3
 
 
 @dataclass
@@ -234,10 +238,12 @@ class StoredResults:
 
     def _check_arguments(self, result: _Result, arguments: Sequence[Any]) -> None:
         self.checksums.exact = result.is_checked_exactly
-        self.checksums.add(
-            [((result.number, position), arguments[position]) for position in result.checked_positions],
-            in_full=True,
-        )
+        positions = result.checked_positions
+        keyed: list[Keyed] = [((result.number, position), arguments[position]) for position in positions]
+        operands = bisect.bisect_left(positions, _MOST_OPERANDS)
+        self.checksums.add(keyed[:operands], in_full=True)
+        if operands < len(keyed):
+            self.checksums.add_masks(keyed[operands:])
 
     def _fetch(self, result: _Result) -> None:
         assert result.leaves is not None

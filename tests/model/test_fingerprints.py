@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import strategies
 
+import offload
+from offload.model.checksums import Checksums, expect_same
 from offload.model.fingerprints import fingerprint_of
 from tests.model.training import OperatorCounter
 
@@ -42,3 +44,17 @@ def test_a_sample_shows_a_change_to_any_quarter_along_any_dimension(shape):
             tensor.zero_()
             part.fill_(1)
             assert fingerprint_of(tensor, in_full=False).any()
+
+
+@pytest.mark.parametrize("masked", [-torch.inf, torch.finfo(torch.float32).min])
+def test_masked_values_hide_no_change_to_the_rest_and_none_of_their_own(masked):
+    def compare(first, second):
+        runs = Checksums(exact=False), Checksums(exact=False)
+        for checksums, values in zip(runs, (first, second), strict=True):
+            checksums.add([(0, torch.tensor(values))], in_full=False)
+        expect_same(*(checksums.finish() for checksums in runs), lambda: offload.OffloadError("differs"))
+
+    compare([masked, 0.0, 1.0], [masked, 0.0, 1.00001])
+    for changed in ([masked, 0.0, 1.1], [0.0, masked, 1.0]):
+        with pytest.raises(offload.OffloadError):
+            compare([masked, 0.0, 1.0], changed)

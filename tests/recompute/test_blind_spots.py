@@ -9,10 +9,17 @@ from torch import nn
 from torch.nn import functional
 
 import offload
-from tests.model.training import LEVELS, assert_trains_alike, attach_flushing, loss_on, tower
+from offload.recompute import inspection
+from tests.model.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
 
 LOSS = loss_on(24, 32)
 CHANGED = 0
+
+
+@pytest.fixture
+def _allows_rounding(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(inspection, "may_round_differently", lambda *_: True)
 
 
 def assert_alike_until_a_change(model, loss_of, path, monkeypatch, level="all"):
@@ -103,3 +110,43 @@ def test_a_fused_operator_that_feeds_a_saved_activation_still_lets_the_second_ru
     LOSS(model).backward()
     assert handle.report.recomputed
     assert ends == list(model[1:])
+
+
+@pytest.mark.usefixtures("_allows_rounding")
+def test_a_loss_that_hardly_moves_does_not_stand_for_its_labels(tmp_path, monkeypatch):
+    class Layer(nn.Linear):
+        def __init__(self, width):
+            super().__init__(width, width)
+
+        def forward(self, hidden):
+            local_loss = functional.cross_entropy(hidden * 1e-4, torch.arange(24) + CHANGED)
+            return super().forward(hidden).cos() * local_loss
+
+    assert_alike_until_a_change(tower(Layer), LOSS, tmp_path, monkeypatch)
+
+
+def padding(value, length):
+    return torch.zeros(2, 1, 1, 128).masked_fill(torch.arange(128) >= length, value)
+
+
+MASKS = {
+    "one more token": lambda value: padding(value, 90 + CHANGED).repeat(1, 1, 128, 1),
+    "expanded": lambda value: padding(value, 64 + 16 * CHANGED).expand(2, 4, 128, 128),
+    "transposed": lambda value: torch.full((128, 128), value).triu(1).transpose(0, CHANGED).contiguous(),
+    "padded on the left": lambda value: (
+        padding(value, 64).roll(64 * CHANGED, -1).repeat(1, 1, 128, 2)[..., :128]
+    ),
+}
+
+
+@pytest.mark.usefixtures("_allows_rounding")
+@pytest.mark.parametrize("value", [-torch.inf, torch.finfo(torch.float32).min])
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_mask_of_a_stored_attention(tmp_path, monkeypatch, mask, value):
+    class Layer(Block):
+        def attend(self, *inputs):
+            heads = (each[:, 0].unflatten(-1, (4, 8)).transpose(1, 2) for each in inputs)
+            attended = functional.scaled_dot_product_attention(*heads, attn_mask=MASKS[mask](value))
+            return attended.transpose(1, 2).flatten(2)[:, None]
+
+    assert_alike_until_a_change(tower(Layer), loss_on(2, 128, 32), tmp_path, monkeypatch, "all_but_attention")

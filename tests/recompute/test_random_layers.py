@@ -65,6 +65,7 @@ STEPS = {
         x, None, None, training=True, eps=0.1 + changed
     ),
     "attention": lambda layer, x, changed: attend(x, is_causal=bool(changed)),
+    "attention's mask": lambda layer, x, changed: attend(x, attn_mask=pattern(x[:, :1].T, changed) > 0),
     "fused kernel": lambda layer, x, changed: Masked.apply(x, layer.trained[0][0], 2 + changed),
     "int8": lambda layer, x, changed: QuantizedProduct.apply(x + changed, layer.trained[0], torch.int8),
     "sparse": lambda layer, x, changed: torch.sparse.mm((x + changed).to_sparse(), layer.trained[0]),
