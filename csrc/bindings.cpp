@@ -16,6 +16,7 @@
 #include "python/contents.h"
 #include "python/ownership.h"
 #include "python/tensor_checksum.h"
+#include "python/tensor_description.h"
 
 namespace py = pybind11;
 
@@ -196,6 +197,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("checksum_at", &checksum_at);
   module.def("add_checksums", &add_checksums);
   module.def("have_same_bytes", &have_same_bytes);
+  module.attr("packed_geometry") = make_packed_geometry();
   module.def("has_hardware_crc32c", has_hardware_crc32c);
   bind_queue(module);
   bind_host(module);

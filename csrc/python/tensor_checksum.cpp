@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "io/checksum.h"
-#include "python/dlpack.h"
+#include "python/tensor_description.h"
 
 namespace py = pybind11;
 
@@ -110,24 +110,11 @@ bool is_freed(py::handle tensor, const dlpack::Tensor& described) {
   return address == 0 || address == tensor.attr("storage_offset")().cast<size_t>() * described.bits / 8;
 }
 
-const dlpack::ExchangeApi* exchange_api_of(py::handle tensor) {
-  const py::capsule capsule = py::type::handle_of(tensor).attr("__dlpack_c_exchange_api__");
-  const auto* api = capsule.get_pointer<const dlpack::ExchangeApi>();
-  if (api->major_version != dlpack::kMajorVersion || !api->describe) {
-    throw std::runtime_error("this torch has a version of DLPack that offload doesn't know");
-  }
-  return api;
-}
-
 std::optional<Values> values_of(py::handle tensor) {
-  static const dlpack::ExchangeApi* api = exchange_api_of(tensor);
-  dlpack::Tensor described;
-  if (api->describe(tensor.ptr(), &described) != 0) {
-    PyErr_Clear();  // It is sparse or nested, say.
+  const std::optional<dlpack::Tensor> described = describe(tensor);
+  if (!described || described->device_type != dlpack::kCpu || is_freed(tensor, *described))
     return std::nullopt;
-  }
-  if (described.device_type != dlpack::kCpu || is_freed(tensor, described)) return std::nullopt;
-  return Values(described);
+  return Values(*described);
 }
 
 uint32_t checksum_of(const Values& values, bool in_full) {

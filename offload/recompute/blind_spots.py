@@ -42,7 +42,7 @@ class BlindSpots:
         if placeholder.weight_offset is not None:  # A weight is known by its identity.
             return
         # This is asked of every activation, and the placeholder knows the answer for nearly all.
-        is_usual = type(tensor) is Tensor and placeholder.strides and placeholder.dtype in CHECKED_TYPES
+        is_usual = placeholder.packed_geometry is not None and placeholder.dtype in CHECKED_TYPES
         if not (is_usual or is_checkable(tensor)):
             self._unseen.add(node)
         elif self._unseen and placeholder.requires_grad:

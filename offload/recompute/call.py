@@ -12,7 +12,7 @@ from offload._torch.dispatch import never_compiled
 from offload.model.arguments import Call
 from offload.recompute.first_run import FirstRun, OnTensor
 from offload.recompute.record import CallRecord
-from offload.recompute.saved import Placeholder
+from offload.recompute.saved import Placeholder, nbytes_of
 from offload.recompute.second_run import SecondRun
 
 
@@ -40,7 +40,8 @@ class RecomputedCall:
     def _unpack(self, placeholder: Placeholder) -> Tensor:
         if not self.first_run.has_ended:
             return self.first_run.unpack(placeholder)
-        placeholder.check_version(placeholder.witness)
+        if placeholder.witness is not None:
+            placeholder.check_version(placeholder.witness)
         if placeholder.kept:
             return placeholder.kept.get()[0]
         if placeholder.tensor is None:
@@ -51,7 +52,7 @@ class RecomputedCall:
         if keeps_graph():  # Otherwise autograd drops the placeholder.
             placeholder.tensor = None
         if self._on_tensor:
-            self._on_tensor(placeholder.nbytes, False)
+            self._on_tensor(nbytes_of(tensor), False)
         return tensor
 
     def _run_again(self, wanted: int) -> None:

@@ -69,10 +69,10 @@ class RunCheck:
                 continue
             elif is_thorough or node == last_activation:
                 self._summed.append(index)
-            elif self.first.exact or type(tensor) is not Tensor:
+            elif self.first.exact or placeholder.packed_geometry is None:
                 self._sampled.append(index)
             else:  # A sample costs an operator, and the query, key and value projections save the same view.
-                sampled[id(placeholder.owner), placeholder.shape, tensor.storage_offset()] = index
+                sampled[id(placeholder.owner), placeholder.packed_geometry, tensor.storage_offset()] = index
         self._sampled += sampled.values()
         if unread:
             self._cover(unread, output)

@@ -27,7 +27,7 @@ from offload.recompute.inspection import (
     Measurement,
 )
 from offload.recompute.record import CallRecord
-from offload.recompute.saved import Placeholder, VersionWatch, without_graph
+from offload.recompute.saved import Placeholder, VersionWatch, nbytes_of, without_graph
 
 OnTensor = Callable[[int, bool], None]
 """Is told the size of each tensor that the layer saves (True) or that its backward uses (False)."""
@@ -93,7 +93,7 @@ class FirstRun:
             self._inspection.tensor_saved(tensor, is_held=placeholder.held is not None)
         self._record.results.tensor_saved()
         if self._on_tensor and not isinstance(tensor, nn.Parameter):
-            self._on_tensor(placeholder.nbytes, True)
+            self._on_tensor(nbytes_of(tensor), True)
         return placeholder
 
     def _on_operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from offload._native import packed_geometry
 from offload._torch.autograd import next_sequence_number
 from offload._torch.dispatch import unobserved
 from offload._torch.tensors import (
@@ -19,10 +20,11 @@ from offload._torch.tensors import (
 )
 from offload.autograd.saved import modified_in_place, version_witnesses
 from offload.model.saving import SavedTensors
+from offload.recompute.geometry import Geometry
 
 
 class Placeholder:
-    """For one tensor that a layer has saved."""
+    """For one tensor that a layer has saved. A layer has dozens, so the usual path makes few calls."""
 
     __slots__ = (
         "__weakref__",
@@ -32,11 +34,11 @@ class Placeholder:
         "kept",
         "node",
         "owner",
+        "packed_geometry",
         "ragged_parts",
         "requires_grad",
-        "shape",
-        "strides",
         "tensor",
+        "unusual_geometry",
         "version",
         "weight_offset",
         "witness",
@@ -46,11 +48,15 @@ class Placeholder:
         self.index = index
         self.node = next_sequence_number() - 1
         """The sequence number of the operator that saves it."""
-        self.dtype, self.shape, self.strides = _layout_of(tensor)
-        self.ragged_parts = ragged_parts_of(tensor) if self.shape is None else None
+        self.dtype, self.version, self.requires_grad = tensor.dtype, version_of(tensor), tensor.requires_grad
+        self.packed_geometry = packed_geometry(tensor)
+        """`None` unless it is a plain strided tensor."""
+        self.ragged_parts = None
+        if self.packed_geometry is None:
+            self.unusual_geometry = Geometry.of(tensor)
+            self.ragged_parts = ragged_parts_of(tensor) if tensor.is_nested else None
         self.weight_offset: int | None = None
         """Where it starts in the weight that it is all or part of. That weight is then its `witness`."""
-        self.version, self.requires_grad = version_of(tensor), tensor.requires_grad
         self.held: Tensor | None = None
         """The first run's tensor, until that run ends and we know whether there can be a second."""
         self.owner: weakref.ref[Tensor] | None = None
@@ -64,24 +70,28 @@ class Placeholder:
 
     def hold(self, tensor: Tensor) -> None:
         """Not its graph, so that a branch which the layer drops is freed at once, as in plain PyTorch."""
-        owner = _owner_of(tensor)
+        owner = tensor if (base := base_of(tensor)) is None else base
         if type(owner) is not Tensor and isinstance(owner, nn.Parameter):
-            self.held, self.witness, self.weight_offset = tensor, owner, _offset_in(owner, tensor)
+            self.held, self.witness = tensor, owner
+            self.weight_offset = 0 if base is None else int(tensor.storage_offset() - base.storage_offset())
         else:
             self.held, self.owner = without_graph(tensor), weakref.ref(owner)
 
     @property
-    def nbytes(self) -> int:
-        elements = self.shape.numel() if self.shape is not None else 0
-        return elements * self.dtype.itemsize if type(elements) is int else 0
+    def geometry(self) -> Geometry:
+        return (
+            self.unusual_geometry if self.packed_geometry is None else Geometry.unpacked(self.packed_geometry)
+        )
 
     def difference_from(self, tensor: Tensor) -> str | None:
         """Of a second run's tensor, what checksums miss: they skip weights, and read in memory order."""
-        dtype, shape, strides = _layout_of(tensor)
-        if dtype is not self.dtype or shape != self.shape:
-            return "it saved tensors of other shapes or types"
-        if strides != self.strides and self._order(strides) != self._order(self.strides):
-            return "it saved a tensor with its dimensions in another order"
+        packed = self.packed_geometry
+        if tensor.dtype is not self.dtype or packed is None or packed_geometry(tensor) != packed:
+            first, second = self.geometry, Geometry.of(tensor)
+            if tensor.dtype is not self.dtype or second.shape != first.shape:
+                return "it saved tensors of other shapes or types"
+            if second.strides != first.strides and second.order() != first.order():
+                return "it saved a tensor with its dimensions in another order"
         if self.weight_offset is not None and not self._is_same_weight(tensor, self.weight_offset):
             return "it used another weight, or another part of one"
         return None
@@ -89,47 +99,37 @@ class Placeholder:
     def _is_same_weight(self, tensor: Tensor, offset: int) -> bool:
         weight = self.witness
         assert weight is not None
-        if _owner_of(tensor) is weight:
-            return _offset_in(weight, tensor) == offset
+        if tensor is weight:
+            return offset == 0
+        if base_of(tensor) is weight:
+            return tensor.storage_offset() - weight.storage_offset() == offset
         # FSDP1's views come back as aliases, and accelerate's hooks make new parameters for each call.
         with unobserved():
             if not all(as_dense(each) and storage_address(each) for each in (weight, tensor)):
                 return False
             try:
-                first = weight.as_strided(tensor.shape, self.strides, weight.storage_offset() + offset)
+                first = weight.as_strided(
+                    tensor.shape, self.geometry.strides, weight.storage_offset() + offset
+                )
                 return first.data_ptr() == tensor.data_ptr() or torch.equal(first, tensor)
             except RuntimeError:  # It is sharded, or on another device, so this run hasn't used it.
                 return False
-
-    def _order(self, strides: Sequence[int]) -> list[int]:
-        """Of its dimensions in memory. A compact copy of a slice has the same."""
-        dims = (dim for dim, step in enumerate(strides) if step and self.shape and self.shape[dim] > 1)
-        return sorted(dims, key=strides.__getitem__)
 
     def fill(self, tensor: Tensor) -> None:
         """With a second run's tensor. A jagged one must have the shape that the first run's graph expects."""
         self.tensor = with_ragged_parts(tensor, self.ragged_parts) if self.ragged_parts else tensor
 
-    def check_version(self, witness: Tensor | None) -> None:
+    def check_version(self, witness: Tensor) -> None:
         """Hooks switch autograd's own check off."""
-        if witness is not None and version_of(witness) != self.version:
+        if version_of(witness) != self.version:
             kind = torch.empty(0, dtype=self.dtype, device="cpu").type()
-            raise modified_in_place(f"{kind} {list(self.shape or ())}", witness, self.version)
+            raise modified_in_place(f"{kind} {list(self.geometry.shape or ())}", witness, self.version)
 
 
-def _owner_of(tensor: Tensor) -> Tensor:
-    return tensor if (base := base_of(tensor)) is None else base
-
-
-def _offset_in(owner: Tensor, tensor: Tensor) -> int:
-    return 0 if tensor is owner else int(tensor.storage_offset() - owner.storage_offset())
-
-
-def _layout_of(tensor: Tensor) -> tuple[torch.dtype, torch.Size | None, tuple[int, ...]]:
-    """Its type, shape and strides. A nested tensor has only the first, and a sparse one no strides."""
-    if tensor.is_nested:
-        return tensor.dtype, None, ()
-    return tensor.dtype, tensor.shape, tensor.stride() if tensor.layout is torch.strided else ()
+def nbytes_of(tensor: Tensor) -> int:
+    """As if it were dense. It is 0 if the size is ragged or symbolic."""
+    elements = 0 if tensor.is_nested else tensor.shape.numel()
+    return elements * tensor.dtype.itemsize if type(elements) is int else 0
 
 
 def without_graph(tensor: Tensor) -> Tensor:

@@ -73,7 +73,8 @@ class SecondRun:
                 raise
             # Where plain PyTorch would raise, its error is the better one.
             for placeholder in self._record.live_placeholders():
-                placeholder.check_version(placeholder.witness)
+                if placeholder.witness is not None:
+                    placeholder.check_version(placeholder.witness)
             raise OffloadError(
                 f"{self._record.name} can't be recomputed, because one of its inputs was changed in place "
                 "after its forward. Give it a clone, or leave it out with layers=."
