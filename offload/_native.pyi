@@ -36,7 +36,7 @@ def have_same_bytes(first: Tensor, second: Tensor, /) -> bool:
     """Of two tensors on the CPU, with no operator. Those that are laid out differently count as different."""
 
 def packed_geometry(tensor: Tensor, /) -> bytes | None:
-    """Its shape and then its strides, as 64-bit integers. `None` for a subclass, or if sparse, nested or meta."""
+    """Its shape and then its strides, as int64. `None` for a subclass, or if sparse, nested or meta."""
 
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...

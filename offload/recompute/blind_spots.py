@@ -5,6 +5,7 @@ to one still shows if its operator's result goes into an activation that is read
 """
 
 import bisect
+import itertools
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -59,23 +60,22 @@ class BlindSpots:
         return self._leading_to(tensors, operators, set())
 
     def _leading_to(self, tensors: Iterable[Tensor], operators: set[int], visited: set[int]) -> set[int]:
+        """Not through scalars, since a large change may move a mean by less than rounding."""
         found: set[int] = set()
         oldest = min(operators)
-        graph_nodes: list[Any] = [tensor.grad_fn for tensor in tensors]
+        graph_nodes: list[Any] = [each.grad_fn for each in tensors if each.dim() and not each.is_leaf]
         while graph_nodes and len(found) < len(operators):
-            # A mean over all tokens, as a loss is, may move by less than rounding whatever has changed.
-            if (graph_node := graph_nodes.pop()) is None or makes_only_scalars(graph_node):
-                continue
-            number = sequence_number_of(graph_node)
+            number = sequence_number_of(graph_node := graph_nodes.pop())
             if (node := self._node_of(graph_node, number)) in operators:
                 found.add(node)
             if number > oldest and number not in visited:
                 visited.add(number)
-                graph_nodes += [earlier for earlier, _ in graph_node.next_functions]
+                earlier = (each for each, _ in graph_node.next_functions if each is not None)
+                graph_nodes += itertools.filterfalse(makes_only_scalars, earlier)
         return found
 
     def _node_of(self, graph_node: Any, number: int) -> int:
         """An autograd function saves after its forward, in which other functions may have taken numbers."""
-        if isinstance(graph_node, BackwardCFunction) and self._began <= number < self._nodes[-1]:
+        if self._began <= number < self._nodes[-1] and isinstance(graph_node, BackwardCFunction):
             return self._nodes[bisect.bisect_left(self._nodes, number)]
         return number

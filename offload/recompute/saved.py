@@ -102,7 +102,7 @@ class Placeholder:
         if tensor is weight:
             return offset == 0
         if base_of(tensor) is weight:
-            return tensor.storage_offset() - weight.storage_offset() == offset
+            return bool(tensor.storage_offset() - weight.storage_offset() == offset)
         # FSDP1's views come back as aliases, and accelerate's hooks make new parameters for each call.
         with unobserved():
             if not all(as_dense(each) and storage_address(each) for each in (weight, tensor)):
