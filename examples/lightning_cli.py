@@ -2,7 +2,7 @@
 
     python examples/lightning_cli.py fit --config examples/lightning_cli.yaml
 
-Needs `pip install lightning 'jsonargparse[signatures]'`.
+Needs `pip install lightning 'jsonargparse[signatures]<5'`.
 """
 
 import torch
