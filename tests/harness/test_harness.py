@@ -204,6 +204,7 @@ def test_a_missing_wait_shows_when_the_producer_is_the_slow_stream(cuda, side_pr
 
 
 @pytest.mark.slow
+@pytest.mark.cuda
 def test_a_script_can_have_cuda_and_faults(tmp_path):
     source = """
         import sys, torch

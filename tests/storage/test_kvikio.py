@@ -166,6 +166,7 @@ def test_auto_is_native_and_tries_nothing_even_where_gpudirect_works(tmp_path, p
     assert "backend='kvikio'" in advice
 
 
+@pytest.mark.cuda
 def test_its_own_buffers_are_not_taken_for_activations(tmp_path, defaults):
     # In a new process, since kvikio keeps the buffers that earlier tests have made it allocate.
     script = """
