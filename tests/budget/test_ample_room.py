@@ -11,7 +11,7 @@ from offload.engine.devices import Device
 from offload.engine.engine import Engine
 from offload.run.sampler import MemorySampler
 from tests.harness.parity import MIB, assert_same_bits
-from tests.model.training import loss_on, tower
+from tests.harness.training import loss_on, tower
 
 SETTLING_STEPS = 4
 

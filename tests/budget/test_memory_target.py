@@ -9,7 +9,7 @@ import torch
 
 import offload
 from tests.harness.parity import MIB, assert_same_bits
-from tests.model.training import OperatorCounter, tower
+from tests.harness.training import OperatorCounter, tower
 
 WIDTH, DEPTH, ROWS = 64, 8, 16
 SIZES = [ROWS // 2, ROWS // 2, ROWS, ROWS // 4, ROWS]

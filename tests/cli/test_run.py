@@ -10,8 +10,8 @@ import pytest
 
 from offload.cli import main
 from offload.cli.run import split_command
-from tests.distributed.launch import run_ranks, torchrun
 from tests.harness.forked import run_forked
+from tests.harness.ranks import run_ranks, torchrun
 from tests.harness.scripts import run_python
 
 PRELUDE = """

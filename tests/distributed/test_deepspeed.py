@@ -7,8 +7,8 @@ import torch
 
 import offload
 from tests.harness.parity import assert_same_bits
-from tests.model.training import loss_on
-from tests.weights.models import frozen_tower, stream
+from tests.harness.streaming import frozen_tower, stream
+from tests.harness.training import loss_on
 
 deepspeed = pytest.importorskip("deepspeed")
 

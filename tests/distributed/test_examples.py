@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed.launch import run_ranks
+from tests.harness.ranks import run_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.distributed import cases
-from tests.distributed.launch import run_ranks
 from tests.harness.parity import assert_same_bits
+from tests.harness.ranks import run_ranks
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.distributed.launch import run_ranks
 from tests.docs.pages import COMMANDS, ROOT, trains
 from tests.harness.forked import run_forked
+from tests.harness.ranks import run_ranks
 
 TRAINING = list(filter(trains, COMMANDS))
 

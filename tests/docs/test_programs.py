@@ -13,8 +13,7 @@ from offload.autograd.hooks import Hooks
 from offload.stats import Reason
 from offload.tiling.graphs import TileGraphs
 from tests.docs.pages import ROOT, blocks, fences_of
-from tests.integrations.conftest import contained  # noqa: F401
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 
 def needs_gpu(code):
@@ -58,7 +57,10 @@ trainer.train()
 """,
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LightningCLI")
+pytestmark = [
+    pytest.mark.usefixtures("contained"),
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LightningCLI"),
+]
 
 
 class Effects(NamedTuple):
@@ -77,7 +79,7 @@ def run_example(tmp_path, monkeypatch):
     require("transformers", "trl", "lightning")
     import transformers
 
-    from tests.integrations import language_model
+    from tests.harness import language_model
 
     # The model is tiny. These make it offload as a large one does, however slow the drive is.
     monkeypatch.setenv("OFFLOAD_MIN_BYTES", "0")

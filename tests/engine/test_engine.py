@@ -14,24 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import offload
 from offload.benchmark.probes import disk_traffic
+from tests.harness.functions import Save
 from tests.harness.leaks import scratch_files
 from tests.harness.parity import KIB, MIB, assert_parity, assert_same_bits, chain, gradients, leaf
-
-
-class Save(torch.autograd.Function):
-    """Saves `tensors`, and in backward appends what it gets back to `seen`."""
-
-    @staticmethod
-    def forward(ctx, x, seen, *tensors):
-        ctx.seen = seen
-        ctx.save_for_backward(*tensors)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        ctx.seen.extend(ctx.saved_tensors)
-        return grad, None, *[None] * len(ctx.seen)
-
 
 VIEWS = {
     "whole": lambda t: t,

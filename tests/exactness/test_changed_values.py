@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 import offload
-from tests.exactness.scenarios import (
+from tests.harness.scenarios import (
     ELEMENTS,
     IN_PLACE_ERROR,
     NBYTES,

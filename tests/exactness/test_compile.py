@@ -9,15 +9,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import offload
-from tests.exactness.scenarios import IN_PLACE_ERROR, NBYTES, assert_same_error, finish, fresh
 from tests.harness import standin
+from tests.harness.architectures import QUICK_INDUCTOR
 from tests.harness.parity import CACHE_BYPASSES_HOOKS, assert_parity, assert_same_bits, gradients
+from tests.harness.scenarios import IN_PLACE_ERROR, NBYTES, assert_same_error, finish, fresh
 
 WIDTH = 32
 DEPTH = 3
-
-# Probing for vector instructions and precompiling their headers would take most of a minute.
-QUICK_INDUCTOR = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:(?s).*(torch.jit.script|not a leaf Tensor|respect_saved_tensors_hooks)"

@@ -8,9 +8,9 @@ import torch
 
 import offload
 from offload.engine.devices import Device
-from tests.exactness.scenarios import NBYTES, assert_same_error, assert_same_results, finish, fresh
 from tests.harness.leaks import nothing_left_behind
 from tests.harness.parity import KIB, assert_parity, assert_same_bits, chain, leaf
+from tests.harness.scenarios import NBYTES, assert_same_error, assert_same_results, finish, fresh
 from tests.harness.scripts import run_script
 
 

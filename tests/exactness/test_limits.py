@@ -7,8 +7,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import offload
-from tests.exactness.scenarios import ELEMENTS, NBYTES, finish, fresh
-from tests.exactness.test_tensor_kinds import save_and_load
+from tests.harness.functions import save_and_load
+from tests.harness.scenarios import ELEMENTS, NBYTES, finish, fresh
 
 
 @pytest.fixture

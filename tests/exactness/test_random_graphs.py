@@ -14,9 +14,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import offload
 from offload.engine.devices import CudaDevice, Device
-from tests.exactness.scenarios import IN_PLACE_ERROR
 from tests.harness.leaks import nothing_left_behind, untangle
 from tests.harness.parity import bits
+from tests.harness.scenarios import IN_PLACE_ERROR
 
 SIDE = 48  # Every value is a square matrix, so that any two can be combined. One spans a few pages.
 

@@ -7,7 +7,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import offload
-from tests.exactness.scenarios import (
+from tests.harness.functions import nested, save_and_load
+from tests.harness.leaks import nothing_left_behind
+from tests.harness.parity import assert_parity, chain
+from tests.harness.scenarios import (
     ELEMENTS,
     IN_PLACE_ERROR,
     NBYTES,
@@ -16,9 +19,6 @@ from tests.exactness.scenarios import (
     finish,
     fresh,
 )
-from tests.exactness.test_tensor_kinds import nested, save_and_load
-from tests.harness.leaks import nothing_left_behind
-from tests.harness.parity import assert_parity, chain
 
 
 class Scan(torch.Tensor):

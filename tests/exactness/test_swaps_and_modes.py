@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import offload
-from tests.exactness.scenarios import ELEMENTS, IN_PLACE_ERROR, NBYTES, assert_same_results, finish, fresh
 from tests.harness.leaks import nothing_left_behind
+from tests.harness.scenarios import ELEMENTS, IN_PLACE_ERROR, NBYTES, assert_same_results, finish, fresh
 
 sizes = pytest.mark.parametrize("min_bytes", [0, 2 * NBYTES], ids=["offloaded", "small"])
 

@@ -6,25 +6,15 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import offload
-from tests.engine.test_engine import Save
-from tests.exactness.scenarios import ELEMENTS, NBYTES, assert_same_results, finish, fresh
+from tests.harness.functions import Save, nested, save_and_load
 from tests.harness.parity import assert_parity, chain
+from tests.harness.scenarios import ELEMENTS, NBYTES, assert_same_results, finish, fresh
 
 DTYPES = [
     *("bool", "uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float4_e2m1fn_x2", "float16", "bfloat16", "float64"),
     *("complex32", "complex64", "complex128"),
 ]
-
-
-def save_and_load(ssd, make):
-    """What backward gets for the tensor that `make()` returns."""
-    seen = []
-    with ssd:
-        y = Save.apply(torch.ones((), requires_grad=True), seen, make())
-    ssd.flush()
-    y.backward()
-    return seen[0]
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
@@ -108,10 +98,6 @@ def test_what_is_not_a_plain_dense_tensor_stays(tmp_path, make, values_of):
 
     stats = assert_same_results(scenario, tmp_path)
     assert (stats.bytes_written, list(stats.bytes_kept)) == (0, ["unsupported"])
-
-
-def nested(matrix, layout):
-    return torch.nested.as_nested_tensor([matrix[:9], matrix[9:]], layout=layout)
 
 
 UNUSUAL_OPERATIONS = {

@@ -11,6 +11,8 @@ import pytest
 
 from tests.harness import machine
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
 
 def run_python(
     *arguments: str | Path,

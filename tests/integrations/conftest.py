@@ -1,26 +1,16 @@
 """Fixtures for the tests of other libraries' trainers."""
 
-import os
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from tests.harness.scripts import EXAMPLES
 
 
 @pytest.fixture(autouse=True)
-def contained(tmp_path, monkeypatch):
-    """Trainers write to the working directory, set variables, and share one state in the process."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    environment = dict(os.environ)
-    yield
-    os.environ.clear()
-    os.environ.update(environment)
-    if state := sys.modules.get("accelerate.state"):
-        state.AcceleratorState._reset_state(reset_partial_state=True)
+def every_test_is_contained(contained):
+    pass
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 # ruff: noqa: E402
 require("accelerate")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 # ruff: noqa: E402
 require("transformers", "accelerate")
@@ -10,8 +10,8 @@ require("transformers", "accelerate")
 import transformers
 
 from offload.integrations.transformers import OffloadTrainer, OffloadTrainingArguments
+from tests.harness import language_model
 from tests.harness.parity import assert_same_bits
-from tests.integrations import language_model
 
 
 @pytest.mark.usefixtures("deterministic")

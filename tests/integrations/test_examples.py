@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness.scripts import run_script
-from tests.integrations.conftest import EXAMPLES
-from tests.integrations.extras import require
+from tests.harness.extras import require
+from tests.harness.scripts import EXAMPLES, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
 
@@ -21,7 +20,7 @@ SMALL_RUN = [
 @pytest.fixture
 def model_folder():
     require("transformers", "accelerate", "peft")
-    from tests.integrations import language_model
+    from tests.harness import language_model
 
     language_model.llama(layers=12).save_pretrained("model")
     language_model.tokenizer().save_pretrained("model")

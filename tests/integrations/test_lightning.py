@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 # ruff: noqa: E402
 require("lightning")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 # ruff: noqa: E402
 require("transformers", "accelerate", "peft", "trl")
@@ -22,9 +22,9 @@ from offload.integrations.transformers import (
     OffloadTrainerMixin,
     OffloadTrainingArguments,
 )
+from tests.harness import language_model
+from tests.harness.language_model import LAYERS, LENGTH, WIDTH
 from tests.harness.parity import assert_same_bits
-from tests.integrations import language_model
-from tests.integrations.language_model import LAYERS, LENGTH, WIDTH
 
 STEPS = 4
 BATCH = 2

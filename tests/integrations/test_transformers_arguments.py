@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 # ruff: noqa: E402
 require("transformers", "accelerate")
@@ -21,7 +21,7 @@ from offload.integrations.transformers import (
     OffloadTrainingArguments,
 )
 from offload.options import ALL_OPTIONS, Config
-from tests.integrations import language_model
+from tests.harness import language_model
 
 
 def from_flags(flags):

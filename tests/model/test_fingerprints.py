@@ -8,7 +8,7 @@ from hypothesis import strategies
 import offload
 from offload.model.checksums import Checksums, expect_same
 from offload.model.fingerprints import fingerprint_of
-from tests.model.training import OperatorCounter
+from tests.harness.training import OperatorCounter
 
 
 @hypothesis.given(elements=strategies.integers(1, 3000), data=strategies.data())

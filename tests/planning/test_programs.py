@@ -5,9 +5,9 @@ import torch
 
 from offload.planning.models import load_config
 from offload.planning.snippet import python_for
-from tests.distributed.launch import run_ranks
-from tests.integrations.extras import require
-from tests.planning.small import config_of, projection_of, transformers
+from tests.harness.extras import require
+from tests.harness.planning import config_of, projection_of, transformers
+from tests.harness.ranks import run_ranks
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::offload.OffloadWarning"

@@ -7,7 +7,7 @@ from offload.planning import skipping
 from offload.planning.advice import describe_thread
 from offload.planning.largest import largest_size
 from offload.planning.replay import replay_plain
-from tests.planning.small import config_of, projection_of
+from tests.harness.planning import config_of, projection_of
 
 from benchmarks import published_runs  # isort: skip
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import offload
 from offload.recompute import inspection
-from tests.model.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
+from tests.harness.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
 
 LOSS = loss_on(24, 32)
 CHANGED = 0

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import offload
-from tests.model.training import LEVELS, assert_trains_alike, loss_on, tower
+from tests.harness.training import LEVELS, assert_trains_alike, loss_on, tower
 
 LOSS = loss_on(32, 32)
 TASK = 0

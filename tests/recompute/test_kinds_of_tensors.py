@@ -6,29 +6,13 @@ from torch import nn
 
 import offload
 from offload.recompute import inspection
-from tests.model.training import LEVELS, assert_trains_alike, loss_on, tower
+from tests.harness.functions import QuantizedProduct
+from tests.harness.training import LEVELS, assert_trains_alike, loss_on, tower
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
 LOSS = loss_on(48, 32)
 SHIFT = 1.0
-
-
-class QuantizedProduct(torch.autograd.Function):
-    """Saves its input in eight or sixteen bits, with a fixed scale."""
-
-    @staticmethod
-    def forward(ctx, hidden, weight, dtype):
-        quantized = (hidden * 16).clamp(-100, 100).to(dtype)
-        ctx.save_for_backward(quantized, weight)
-        if dtype is torch.int8:
-            return torch._int_mm(quantized, (weight * 64).to(dtype)) / 1024
-        return quantized.float() / 16 @ weight
-
-    @staticmethod
-    def backward(ctx, gradient):
-        quantized, weight = ctx.saved_tensors
-        return gradient @ weight.T, quantized.float().T / 16 @ gradient, None
 
 
 def jagged_sine(hidden, _):

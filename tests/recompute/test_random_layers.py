@@ -10,9 +10,9 @@ from torch.nn import functional
 
 import offload
 from offload.recompute import inspection
+from tests.harness.functions import QuantizedProduct
 from tests.harness.parity import assert_same_bits
-from tests.model.training import LEVELS, attach_flushing
-from tests.recompute.test_kinds_of_tensors import QuantizedProduct
+from tests.harness.training import LEVELS, attach_flushing
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 

@@ -12,12 +12,11 @@ from torch import nn
 
 import offload
 from offload._torch.interception import is_intercepted
-from tests.exactness.test_architectures import TRANSFORMERS, build_transformer
-from tests.exactness.test_compile import QUICK_INDUCTOR
+from tests.harness.architectures import QUICK_INDUCTOR, TRANSFORMERS, build_transformer
 from tests.harness.backend_tools import require
 from tests.harness.leaks import nothing_left_behind
 from tests.harness.parity import assert_same_bits
-from tests.model.training import (
+from tests.harness.training import (
     LEVELS,
     Block,
     OperatorCounter,

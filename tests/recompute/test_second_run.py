@@ -16,10 +16,10 @@ import torch
 from torch import nn
 
 import offload
-from tests.exactness.scenarios import IN_PLACE_ERROR
-from tests.exactness.test_architectures import build_transformer
+from tests.harness.architectures import build_transformer
 from tests.harness.parity import assert_same_bits
-from tests.model.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
+from tests.harness.scenarios import IN_PLACE_ERROR
+from tests.harness.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
 
 LOSS = loss_on(2, 24, 32)
 SHIFT = contextvars.ContextVar("shift", default=0.0)

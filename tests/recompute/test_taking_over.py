@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import offload
 from offload.model.layers import find_layers
-from tests.exactness.test_compile import QUICK_INDUCTOR
+from tests.harness.architectures import QUICK_INDUCTOR
 from tests.harness.parity import assert_same_bits
-from tests.model.training import (
+from tests.harness.training import (
     Block,
     OperatorCounter,
     assert_trains_alike,

@@ -9,7 +9,7 @@ from torch import nn
 
 import offload
 from tests.harness.parity import MIB
-from tests.model.training import attach_flushing, tower
+from tests.harness.training import attach_flushing, tower
 
 WIDTH, DEPTH = 512, 6
 WEIGHT_BYTES = DEPTH * WIDTH * WIDTH * 4

@@ -12,7 +12,7 @@ from offload._native import PAGE
 from tests.harness import standin
 from tests.harness.leaks import nothing_left_behind, scratch_bytes, scratch_files
 from tests.harness.parity import MIB, assert_same_bits, chain, leaf
-from tests.robustness.steps import LENGTH, SAVED, SIZE, Step, warns_once
+from tests.harness.steps import LENGTH, SAVED, SIZE, Step, warns_once
 
 # What goes wrong, the cause that the warning names, and the reason that the stats give.
 WRITE_FAULTS = {

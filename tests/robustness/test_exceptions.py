@@ -16,7 +16,7 @@ from offload.storage.cpu import CpuBackend
 from tests.harness import standin
 from tests.harness.leaks import nothing_left_behind, untangle
 from tests.harness.parity import MIB, chain, leaf
-from tests.robustness.steps import LENGTH, SAVED, Step
+from tests.harness.steps import LENGTH, SAVED, Step
 
 ERRORS = [ValueError, torch.OutOfMemoryError, KeyboardInterrupt]
 

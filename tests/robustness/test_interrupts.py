@@ -13,7 +13,7 @@ import offload
 from offload.api.offloader import Offloader
 from offload.engine.devices import CudaDevice, Device
 from tests.harness.leaks import nothing_left_behind
-from tests.robustness.steps import SAVED, Step
+from tests.harness.steps import SAVED, Step
 
 PACKAGE = os.path.dirname(offload.__file__)
 ROUNDS = int(os.environ.get("INTERRUPT_ROUNDS", "1"))

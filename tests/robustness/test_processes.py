@@ -7,12 +7,12 @@ import pytest
 
 import offload
 from tests.harness.scripts import run_script
-from tests.robustness.steps import SAVED, Step
+from tests.harness.steps import SAVED, Step
 
 PROLOGUE = """
 import os, signal, sys, offload
 from tests.harness.faults import Faults
-from tests.robustness.steps import SAVED, Step
+from tests.harness.steps import SAVED, Step
 
 directory, device = sys.argv[1:]
 drive = Faults().watch(directory)

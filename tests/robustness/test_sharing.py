@@ -14,7 +14,7 @@ from offload.engine.devices import Device
 from tests.harness.backend_tools import require
 from tests.harness.leaks import nothing_left_behind, scratch_files
 from tests.harness.parity import assert_same_bits, chain, leaf
-from tests.robustness.steps import SAVED, SIZE, Step
+from tests.harness.steps import SAVED, SIZE, Step
 
 THREADS = 3
 

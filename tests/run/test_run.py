@@ -11,7 +11,7 @@ from torch import nn
 
 import offload
 from tests.harness.parity import MIB, assert_same_bits
-from tests.model.training import OperatorCounter, attach_flushing, loss_on, tower, train
+from tests.harness.training import OperatorCounter, attach_flushing, loss_on, tower, train
 
 LOSS = loss_on(2, 24, 32)
 

@@ -18,7 +18,7 @@ from offload.storage.scratch.file import open_named_scratch_file
 from tests.harness.backend_tools import Rig, cached_bytes, finish, noise, open_files, selecting
 from tests.harness.parity import KIB, MIB, assert_parity, chain, leaf
 from tests.harness.scripts import run_script
-from tests.robustness.steps import SAVED, Step, warns_once
+from tests.harness.steps import SAVED, Step, warns_once
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from offload.storage.free_memory import Memory
 from tests.harness import standin
 from tests.harness.parity import MIB, assert_same_bits, chain, gradients, leaf
 from tests.harness.scripts import run_python
-from tests.model.training import tower
+from tests.harness.training import tower
 from tests.storage import test_cuda_orderings as orderings
 
 GIB = 1 << 30

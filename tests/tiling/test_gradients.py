@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import offload
-from tests.tiling.comparing import (
+from tests.harness.tiling import (
     WIDTH,
     Mlp,
     assert_refused,

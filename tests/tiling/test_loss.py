@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import offload
 from offload.tiling import cut
-from tests.tiling.comparing import TILE, WIDTH, Mlp, assert_within_rounding, tokens
+from tests.harness.tiling import TILE, WIDTH, Mlp, assert_within_rounding, tokens
 
 
 @pytest.mark.parametrize("reduction", ["sum", "none"])

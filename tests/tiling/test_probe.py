@@ -15,7 +15,7 @@ from torch.nn import functional
 import offload
 from offload.tiling import probe, tiler
 from offload.tiling.sizes import tile_by_bytes
-from tests.tiling.comparing import (
+from tests.harness.tiling import (
     TILE,
     WIDTH,
     Mlp,

@@ -9,9 +9,10 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import offload
-from tests.exactness.test_architectures import add_lora
+from tests.harness.architectures import add_lora
 from tests.harness.leaks import nothing_left_behind
-from tests.model.training import (
+from tests.harness.tiling import assert_within_rounding
+from tests.harness.training import (
     LEVELS,
     Block,
     OperatorCounter,
@@ -20,7 +21,6 @@ from tests.model.training import (
     loss_on,
     tower,
 )
-from tests.tiling.comparing import assert_within_rounding
 
 transformers = pytest.importorskip("transformers")
 

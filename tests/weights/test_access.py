@@ -12,8 +12,7 @@ from offload.engine.devices import Device
 from offload.storage.free_memory import Memory
 from offload.weights.hollow import is_hollow
 from tests.harness.parity import assert_same_bits
-from tests.model.training import loss_on, train
-from tests.weights.models import (
+from tests.harness.streaming import (
     assert_same_weights,
     bytes_in_memory,
     frozen_bytes,
@@ -21,6 +20,7 @@ from tests.weights.models import (
     hollow_count,
     stream,
 )
+from tests.harness.training import loss_on, train
 
 LOSS = loss_on(2, 16, 32)
 

@@ -12,8 +12,8 @@ import torch
 
 import offload
 from tests.harness.parity import assert_same_bits
-from tests.model.training import loss_on, train
-from tests.weights.models import assert_same_weights, bytes_in_memory, frozen_bytes, frozen_tower, stream
+from tests.harness.streaming import assert_same_weights, bytes_in_memory, frozen_bytes, frozen_tower, stream
+from tests.harness.training import loss_on, train
 
 LOSS = loss_on(2, 16, 32)
 

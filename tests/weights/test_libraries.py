@@ -9,8 +9,8 @@ import torch
 import offload
 from offload.weights.hollow import is_hollow
 from tests.harness.parity import assert_same_bits
-from tests.model.training import loss_on, train
-from tests.weights.models import assert_streams_alike, bytes_in_memory, frozen_tower, hollow_count, stream
+from tests.harness.streaming import assert_streams_alike, bytes_in_memory, frozen_tower, hollow_count, stream
+from tests.harness.training import loss_on, train
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")

@@ -10,8 +10,8 @@ import offload
 from offload.weights.order import LayerOrder, Visit, layers_to_keep
 from offload.weights.summary import ForwardTiming
 from tests.harness.parity import assert_same_bits
-from tests.model.training import loss_on, train
-from tests.weights.models import Light, frozen_bytes, frozen_tower, stream
+from tests.harness.streaming import Light, frozen_bytes, frozen_tower, stream
+from tests.harness.training import loss_on, train
 
 WIDTH, DEPTH = 256, 10
 LAYER = 4 * WIDTH * WIDTH

@@ -10,8 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import offload
 from tests.harness import standin
 from tests.harness.parity import assert_same_bits
-from tests.model.training import LEVELS, Block, loss_on, tower, train
-from tests.weights.models import (
+from tests.harness.streaming import (
     DEPTH,
     Light,
     assert_same_weights,
@@ -22,6 +21,7 @@ from tests.weights.models import (
     hollow_count,
     stream,
 )
+from tests.harness.training import LEVELS, Block, loss_on, tower, train
 
 LOSS = loss_on(2, 16, 32)
 

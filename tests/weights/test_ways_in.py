@@ -9,8 +9,8 @@ from offload.benchmark.trainer import Trainer
 from offload.cli import main
 from offload.cli.run import split_command
 from tests.harness.forked import run_forked
-from tests.model.training import loss_on, train
-from tests.weights.models import frozen_bytes, frozen_tower, hollow_count
+from tests.harness.streaming import frozen_bytes, frozen_tower, hollow_count
+from tests.harness.training import loss_on, train
 
 LOSS = loss_on(2, 16, 32)
 
@@ -60,8 +60,8 @@ def test_offload_run(tmp_path):
     assert split_command(["--stream-weights", "train.py", "1"]) == (["--stream-weights"], ["train.py", "1"])
     (tmp_path / "train.py").write_text(
         "import torch; torch.set_num_threads(1)\n"
-        "from tests.model.training import loss_on, train\n"
-        "from tests.weights.models import frozen_tower\n"
+        "from tests.harness.training import loss_on, train\n"
+        "from tests.harness.streaming import frozen_tower\n"
         "print([each.tolist() for each in train(frozen_tower(), loss_on(2, 16, 32))])\n"
     )
     flags = "-m", "offload", "run", "--dir", tmp_path, "--min-bytes", "0", "--stream-weights"

@@ -1,6 +1,6 @@
 """A small configuration of each kind of model, and plans for them that trace no more than they must."""
 
-from tests.integrations.extras import require
+from tests.harness.extras import require
 
 require("transformers", "peft")
 

@@ -8,7 +8,7 @@ from torch import nn
 import offload
 from offload.weights.hollow import is_hollow
 from tests.harness.parity import assert_same_bits
-from tests.model.training import Block, tower, train
+from tests.harness.training import Block, tower, train
 
 DEPTH = 6
 
