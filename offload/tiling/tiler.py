@@ -13,7 +13,7 @@ from offload._torch.autograd import current_backward
 from offload._torch.dispatch import never_compiled
 from offload._torch.modules import call_attribute, is_compiled
 from offload.errors import OffloadError
-from offload.model.calls import ModelCall, in_second_run, in_tile, refuse_compiling
+from offload.model.calls import ModelCall, in_second_run, in_tile
 from offload.model.conditions import Habits
 from offload.model.generators import RandomState, torch_generators
 from offload.model.listener import ModelListener
@@ -22,16 +22,13 @@ from offload.model.wrapping import Around, Forward, Wrapping
 from offload.tiling import candidates
 from offload.tiling.effects import KEEPS_SOMETHING, Effects, Variables, settings_in, settings_outside
 from offload.tiling.graphs import CannotTile, NeedsStandIns
-from offload.tiling.head import Head
-from offload.tiling.logits import lazy_logits
+from offload.tiling.logits.output_layer import BYTES_PER_LOGIT, OutputLayers
 from offload.tiling.probe import Verdict, probe
 from offload.tiling.sizes import SMALLEST_TILE, tile_by_bytes
 from offload.tiling.tiles import TiledCall, Tiling, repeat_for_values
 from offload.tiling.tokens import TokenCall
 from offload.tiling.trial import ATTENDS
 
-# The logits in float32, their log-softmax, and the gradients of both.
-_BYTES_PER_LOGIT = 3 * 4
 # A proof takes at least so many tokens, however small the tiles are.
 _SHORTEST_PROOF = 32
 # For each module. A setting that follows a schedule asks for a new verdict in every step.
@@ -39,7 +36,6 @@ _REMEMBERED_VERDICTS = 64
 
 _TOO_SHORT = "it has too few tokens"
 _GAINS_NOTHING = "it makes nothing between its input and its output, so tiles would save nothing"
-_USE_TILED_LOSS = "offload.tiled_loss can tile it together with the loss"
 
 
 @dataclass
@@ -76,10 +72,9 @@ class Tiler:
         arounds: dict[nn.Module, Around] = dict.fromkeys(
             candidates.candidates_in(model, layers), self._around
         )
-        arounds |= dict.fromkeys(candidates.other_heads(model, layers), self._around_other_head)
-        arounds |= dict.fromkeys(candidates.output_layers(model), self._around_head)
+        arounds |= OutputLayers(self, self._call, self._listener).wrappers(model, layers)
         for module in filter(is_compiled, list(arounds)):
-            self._skip(module, "it is compiled", warn=module in self._layers)
+            self.skip(module, "it is compiled", warn=module in self._layers)
             del arounds[module]
         self._wrapped = set(arounds)
         return [Wrapping(module, around, call_attribute(module)) for module, around in arounds.items()]
@@ -89,7 +84,7 @@ class Tiler:
             reasons = " ".join(self._obstacles) or "No module takes a tensor with a row for each token."
             self._listener.warn("nothing tiled", f"`tile` found nothing to tile. {reasons}")
 
-    def _skip(self, module: nn.Module, why: str, warn: bool = False) -> None:
+    def skip(self, module: nn.Module, why: str, warn: bool = False) -> None:
         if why == _TOO_SHORT:  # Other calls of the same class may well be tiled.
             self._listener.note("Calls with too few tokens to need tiles run whole.")
             return
@@ -97,10 +92,14 @@ class Tiler:
         self._obstacles[f"{type(module).__name__} is not tiled, because {why}."] = None
         self._listener.skipped("tiled", module, why, warn)
 
-    def _let_go_if_copy(self, module: nn.Module) -> None:
+    def let_go_if_copy(self, module: nn.Module) -> None:
         """A deep copy shares our wrappers, and its picture would keep it alive."""
         if module not in self._wrapped and (findings := self._findings.get(module)):
             findings.state = findings.habits.state = findings.habits.state_with_no_draws = None
+
+    def variables_of(self, module: nn.Module) -> Variables:
+        """Returns the globals and closures that the code of a proven module names."""
+        return self._findings[module].variables
 
     # Parts of layers
 
@@ -115,16 +114,14 @@ class Tiler:
         if not call.count:
             return None
         try:
-            tiling, verdict = self._prove(module, forward, call, is_head=False)
+            tiling, verdict = self.prove(module, forward, call, is_head=False)
             output = self._run(tiling, verdict, forward, call)
         except CannotTile as obstacle:
             self._explain(module, call, str(obstacle))
             return None
         finally:
-            self._let_go_if_copy(module)
-        self._count(
-            module, candidates.role_of(module, call.has_indices), call.count * verdict.saved_per_token
-        )
+            self.let_go_if_copy(module)
+        self.count(module, candidates.role_of(module, call.has_indices), call.count * verdict.saved_per_token)
         return output
 
     def _run(self, tiling: Tiling, verdict: Verdict, forward: Forward, call: TokenCall) -> Tensor:
@@ -167,53 +164,16 @@ class Tiler:
         is_expected |= module in self._layers and not call.has_only_tensors_and_settings()
         is_expected |= why == _GAINS_NOTHING and not candidates.is_norm(module)
         if not is_expected:
-            self._skip(module, why)
+            self.skip(module, why)
 
-    def _count(self, module: nn.Module, role: str, spared_bytes: float) -> None:
+    def count(self, module: nn.Module, role: str, spared_bytes: float) -> None:
         if current_backward() == -1:
             self._listener.covered("tiled", module, role)
             self._listener.spared("tiled", type(candidates.base_of(module)).__name__, int(spared_bytes))
 
-    # The output layer
-
-    def _around_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or in_tile.active:
-            return forward(*args, **kwargs)
-        refuse_compiling()
-        logits = self._try_lazy_logits(head, forward, TokenCall((args, kwargs)))
-        return forward(*args, **kwargs) if logits is None else logits
-
-    @never_compiled
-    def _try_lazy_logits(self, head: nn.Module, forward: Forward, call: TokenCall) -> Tensor | None:
-        if not call.count or len(call.call[0]) != 1 or call.call[1]:
-            return None
-        try:
-            if not self._call.has_labels:
-                raise CannotTile(f"it is the output layer, and the model got no labels. {_USE_TILED_LOSS}")
-            if candidates.has_hooks(head) or candidates.has_hooks(None):
-                raise CannotTile("it is the output layer, and has hooks, as sharding it alone gives it")
-            tiling, verdict = self._prove(head, forward, call, is_head=True)
-            if verdict.has_dropout:
-                raise CannotTile("it is the output layer, and has dropout")
-            on_whole = functools.partial(self._skip, head, "the program reads its whole logits")
-            variables = self._findings[head].variables
-            logits = lazy_logits(Head(tiling, forward, variables, self._call, on_whole), call)
-        except CannotTile as obstacle:
-            self._skip(head, str(obstacle))
-            return None
-        finally:
-            self._let_go_if_copy(head)
-        self._count(head, "head", _BYTES_PER_LOGIT * logits.numel())
-        return logits
-
-    def _around_other_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not in_tile.active:
-            self._skip(head, f"it is an output layer whose loss is the program's own. {_USE_TILED_LOSS}")
-        return forward(*args, **kwargs)
-
     # The proof
 
-    def _prove(
+    def prove(
         self, module: nn.Module, forward: Forward, call: TokenCall, is_head: bool
     ) -> tuple[Tiling, Verdict]:
         """Raises CannotTile. Given the same state it decides the same, as a layer's second run needs."""
@@ -286,7 +246,7 @@ class Tiler:
         hidden, temporaries = call.tensors[0], verdict.temporaries_per_token
         row_bytes = hidden.shape[-1] * hidden.element_size()
         if is_head:
-            temporaries += _BYTES_PER_LOGIT * verdict.output_per_token
+            temporaries += BYTES_PER_LOGIT * verdict.output_per_token
         elif call.has_indices:  # A small sample reaches few experts, and says little about their bytes.
             temporaries = max(temporaries, row_bytes)
         # Input and output stay whole. A fused norm gains only that its gradient can take its input's place.
