@@ -102,7 +102,7 @@ def capturing() -> Iterator[None]:
 
 
 def reset() -> None:
-    """Undo every control, let the streams finish, and raise what their kernels raised."""
+    """Undo every control, let the streams finish, revive the devices, and raise what their kernels raised."""
     controls().standin_reset()
     raise_kernel_errors()
 

@@ -93,6 +93,8 @@ void drain_all_devices() {
   for (int device = 0; device < kDeviceCount; ++device) Context::of_device(device).drain();
 }
 
+void require_no_assert(int device) { require(!Context::of_device(device).asserted, CUDA_ERROR_ASSERT); }
+
 Context* current_context_or_null() { return stack_depth > 0 ? stack[stack_depth - 1] : nullptr; }
 
 Context& current_context() {

@@ -33,6 +33,7 @@ class Context {
 
   const int device;
   std::atomic<bool> active{false};
+  std::atomic<bool> asserted{false};  // A kernel has failed, and that is final.
   std::atomic<long> synchronizations{0};
   std::atomic<long> copies{0};
   Brake side_brake;    // Acts on every stream but the default one.
@@ -58,6 +59,10 @@ inline std::atomic<bool> records_contexts{true};
 Completion enqueue(Stream& stream, Work work, Completion after = {});
 
 void drain_all_devices();
+
+// After a device-side assert the real driver fails every call. Here copies, waits and queries fail, but not
+// the calls that destructors make, so that the process lives to report which test it was.
+void require_no_assert(int device);
 
 Context* current_context_or_null();
 Context& current_context();

@@ -18,6 +18,10 @@ void standin_launch(int device, CUstream stream, void (*kernel)(long), long argu
   enqueue(stream_of(device, stream), [=] { kernel(argument); });
 }
 
+void standin_assert(int device) { Context::of_device(device).asserted = true; }
+
+bool standin_has_asserted(int device) { return Context::of_device(device).asserted; }
+
 void standin_occupy(int device, CUstream stream, double seconds) {
   enqueue(stream_of(device, stream), [=] { std::this_thread::sleep_for(Seconds(seconds)); });
 }
@@ -55,7 +59,10 @@ void standin_reset() {
   standin_limit_memory(kDeviceCapacity);
   for (int device = 0; device < kDeviceCount; ++device) Context::of_device(device).reset_brakes();
   drain_all_devices();
-  for (int device = 0; device < kDeviceCount; ++device) Context::of_device(device).synchronizations = 0;
+  for (int device = 0; device < kDeviceCount; ++device) {
+    Context::of_device(device).synchronizations = 0;
+    Context::of_device(device).asserted = false;
+  }
 }
 
 }  // extern "C"

@@ -33,6 +33,7 @@ Description describe(CUresult status) {
       {CUDA_ERROR_INVALID_CONTEXT, {"CUDA_ERROR_INVALID_CONTEXT", "invalid device context"}},
       {CUDA_ERROR_INVALID_HANDLE, {"CUDA_ERROR_INVALID_HANDLE", "invalid resource handle"}},
       {CUDA_ERROR_NOT_READY, {"CUDA_ERROR_NOT_READY", "device not ready"}},
+      {CUDA_ERROR_ASSERT, {"CUDA_ERROR_ASSERT", "device-side assert triggered"}},
       {CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED,
        {"CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED", "the memory range is already mapped"}},
       {CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED,
@@ -123,6 +124,7 @@ CUresult cuCtxSynchronize() {
   return in_context([](Context& context) {
     ++context.synchronizations;
     context.drain();
+    require_no_assert(context.device);
   });
 }
 
@@ -141,12 +143,17 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
 CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
 
 CUresult cuStreamQuery(CUstream stream) {
-  return in_context(
-      [&](Context& context) { require(is_reached(context.stream(stream).last()), CUDA_ERROR_NOT_READY); });
+  return in_context([&](Context& context) {
+    require(is_reached(context.stream(stream).last()), CUDA_ERROR_NOT_READY);
+    require_no_assert(context.stream(stream).device);
+  });
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-  return in_context([&](Context& context) { wait_for(enqueue(context.stream(stream), {})); });
+  return in_context([&](Context& context) {
+    wait_for(enqueue(context.stream(stream), {}));
+    require_no_assert(context.stream(stream).device);
+  });
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
@@ -193,13 +200,17 @@ CUresult cuCtxRecordEvent(CUcontext handle, CUevent event) {
 }
 
 CUresult cuEventQuery(CUevent event) {
-  return in_context([&](Context&) { require(is_reached(event_of(event).recorded()), CUDA_ERROR_NOT_READY); });
+  return in_context([&](Context&) {
+    require(is_reached(event_of(event).recorded()), CUDA_ERROR_NOT_READY);
+    require_no_assert(event_of(event).device);
+  });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
   return in_context([&](Context&) {
     require_waits_allowed();
     wait_for(event_of(event).recorded());
+    require_no_assert(event_of(event).device);
   });
 }
 

@@ -10,8 +10,10 @@ import warnings
 
 import torch
 
+from tests.harness.standin.atomics import ATOMIC_OPERATORS, AtomicKernel
+from tests.harness.standin.attention import ATTENTION_KERNELS
 from tests.harness.standin.library import controls
-from tests.harness.standin.simulation import SimulatedKernel
+from tests.harness.standin.simulation import SimulatedKernel, below_autograd
 
 aten = torch.ops.aten
 
@@ -35,17 +37,14 @@ _BYPASS_THE_DISPATCHER = [aten.convolution.default, aten.convolution_backward.de
 @functools.cache
 def simulate_kernels() -> torch.library.Library:
     """Make CUDA operators compute, for the rest of this process's life."""
-    # Otherwise torch would pick operators that have no CPU version.
+    # cuDNN's convolutions, norms and RNNs have no CPU version. Its attention has a switch of its own.
     torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_flash_sdp(False)
-    torch.backends.cuda.enable_mem_efficient_sdp(False)
-    torch.backends.cuda.enable_cudnn_sdp(False)
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for operator in {*_operators_with_cuda_kernels(), *_BYPASS_THE_DISPATCHER}:
-            library.impl(operator, SimulatedKernel(operator), "CUDA")
+            library.impl(operator, _kernel_for(operator), "CUDA")
         library.impl(aten.copy_.default, _make_copy_kernel(), "CUDA", with_keyset=True)
 
     atexit.register(controls().standin_reset)  # A queued kernel can't run once Python has gone.
@@ -60,6 +59,12 @@ def _operators_with_cuda_kernels():
             operator = getattr(getattr(aten, name), overload or "default")
             if not operator.is_view:
                 yield operator
+
+
+def _kernel_for(operator):
+    if operator in ATTENTION_KERNELS:
+        return below_autograd()(ATTENTION_KERNELS[operator])
+    return AtomicKernel(operator) if operator in ATOMIC_OPERATORS else SimulatedKernel(operator)
 
 
 def _make_copy_kernel():

@@ -21,6 +21,8 @@ Kernel = ctypes.CFUNCTYPE(None, c_long)
 
 _SIGNATURES = {
     "standin_launch": (None, [c_int, c_void_p, Kernel, c_long]),
+    "standin_assert": (None, [c_int]),
+    "standin_has_asserted": (c_bool, [c_int]),
     "standin_occupy": (None, [c_int, c_void_p, c_double]),
     "standin_shadow": (c_void_p, [c_void_p]),
     "standin_stream_brake": (c_void_p, [c_int, c_void_p]),

@@ -108,13 +108,16 @@ Region Memory::remove(void* start, Kind kind, CUresult if_missing) {
 }
 
 void enqueue_copy(Stream& stream, void* destination, const void* source, size_t size) {
+  require_no_assert(stream.device);
   if (size == 0) return;
   require(destination && source, CUDA_ERROR_INVALID_VALUE);
   Memory& memory = Memory::instance();
   char* to = memory.contents(destination, size);
   const char* from = memory.contents(source, size);
   const Completion copied = enqueue(stream, [=] { std::memmove(to, from, size); });
-  if (!memory.find(destination) || !memory.find(source)) wait_for(copied);
+  if (memory.find(destination) && memory.find(source)) return;
+  wait_for(copied);
+  require_no_assert(stream.device);
 }
 
 }  // namespace standin

@@ -1,9 +1,11 @@
 """One simulated kernel: its outputs are allocated at once, and filled in later on the stream.
 
 The outputs' shapes come from a rehearsal, which runs the CPU operator on zeros. That also makes bad
-arguments raise at the call, as they do on a GPU.
+arguments raise at the call, as they do on a GPU. Bad values, such as an index out of range, are found
+only on the stream.
 """
 
+import contextlib
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +19,7 @@ from tests.harness.standin.substitutes import SUBSTITUTES
 Arguments = dict[str, Any]
 
 _VALUES_DECIDE_THE_RESULT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_MASK_DTYPES = (torch.bool, torch.uint8)
 _PHILOX_STEP = 4  # A CUDA generator's offset must be a multiple of this.
 
 
@@ -26,7 +29,7 @@ class SimulatedKernel:
         self._on_cpu = SUBSTITUTES.get(operator, operator)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        with below_autograd():
             arguments = self._by_name(args, kwargs)
             device = self._device_of(arguments)
             seed = self._draw_seed(arguments, device)
@@ -47,8 +50,13 @@ class SimulatedKernel:
                 None if id(rehearsed_output) in originals else host_tensors.alias(output)
                 for rehearsed_output, output in zip(_tensors(rehearsed), _tensors(result), strict=True)
             ]
-            launch(str(self._operator), lambda: self._fill(outputs, inputs, seed), device)
+            computation = self._computation(arguments)
+            launch(str(self._operator), lambda: _fill(outputs, _compute(computation, inputs, seed)), device)
             return result
+
+    def _computation(self, arguments: Arguments) -> Callable[..., Any]:
+        """The function that will run on the stream."""
+        return self._on_cpu
 
     def _by_name(self, args: tuple, kwargs: Arguments) -> Arguments:
         parameters = self._operator._schema.arguments
@@ -75,45 +83,67 @@ class SimulatedKernel:
         return devices.pop() if devices else torch.empty(0, device=arguments["device"]).device
 
     def _draw_seed(self, arguments: Arguments, device: torch.device) -> int | None:
-        """Advance the device's generator, so that seeding it and restoring its state both work."""
         if torch.Tag.nondeterministic_seeded not in self._operator.tags:
             return None
-        generator = arguments.get("generator") or torch.cuda.default_generators[device.index]
-        offset = generator.get_offset()
-        generator.set_offset(offset + _PHILOX_STEP)
-        return hash((generator.initial_seed(), offset))
+        return draw_seed(arguments.get("generator") or torch.cuda.default_generators[device.index])
 
     def _rehearse(
         self, arguments: Arguments, device: torch.device, seed: int | None
     ) -> tuple[Arguments, Any]:
         if not self._needs_values(arguments):
-            blanks = _on_host(host_tensors.blank, arguments)
+            blanks = _with_indices_in_range(_on_host(host_tensors.blank, arguments))
+            if self._operator.overloadpacket is torch.ops.aten._assert_async:
+                return blanks, None
             try:
-                return blanks, self._compute(blanks, seed)
+                return blanks, _compute(self._on_cpu, blanks, seed)
             except RuntimeError:
                 pass  # Zeros may be what it objects to, as in an integer division.
         torch.cuda.current_stream(device).synchronize()
-        snapshots = _on_host(host_tensors.snapshot, arguments)
-        return snapshots, self._compute(snapshots, seed)
+        snapshots = _with_indices_in_range(_on_host(host_tensors.snapshot, arguments))
+        return snapshots, _compute(self._on_cpu, snapshots, seed)
 
     def _needs_values(self, arguments: Arguments) -> bool:
         """Whether the host has to wait for the stream, as it does on a GPU."""
         if self._operator.overloadpacket is torch.ops.aten.index:
-            return any(index.dtype in (torch.bool, torch.uint8) for index in _tensors(arguments["indices"]))
+            return any(index.dtype in _MASK_DTYPES for index in _tensors(arguments["indices"]))
         return not _VALUES_DECIDE_THE_RESULT.isdisjoint(self._operator.tags)
 
-    def _compute(self, arguments: Arguments, seed: int | None) -> Any:
-        if seed is not None:
-            arguments = arguments | {"generator": torch.Generator().manual_seed(seed)}
-        if "device" in arguments:
-            arguments = arguments | {"device": host_tensors.CPU}
-        return self._on_cpu(**arguments)
 
-    @torch.inference_mode()  # Otherwise tensors that were made in inference mode would be read-only.
-    def _fill(self, outputs: list[torch.Tensor | None], inputs: Arguments, seed: int | None) -> None:
-        for output, value in zip(outputs, _tensors(self._compute(inputs, seed)), strict=True):
-            if output is not None:
-                output.copy_(value)
+@contextlib.contextmanager
+def below_autograd() -> Iterator[None]:
+    """The operators that a kernel calls here are hidden from the program, as a real kernel's work is."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    """Advance a device's generator, so that seeding it and restoring its state both work."""
+    offset = generator.get_offset()
+    generator.set_offset(offset + _PHILOX_STEP)
+    return hash((generator.initial_seed(), offset))
+
+
+def _compute(function: Callable[..., Any], arguments: Arguments, seed: int | None) -> Any:
+    if seed is not None:
+        arguments = arguments | {"generator": torch.Generator().manual_seed(seed)}
+    if "device" in arguments:
+        arguments = arguments | {"device": host_tensors.CPU}
+    return function(**arguments)
+
+
+def _fill(outputs: list[torch.Tensor | None], result: Any) -> None:
+    for output, value in zip(outputs, _tensors(result), strict=True):
+        if output is not None:
+            output.copy_(value)
+
+
+def _with_indices_in_range(copies: Arguments) -> Arguments:
+    """Zero the integers in `tensor[...]`, even those on the host. Only masks decide the result's shape."""
+    if isinstance(copies.get("indices"), list | tuple):
+        for index in _tensors(copies["indices"]):
+            if index.dtype not in _MASK_DTYPES:
+                index.zero_()
+    return copies
 
 
 def _follow_resize(argument: torch.Tensor, stand_in: torch.Tensor) -> None:

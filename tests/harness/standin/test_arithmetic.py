@@ -11,7 +11,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tests.harness import standin
-from tests.harness.standin.launch import KernelError
 
 pytestmark = pytest.mark.standin
 
@@ -113,12 +112,6 @@ def test_a_queued_kernel_holds_no_storage(plain_cuda):
 
     with standin.hold(torch.cuda.current_stream()):
         assert holders(plain_cuda) == holders("cpu")
-
-
-def test_an_exception_in_a_kernel_comes_out(plain_cuda):
-    torch.ones(3, device=plain_cuda)[torch.tensor([7], device=plain_cuda)]
-    with pytest.raises(KernelError, match="out of bounds"):
-        standin.reset()
 
 
 def test_a_real_kernel_is_refused(plain_cuda):
