@@ -32,7 +32,8 @@ def blocks(monkeypatch):
 
 
 def settled(model, loss_of, path, **options):
-    handle = offload.attach(model, path, recompute="auto", min_bytes=0, **options)
+    # On a GPU, efficient attention also saves two 8-byte seeds. They are on the CPU, which has no target.
+    handle = offload.attach(model, path, recompute="auto", min_bytes=16, **options)
     for _ in range(SETTLING_STEPS):
         loss_of(model).backward()
     model.zero_grad()

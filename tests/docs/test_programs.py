@@ -162,7 +162,9 @@ def test_an_example(code, run_example):
 
 
 @pytest.mark.parametrize("code", blocks("python", where=needs_gpu))
-def test_an_example_for_a_gpu(code, run_example, plain_cuda, only_these_drives):
+def test_an_example_for_a_gpu(code, run_example, plain_cuda, only_these_drives, monkeypatch):
+    # Efficient attention saves two 8-byte seeds on the CPU, which `host` can't take.
+    monkeypatch.setenv("OFFLOAD_MIN_BYTES", "16")
     assert_does_what_it_says(code, run_example(code, plain_cuda))
 
 
