@@ -20,15 +20,15 @@ from offload.benchmark.rounds import Estimate, caption
 from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device
-from offload.model import arguments, checksums, conditions, saving
+from offload.model import arguments, call_snapshot, checksums, saving
 from offload.recompute import check, first_run, inspection, record, saved, second_run, stored_results
 
 LAYERS, WARM_UP_STEPS = 4, 3
 CASES = {"64 tokens, hidden size 16": (64, 16), "4,096 tokens, hidden size 256": (4096, 256)}
 
 COUNTED = [
-    *((conditions.Conditions, name) for name in ("__init__", "changed_inputs", "changed_state")),
-    *((conditions.Conditions, name) for name in ("first_run_ended", "restored")),
+    *((call_snapshot.CallSnapshot, name) for name in ("__init__", "changed_inputs", "changed_state")),
+    *((call_snapshot.CallSnapshot, name) for name in ("first_run_ended", "restored")),
     (arguments.Arguments, "call"),
     (first_run.FirstRun, "_pack"),
     (check.RunCheck, "first_run_ended"),
@@ -42,7 +42,7 @@ COUNTED = [
 ]
 # Inside those, but any checkpoint runs the layer and hands tensors to the outer hooks too.
 NOT_COUNTED = [
-    (record, "run_as_layer"),
+    (record, "run_layer"),
     (saving.SavedTensors, "__init__"),
     (stored_results.StoredResults, "_store_needed"),
 ]

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import offload
-from offload.model.arguments import leaves_of
+from offload.model.contents import leaves_of
 from scripts.small_models import FAMILIES, SmallModel
 
 TILE = 96

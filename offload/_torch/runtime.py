@@ -57,6 +57,11 @@ KERNEL_SETTINGS = [
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
+def is_function_transform_active() -> bool:
+    """Whether this code runs under `vmap`, `jvp` or the like, or under forward-mode differentiation."""
+    return bool(_C._are_functorch_transforms_active()) or torch.autograd.forward_ad._current_level >= 0
+
+
 def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
     if _C._autograd._profiler_enabled():
         return torch.profiler.record_function(name)

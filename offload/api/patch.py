@@ -10,14 +10,15 @@ from torch import nn
 from offload._torch.modules import call_attribute
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
-from offload.model.calls import ModelCall, refuse_compiling
 from offload.model.hugging_face import entry_points, own_checkpointing_off
+from offload.model.layer_call import LayerWrapper, run_plainly
 from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
-from offload.model.wrapping import Around, Forward, Wrapping
+from offload.model.model_call import ModelCall, refuse_compiling
+from offload.model.wrapping import Forward, Wrapping
 from offload.options import Level, ModelConfig
 from offload.recompute.checkpoints import watching_checkpoints
-from offload.recompute.levels import FixedLevels, frugal_level
+from offload.recompute.levels import frugal_level
 from offload.recompute.recomputer import Recomputer
 from offload.run.run import Run
 from offload.tiling.tiler import Tiler
@@ -39,22 +40,18 @@ class ModelPatch:
         self.streamer = streamer
         self._call = ModelCall()
         self._recomputes = config.recompute != Level.NONE
-        listener, chooser = run or ModelListener(), run or FixedLevels([frugal_level(config.recompute)])
-        places = {module: name for name, module in model.named_modules()}
-        names = {layer: places[layer] for layer in layers}
-        self.recomputer = Recomputer(names, self._call, listener, chooser, self._recomputes)
+        listener = run or ModelListener()
         self._tiler = Tiler(self._call, listener, config.tile) if config.tile else None
-        self.wrappings = self._tiler.install(model, layers) if self._tiler else []
-        """Innermost first."""
-        around_layers: list[Around] = [self.recomputer.around_layer]
-        around_entries: list[Around] = [self._around_entry]
-        if streamer:
-            around_layers = [streamer.inside_layer, *around_layers, streamer.around_layer]
-            around_entries.append(streamer.around_model)
-        for around in around_layers:
-            self.wrappings += [Wrapping(layer, around, call_attribute(layer)) for layer in layers]
-        for around in around_entries:
-            self.wrappings += [Wrapping(entry, around) for entry in entry_points(model)]
+        tiled = self._tiler.wrappers_for(model, layers) if self._tiler else {}
+        self.recomputer = Recomputer(set(layers), self._call, listener, frugal_level(config.recompute))
+        runner = self.recomputer.run if self._recomputes else run_plainly
+        listeners = [streamer, listener] if streamer else [listener]
+        places = {module: name for name, module in model.named_modules()}
+        self.wrappings: list[Wrapping] = [
+            LayerWrapper(layer, places[layer], listeners, runner, tiled.pop(layer, None)) for layer in layers
+        ]
+        self.wrappings += [Wrapping(part, around, call_attribute(part)) for part, around in tiled.items()]
+        self.wrappings += [Wrapping(entry, self._around_entry) for entry in entry_points(model)]
 
     def remove(self) -> None:
         """Raises OffloadError, and changes nothing, if streamed weights don't fit."""
@@ -78,10 +75,13 @@ class ModelPatch:
             self._tiler.warn_if_idle()
 
     def _around_entry(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or self.streamer):
             return forward(*args, **kwargs)
         refuse_compiling()
-        with self.calling(module, args, kwargs):
+        with (
+            self.streamer.around_model() if self.streamer else contextlib.nullcontext(),
+            self.calling(module, args, kwargs) if torch.is_grad_enabled() else contextlib.nullcontext(),
+        ):
             return forward(*args, **kwargs)
 
 

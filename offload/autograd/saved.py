@@ -53,7 +53,7 @@ class SavedView:
         # Plain tuples of numbers, unlike a `torch.Size`, are no work for the garbage collector.
         self._geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
         self._version = version_of(tensor)
-        self._witness = version_witness(tensor)
+        self._witness = version_alias(tensor)
 
     def check_version(self) -> None:
         if version_of(self._witness) != self._version:
@@ -98,7 +98,7 @@ class SavedView:
             )
 
 
-def version_witness(tensor: torch.Tensor) -> torch.Tensor:
+def version_alias(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor that shares the version counter of `tensor`, but not its memory."""
     with swapping_data():
         witness = tensor.detach()
@@ -106,7 +106,7 @@ def version_witness(tensor: torch.Tensor) -> torch.Tensor:
     return witness
 
 
-def version_witnesses(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+def version_aliases(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     with swapping_data():
         witnesses = [tensor.detach() for tensor in tensors]
         for witness in witnesses:

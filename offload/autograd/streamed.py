@@ -7,7 +7,7 @@ from torch import Tensor, UntypedStorage
 
 from offload._torch.dispatch import swapping_data, unobserved
 from offload._torch.tensors import version_of
-from offload.autograd.saved import KeptTensor, modified_in_place, version_witness
+from offload.autograd.saved import KeptTensor, modified_in_place, version_alias
 
 STREAMED = "_offload_streamed"
 """The attribute of a streamed storage. It is a weak reference to its `Source`."""
@@ -53,7 +53,7 @@ class SavedWeight(KeptTensor):
 
     def __init__(self, tensor: Tensor, source: Source, order: int) -> None:
         is_view = not isinstance(tensor, torch.nn.Parameter)
-        super().__init__(version_witness(tensor) if is_view else tensor, order)
+        super().__init__(version_alias(tensor) if is_view else tensor, order)
         self._geometry = Geometry.of(tensor) if is_view else None
         self._source = source
 

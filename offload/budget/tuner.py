@@ -2,9 +2,11 @@
 
 import functools
 import statistics
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -12,8 +14,9 @@ from offload.budget.headroom import NO_GROWTH, UNLIMITED
 from offload.budget.mix import Transport, choose_mix, growth_of
 from offload.budget.target import MemoryTarget
 from offload.engine.engine import Engine
+from offload.model.layer_call import LayerCall, LayerListener
 from offload.options import Level
-from offload.recompute.levels import Choice, Cost, InputSize, LayerCosts, frugal_level
+from offload.recompute.levels import Cost, LayerCosts
 
 # For a byte that goes to the drive and back. On a CPU, page faults, checksums and the kernel's I/O take the
 # cores from training. On a GPU it is nearly free, but not worth wearing the drive for no gain.
@@ -25,6 +28,18 @@ _TOLERATED_STALL = 0.01
 _BACK_OFF = 0.7
 
 
+class InputSize(NamedTuple):
+    elements: int
+    longest_dimension: int
+    """Attention can grow with its square."""
+
+    @staticmethod
+    def of(call: LayerCall) -> "InputSize":
+        shapes = [tensor.shape for tensor in call.input_tensors() if not tensor.is_nested]
+        lengths = (length for shape in shapes for length in shape[:-1])
+        return InputSize(sum(shape.numel() for shape in shapes), max(lengths, default=0))
+
+
 @dataclass
 class _Call:
     """The n-th call of a layer in a step."""
@@ -34,7 +49,7 @@ class _Call:
     costs: Callable[[], LayerCosts] | LayerCosts | None = None
 
 
-class Tuner:
+class Tuner(LayerListener):
     """With a fixed level there is nothing to choose, but it still tells the target when inputs grow."""
 
     def __init__(self, engine: Engine, device: torch.device, target: MemoryTarget, recompute: str) -> None:
@@ -42,7 +57,7 @@ class Tuner:
         self._target = target
         self._engine = engine
         self._chooses = recompute == "auto"
-        self._frugal_level = frugal_level(recompute)
+        self._indices: weakref.WeakKeyDictionary[LayerCall, int] = weakref.WeakKeyDictionary()
         self._calls: list[_Call] = []
         self._mix: list[Level] = []
         self._next_call = 0
@@ -80,24 +95,28 @@ class Tuner:
             self._mix = choose_mix(self._costs, target.samples, target.room, transport)
         target.expect(growth_of(self._costs, self._mix))
 
-    def call_begins(self, size: InputSize) -> Choice:
+    def pre_forward(self, call: LayerCall) -> None:
+        """Chooses the call's level. Where this chooses none, the call gets the most frugal."""
         index, self._next_call = self._next_call, self._next_call + 1
-        resume = functools.partial(setattr, self._target, "layers", index)
-        resume()
+        self._target.layers = self._indices[call] = index
         if index == len(self._calls):
             self._calls.append(_Call(InputSize(0, 0)))
-        call = self._calls[index]
-        if (largest := InputSize(*map(max, size, call.size))) != call.size:
-            call.size = largest
+        known = self._calls[index]
+        if (largest := InputSize(*map(max, InputSize.of(call), known.size))) != known.size:
+            known.size = largest
             self._target.measure_again()
         if not self._chooses or self._target.is_exhausted:
-            return Choice(self._frugal_level, None, resume)
+            return
         if self._target.measuring or index >= len(self._mix):
-            return Choice(self._frugal_level, functools.partial(self._measured, call), resume)
-        return Choice(self._mix[index], None, resume)
+            call.on_measured = functools.partial(self._measured, known, type(call.layer).__qualname__)
+        else:
+            call.level = self._mix[index]
 
-    def call_ends(self) -> None:
+    def post_forward(self, call: LayerCall) -> None:
         self._target.layers = self._next_call
+
+    def pre_backward(self, call: LayerCall) -> None:
+        self._target.layers = self._indices[call]
 
     def _measured(self, call: _Call, kind: Hashable, costs: Callable[[], LayerCosts]) -> None:
         call.kind, call.costs = (kind, call.size), costs

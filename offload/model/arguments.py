@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from offload._torch.tensors import is_plain, negative_view
 from offload.model.caches import EmptiedTensor
-from offload.model.contents import is_plain_object, items_in
+from offload.model.contents import is_plain_object
 from offload.model.generators import is_generator
 from offload.model.hugging_face import is_part_of_cache
 
@@ -145,10 +145,3 @@ def _copy_values(
             context.run(variable.set, twin)
             copied.append(variable)
     return copied
-
-
-def leaves_of(value: object) -> list[Any]:
-    """What is in nested lists, tuples and dicts."""
-    if not isinstance(value, (list, tuple, dict)):
-        return [value]
-    return [leaf for item in items_in(value) for leaf in leaves_of(item)]

@@ -46,6 +46,13 @@ def items_in(container: Iterable[Any]) -> Iterable[Any]:
     return container.values() if isinstance(container, dict) else container
 
 
+def leaves_of(value: object) -> list[Any]:
+    """Returns everything in nested lists, tuples and dicts that is not such a container itself."""
+    if not isinstance(value, (list, tuple, dict)):
+        return [value]
+    return [leaf for item in items_in(value) for leaf in leaves_of(item)]
+
+
 class Contents:
     """What the containers hold now. `convert` gives what to keep in place of an item."""
 

@@ -6,10 +6,12 @@ from typing import Literal
 import torch
 from torch import nn
 
+from offload.model.layer_call import LayerListener
+
 Technique = Literal["recomputed", "tiled", "streamed", "streamed in full"]
 
 
-class ModelListener:
+class ModelListener(LayerListener):
     """By itself it ignores everything, as the planner's trial runs want."""
 
     watches_tensors = False
@@ -32,9 +34,6 @@ class ModelListener:
 
     def spared(self, technique: Technique, name: str, nbytes: int) -> None:
         """A call has left `nbytes` of activations unsaved."""
-
-    def layer_begins(self, layer_count: int) -> None:
-        """One of the model's `layer_count` repeated layers is about to run in forward."""
 
     def layer_tensor(self, device: torch.device, nbytes: int, saving: bool) -> None:
         """A recomputed layer saves a tensor, or its backward uses one. The engine's hooks see neither."""

@@ -3,11 +3,13 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
+
+from offload._torch.modules import call_attribute
 
 Forward = Callable[..., Any]
 Around = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
@@ -52,6 +54,18 @@ def wrapping_of(forward: object) -> Wrapping | None:
         return forward.wrapping
     function = forward.__func__ if isinstance(forward, MethodType) else forward
     return _wrappings[function]() if isinstance(function, FunctionType) and function in _wrappings else None
+
+
+def forwards_of(module: nn.Module) -> Iterator[Any]:
+    """Yields what has replaced the module's `forward`, and whatever each of those wraps, outermost first."""
+    forward = vars(module).get(call_attribute(module))
+    while forward is not None:
+        yield forward
+        forward = getattr(forward, "__wrapped__", None)
+
+
+def wrappings_on(module: nn.Module) -> Iterator[Wrapping]:
+    return filter(None, map(wrapping_of, forwards_of(module)))
 
 
 def unwrap_copy(module: nn.Module) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from offload.api.patch import ModelPatch
 from offload.errors import ConfigError, OffloadError
-from offload.model.calls import in_tile
+from offload.model.layer_call import current, listening_to
 from offload.model.layers import find_layers
 from offload.model.patching import patched
 from offload.options import Config, Level, ModelConfig
@@ -113,17 +113,15 @@ class FakeRun:
         def record_some(running: Sequence[int], levels: Sequence[Level], begin: Callable[[], None]) -> Trace:
             called = [layers[index] for index in running]
             if patch and not self._inspected.issuperset(running):  # A layer's first call is not typical.
-                patch.recomputer.chooser = FixedLevels([Level.ALL])
                 self.family.loss(model, 1, _WARM_UP_TOKENS, own_loss).backward()
                 self._inspected.update(running)
-            if patch:
-                patch.recomputer.chooser = FixedLevels(levels)
             model.zero_grad()
             begin()
             self._gpu.begin_step()
-            return record(
-                lambda: self.family.loss(model, batch, seq, own_loss), self._gpu, Config.min_bytes, called
-            )
+            with listening_to(called, FixedLevels(levels)):
+                return record(
+                    lambda: self.family.loss(model, batch, seq, own_loss), self._gpu, Config.min_bytes, called
+                )
 
         with self._failures_explained(), self._simulating(model):
             trace = self._skipper.trace(model, layers, mix, record_some)
@@ -132,12 +130,12 @@ class FakeRun:
 
     @contextlib.contextmanager
     def _simulating(self, model: Any) -> Iterator[None]:
-        in_tile.visit = self._gpu.visit_tiles
+        current.visit_tiles = self._gpu.visit_tiles
         try:
             with self.family.kernels(model), patched(torch.autocast, "__init__", _accepting_meta):
                 yield
         finally:
-            in_tile.visit = iter
+            current.visit_tiles = iter
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:

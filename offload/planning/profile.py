@@ -10,6 +10,7 @@ from offload.api.offloader import open_offloader
 from offload.api.patch import patching
 from offload.engine.devices import open_device
 from offload.errors import ConfigError
+from offload.model.layer_call import listening_to
 from offload.options import Config, Level, ModelConfig
 from offload.planning.estimates import Traces
 from offload.planning.hardware import usable
@@ -119,9 +120,9 @@ class StepProfile:
     def _patched(self, mix: Level | Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:
         levels = FixedLevels([mix] if isinstance(mix, Level) else mix)
         with patching(self._live.models, replace(self.for_model, recompute="all", tile=tile)) as patches:
-            for patch in patches:
-                patch.recomputer.chooser = levels
-            yield [layer for patch in patches for layer in patch.layers]
+            layers = [layer for patch in patches for layer in patch.layers]
+            with listening_to(layers, levels):
+                yield layers
 
     def _can_run_plainly(self, trace: Trace) -> bool:
         peak = replay_plain(trace).peak_bytes

@@ -4,7 +4,6 @@ The recorder never holds a storage that the engine could take. It puts a copy as
 the very moment when the program lets go of it, and memory stays as low as with offloading.
 """
 
-import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +20,7 @@ from offload._torch.operators import Operator
 from offload._torch.tensors import is_plain
 from offload.autograd.rules import reason_to_keep, shows_progress
 from offload.errors import ConfigError
+from offload.model.layer_call import LayerCall, LayerListener, listening_to
 from offload.planning.trace import (
     Allocate,
     Compute,
@@ -75,12 +75,7 @@ class _Saved:
 
 def record(step: Step, machine: Machine, min_bytes: int, layers: Sequence[nn.Module] = ()) -> Trace:
     recorder = _Recorder(machine, min_bytes)
-    with intercepted_by(recorder.run), contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: recorder.layer_begins()))
-            hooks.enter_context(
-                layer.register_forward_hook(lambda _, __, output: recorder.layer_ends(output))
-            )
+    with intercepted_by(recorder.run), listening_to(layers, recorder):
         with saved_tensors_hooks(recorder.pack, recorder.unpack):
             loss = checked_loss(step())
         forward_events = len(recorder.events)
@@ -109,12 +104,15 @@ def tensors_in(*values: object) -> list[Tensor]:
     return tensors
 
 
-class _Recorder:
+class _Recorder(LayerListener):
+    follows_all_backwards = True
+
     def __init__(self, machine: Machine, min_bytes: int) -> None:
         self.events: list[Event] = []
         self._machine = machine
         self._min_bytes = min_bytes
         self._orders = self._layers = 0
+        self._awaiting_backward: weakref.WeakKeyDictionary[LayerCall, int] = weakref.WeakKeyDictionary()
         self._in_hook = False
         self._recomputes = False
         self._made: list[_Origin] = []
@@ -136,24 +134,17 @@ class _Recorder:
             self.events.append(compute)
         return result
 
-    def layer_begins(self) -> None:
-        if not is_recomputing():
-            self.events.append(LayerBoundary(self._layers))
+    def pre_forward(self, call: LayerCall) -> None:
+        self.events.append(LayerBoundary(self._layers))
 
-    def layer_ends(self, output: object) -> None:
-        if is_recomputing():
-            return
-        unseen, events = [LayerBackward(self._layers)], self.events
-
-        def mark_once(_: object) -> None:
-            if unseen:
-                events.append(unseen.pop())
-
-        for tensor in tensors_in(output):
-            if tensor.grad_fn:
-                tensor.grad_fn.register_prehook(mark_once)
+    def post_forward(self, call: LayerCall) -> None:
+        self._awaiting_backward[call] = self._layers
         self._layers += 1
         self.events.append(LayerBoundary(self._layers))
+
+    def pre_backward(self, call: LayerCall) -> None:
+        if call in self._awaiting_backward:
+            self.events.append(LayerBackward(self._awaiting_backward.pop(call)))
 
     def pack(self, tensor: Tensor) -> _Saved:
         order, self._orders = self._orders, self._orders + 1

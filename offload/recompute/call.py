@@ -1,27 +1,17 @@
 """Gives backward the tensors of one call of a layer, by running it again when the first is asked for."""
 
-import functools
-import threading
 import weakref
 from typing import Any
 
 from torch import Tensor
 
-from offload._torch.autograd import after_backward, current_backward, keeps_graph
+from offload._torch.autograd import current_backward, keeps_graph
 from offload._torch.dispatch import never_compiled
-from offload.model.arguments import Call
+from offload.model.layer_call import LayerCall, LayerListener
 from offload.recompute.first_run import FirstRun, OnTensor
 from offload.recompute.record import CallRecord
 from offload.recompute.saved import Placeholder, nbytes_of
 from offload.recompute.second_run import SecondRun
-
-
-class _Latest(threading.local):
-    call: "weakref.ref[RecomputedCall] | None" = None
-    """The one that this thread last ran again."""
-
-
-_latest = _Latest()
 
 
 class RecomputedCall:
@@ -33,13 +23,16 @@ class RecomputedCall:
         self._on_tensor = on_tensor
         self._unused: set[int] = set()
 
-    def run(self, call: Call) -> Any:
-        return self.first_run.run(call, self._unpack)
+    def run(self) -> Any:
+        call = self._record.call
+        call.listeners = (*call.listeners, _DropsTensors(self._record))
+        return self.first_run.run((call.args, call.kwargs), self._unpack)
 
     @never_compiled
     def _unpack(self, placeholder: Placeholder) -> Tensor:
         if not self.first_run.has_ended:
             return self.first_run.unpack(placeholder)
+        self._record.call.enter_backward()
         if placeholder.witness is not None:
             placeholder.check_version(placeholder.witness)
         if placeholder.kept:
@@ -56,10 +49,6 @@ class RecomputedCall:
         return tensor
 
     def _run_again(self, wanted: int) -> None:
-        # Backward finishes with one call before the next, so what the last one has left is for another pass.
-        if (latest := _latest.call and _latest.call()) and latest is not self:
-            latest._drop_tensors()
-        _latest.call = weakref.ref(self)
         second_run = SecondRun(self._record)
         tensors = second_run.run()
         for index, tensor in tensors.items():
@@ -70,16 +59,21 @@ class RecomputedCall:
         self._unused = tensors.keys() - {wanted}
         second_run.expect_same_values(self._unused)
         if current_backward() == -1:
-            self._drop_tensors(but=wanted)
-        else:
-            after_backward(functools.partial(_drop_tensors_of, weakref.ref(self)))
-
-    def _drop_tensors(self, but: int = -1) -> None:
-        for placeholder in self._record.live_placeholders():
-            if placeholder.index != but:
-                placeholder.tensor = None
+            _drop_tensors(self._record, but=wanted)
 
 
-def _drop_tensors_of(call: weakref.ref[RecomputedCall]) -> None:
-    if alive := call():
-        alive._drop_tensors()
+class _DropsTensors(LayerListener):
+    """Frees what a second run has made and this backward pass has not used."""
+
+    def __init__(self, record: CallRecord) -> None:
+        self._record = weakref.ref(record)
+
+    def post_backward(self, call: LayerCall) -> None:
+        if record := self._record():
+            _drop_tensors(record)
+
+
+def _drop_tensors(record: CallRecord, but: int = -1) -> None:
+    for placeholder in record.live_placeholders():
+        if placeholder.index != but:
+            placeholder.tensor = None

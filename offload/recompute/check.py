@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from offload.model.arguments import leaves_of
 from offload.model.checkable import is_checkable
 from offload.model.checksums import Checksums
-from offload.model.contents import is_plain_object
+from offload.model.contents import is_plain_object, leaves_of
 from offload.recompute.blind_spots import BlindSpots
-from offload.recompute.layer import Findings
+from offload.recompute.profile import LayerProfile
 from offload.recompute.saved import Placeholder
 
 Held = Sequence[tuple[Placeholder, Tensor]]
@@ -19,11 +18,11 @@ Held = Sequence[tuple[Placeholder, Tensor]]
 class RunCheck:
     """For one call of a layer. A saved tensor goes by its index, which is the same in every run."""
 
-    def __init__(self, findings: Findings, is_on_cpu: bool) -> None:
-        self._findings = findings
+    def __init__(self, profile: LayerProfile, is_on_cpu: bool) -> None:
+        self._profile = profile
         self._is_on_cpu = is_on_cpu
         # Until the layer has been inspected, its kernels aren't known to be deterministic.
-        self._began_exact = is_on_cpu and findings.calls > 0 and not findings.may_round_differently
+        self._began_exact = is_on_cpu and profile.calls > 0 and not profile.may_round_differently
         self.first = Checksums(self._began_exact)
         self.blind_spots = BlindSpots()
         self.needs_output = False
@@ -40,7 +39,7 @@ class RunCheck:
     def first_run_ended(self, live: Container[int], held: Held, output: Any) -> None:
         """`live` has the indices of the saved tensors that the graph still needs."""
         not_weights = [pair for pair in held if pair[0].owner is not None]
-        self.first.exact = self._is_on_cpu and not self._findings.may_round_differently
+        self.first.exact = self._is_on_cpu and not self._profile.may_round_differently
         if not_weights:
             self._choose(live, not_weights, output)
         self._add_chosen(self.first, {each.index: tensor for each, tensor in not_weights}, output)
@@ -58,7 +57,7 @@ class RunCheck:
         """A change spreads forward, so later calls read only the last activation in full."""
         fused, unseen = self.blind_spots.fused, self.blind_spots.unseen(live)
         last_activation = next((each.node for each, _ in reversed(held) if each.requires_grad), -1)
-        is_thorough, sampled, unread = self._findings.is_new, {}, []
+        is_thorough, sampled, unread = self._profile.is_new, {}, []
         self.needs_output = held[-1][0].node in fused
         for placeholder, tensor in held:
             index, node = placeholder.index, placeholder.node

@@ -22,7 +22,7 @@ from offload._torch.autograd import (
     pop_hooks,
     push_hooks,
 )
-from offload.model.calls import in_tile
+from offload.model.layer_call import current
 from offload.model.patching import patched
 
 _Steps = Generator[None, None, None]
@@ -106,7 +106,7 @@ def _are_a_checkpoints(hooks: tuple[Hook, Hook] | None) -> bool:
 def _begin(steps: Callable[..., _Steps], function: Callable[..., Any], *args: Any, **kwargs: Any) -> _Steps:
     """In place of torch's generator, which sets a checkpoint up, lets the function run, and ends it."""
     is_plain = any(each is noop_context_fn for each in (*args, *kwargs.values()))
-    if not (_thread.is_watching and is_plain) or in_tile.active:
+    if not (_thread.is_watching and is_plain) or current.in_tile:
         return steps(function, *args, **kwargs)
     if inner := _thread.inner:
         inner.count += 1

@@ -12,7 +12,7 @@ from offload._torch.dispatch import never_compiled
 from offload._torch.operators import Operator
 from offload._torch.tensors import is_plain
 from offload.autograd.rules import is_weight
-from offload.autograd.saved import version_witness
+from offload.autograd.saved import version_alias
 from offload.errors import OffloadError
 from offload.model.arguments import Call
 from offload.model.saving import SavedTensors
@@ -46,11 +46,11 @@ class FirstRun:
         self._saves: list[weakref.ref[Placeholder]] = []
         self._inspection: Inspection | None = None
         if record.is_inspected:
-            self._inspection = Inspection(record.conditions, record.findings.habits, record.is_timed)
+            self._inspection = Inspection(record.snapshot, record.profile.side_effects, record.is_timed)
         self._is_watched = record.is_inspected or record.level is not Level.ALL
 
     def run(self, call: Call, unpack: Callable[[Placeholder], Tensor]) -> Any:
-        arguments = self._record.conditions.arguments
+        arguments = self._record.snapshot.arguments
         try:
             output = self._run_layer(call, unpack)
             versions = self._finish(output)
@@ -64,7 +64,7 @@ class FirstRun:
 
     def unpack(self, placeholder: Placeholder) -> Tensor:
         """For a backward pass that comes before this run has ended."""
-        self._record.findings.obstacle = "it runs a backward pass inside its forward"
+        self._record.profile.obstacle = "it runs a backward pass inside its forward"
         if placeholder.held is None:
             raise self._too_late_error()
         placeholder.check_version(placeholder.held)
@@ -86,7 +86,7 @@ class FirstRun:
             placeholder.hold(tensor)
         else:
             self._record.check.letting_go(placeholder.index, tensor)
-            placeholder.witness = version_witness(tensor)
+            placeholder.witness = version_alias(tensor)
         self._saves.append(weakref.ref(placeholder))
         self._record.check.blind_spots.tensor_saved(placeholder, tensor)
         if self._inspection:
@@ -115,18 +115,18 @@ class FirstRun:
         is_activation = (
             tensor.requires_grad and is_plain(tensor) and not (is_weight(tensor) or tensor.is_meta)
         )
-        return is_activation and not (self._obstacle() or self._record.conditions.state.is_lazy)
+        return is_activation and not (self._obstacle() or self._record.snapshot.state.is_lazy)
 
     def _obstacle(self) -> str | None:
         """Why this run, as far as it has come, can't be repeated."""
-        if self._record.conditions.changed_inputs():
+        if self._record.snapshot.changed_inputs():
             return WRITES_INPUT
-        if self._record.conditions.changed_state():
+        if self._record.snapshot.changed_state():
             return WRITES_STATE
-        return self._record.findings.obstacle or (self._inspection.obstacle if self._inspection else None)
+        return self._record.profile.obstacle or (self._inspection.obstacle if self._inspection else None)
 
     def _finish(self, output: Any) -> VersionWatch:
-        record, findings, saves = self._record, self._record.findings, self._saves
+        record, profile, saves = self._record, self._record.profile, self._saves
         record.results.first_run_ended()
         if self._is_watched:
             record.watch.learn_from(record.results)
@@ -136,42 +136,42 @@ class FirstRun:
         record.placeholders = {each.index: saves[each.index] for each in live}
         if self._inspection:
             self._learn_from(self._inspection, [tensor for _, tensor in held])
-        findings.obstacle, is_lazy = self._obstacle(), record.conditions.state.is_lazy
+        profile.obstacle, is_lazy = self._obstacle(), record.snapshot.state.is_lazy
         versions = VersionWatch(held)
-        if live and not (findings.obstacle or is_lazy):
+        if live and not (profile.obstacle or is_lazy):
             record.check.first_run_ended(record.placeholders, held, output)
             if record.saw_freed_activation(record.check.first):
-                findings.obstacle = FREES_ACTIVATION
+                profile.obstacle = FREES_ACTIVATION
             elif record.check.is_blind:
-                findings.obstacle = CANNOT_BE_CHECKED
-        if findings.obstacle or is_lazy:
+                profile.obstacle = CANNOT_BE_CHECKED
+        if profile.obstacle or is_lazy:
             self._save_after_all(held)
             return versions
-        findings.calls += 1
+        profile.calls += 1
         if live:
             # Last, because the second run wants the inputs first, and the engine prefetches the newest first.
-            record.conditions.first_run_ended()
+            record.snapshot.first_run_ended()
         return versions
 
     def _learn_from(self, inspection: Inspection, saved: Sequence[Tensor]) -> None:
         inspection.first_run_ended(saved)
-        findings, self.measurement = self._record.findings, inspection.measurement
+        profile, self.measurement = self._record.profile, inspection.measurement
         self.measurement.costly = self._record.results.costly
-        findings.communicates = inspection.communicates
-        findings.may_round_differently = inspection.may_round_differently
-        findings.saved_bytes = self.measurement.saved_bytes
+        profile.communicates = inspection.communicates
+        profile.may_round_differently = inspection.may_round_differently
+        profile.saved_bytes = self.measurement.saved_bytes
 
     def _save_after_all(self, held: Sequence[tuple[Placeholder, Tensor]]) -> None:
         if self._record.let_go:
             raise self._too_late_error()
         self.is_repeatable = False
         self._record.results.discard()
-        del self._record.conditions
+        del self._record.snapshot
         for placeholder, tensor in held:
             placeholder.kept = SavedTensors(without_graph(tensor))
 
     def _too_late_error(self) -> OffloadError:
         return OffloadError(
-            f"{self._record.name} can't be recomputed, because {self._record.findings.obstacle}. That showed "
+            f"{self._record.name} can't be recomputed, because {self._record.profile.obstacle}. That showed "
             "only after it had let go of its activations. Leave the layer out with layers=."
         )

@@ -12,8 +12,8 @@ from torch import Tensor
 from offload._torch.operators import Operator, is_mutating, name_of, written_arguments
 from offload._torch.tensors import is_plain
 from offload.autograd.rules import is_weight
-from offload.model.arguments import leaves_of
-from offload.model.conditions import Conditions, Habits
+from offload.model.call_snapshot import CallSnapshot, ObservedSideEffects
+from offload.model.contents import leaves_of
 from offload.model.generators import DrawFinder
 from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
 from offload.model.state import is_small
@@ -102,22 +102,22 @@ class Measurement:
 class Inspection:
     """It sees every operator, so also writes through `.data`, which bump no version."""
 
-    def __init__(self, conditions: Conditions, habits: Habits, is_timed: bool) -> None:
+    def __init__(self, snapshot: CallSnapshot, side_effects: ObservedSideEffects, is_timed: bool) -> None:
         self.obstacle: str | None = None
         """Why a second run would not be like the first. It completes "not recomputed, because"."""
         self.communicates = self.may_round_differently = False
         self.is_timed = is_timed
         self.measurement = Measurement()
         self.draw_finder = DrawFinder()
-        self._conditions = conditions
-        self._habits = habits
-        self._inputs = _by_storage(conditions.arguments.tensors)
-        self._state = _by_storage(conditions.state.large_tensors)
+        self._snapshot = snapshot
+        self._side_effects = side_effects
+        self._inputs = _by_storage(snapshot.arguments.tensors)
+        self._state = _by_storage(snapshot.state.large_tensors)
         self._draws_on_cpu = False
         self._rebound: set[int] = set()
         self._not_held: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._of_weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        inputs = conditions.arguments.tensors
+        inputs = snapshot.arguments.tensors
         self._timed_device = (inputs[0].device if inputs else torch.device("cpu")) if is_timed else None
 
     def run(
@@ -148,12 +148,12 @@ class Inspection:
             self.measurement.saved_bytes += storage.nbytes()
 
     def first_run_ended(self, saved: Sequence[Tensor]) -> None:
-        habits, state = self._habits, self._conditions.state
-        habits.uses_python_generators = self.draw_finder.may_draw
-        habits.state_with_no_draws = None if self._draws_on_cpu else state
+        side_effects, state = self._side_effects, self._snapshot.state
+        side_effects.uses_python_generators = self.draw_finder.may_draw
+        side_effects.state_with_no_draws = None if self._draws_on_cpu else state
         # Any other bump may be a write that no operator showed, such as a Triton kernel's.
-        changed = self._conditions.changed_state()
-        habits.bumped_versions |= {id(each) for each in changed if id(each) in self._rebound}
+        changed = self._snapshot.changed_state()
+        side_effects.bumped_versions |= {id(each) for each in changed if id(each) in self._rebound}
         lasting = _by_storage([*state.weights, *state.buffers]).keys() | self._inputs.keys()
         for storage in _by_storage(saved):
             if storage in lasting:
@@ -166,11 +166,11 @@ class Inspection:
     def _before_write(self, storage: torch.UntypedStorage) -> None:
         if storage in self._inputs:
             self.obstacle = WRITES_INPUT
-        elif (tensor := self._state.get(storage)) is None or id(tensor) in self._habits.written_weights:
+        elif (tensor := self._state.get(storage)) is None or id(tensor) in self._side_effects.written_weights:
             return
         elif is_small(tensor):
-            self._conditions.values.add(tensor)
-            self._habits.written_weights.add(id(tensor))
+            self._snapshot.values.add(tensor)
+            self._side_effects.written_weights.add(id(tensor))
         else:
             self.obstacle = WRITES_STATE
 

@@ -1,11 +1,10 @@
 """What each level of recomputation costs a layer, and who chooses the level."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-import torch
-
+from offload.model.layer_call import LayerCall, LayerListener
 from offload.options import Level
 
 
@@ -24,38 +23,15 @@ class LayerCosts(NamedTuple):
     """Those that the layer may have. The first is the one that the step was measured with."""
 
 
-class InputSize(NamedTuple):
-    elements: int
-    longest_dimension: int
-    """Attention can grow with its square."""
-
-
-class Choice(NamedTuple):
-    level: Level
-    measure: Callable[[Hashable, Callable[[], LayerCosts]], None] | None = None
-    """If given, it wants the kind of layer and its costs. It asks for those later, when a GPU is done."""
-    resume: Callable[[], None] | None = None
-    """If given, it wants to know when backward is in this call."""
-
-
-class LevelChooser(Protocol):
-    def choose_level(self, device: torch.device, size: InputSize) -> Choice:
-        """For a call of a layer that is about to run in forward."""
-
-    def layer_ends(self) -> None: ...
-
-
-class FixedLevels:
+class FixedLevels(LayerListener):
     """Gives the calls of layers these levels in turn, again and again."""
 
     def __init__(self, levels: Iterable[Level]) -> None:
-        self.levels = itertools.cycle(levels)
+        self._levels = itertools.cycle(levels)
 
-    def choose_level(self, device: torch.device, size: InputSize) -> Choice:
-        return Choice(next(self.levels))
-
-    def layer_ends(self) -> None:
-        pass
+    def pre_forward(self, call: LayerCall) -> None:
+        if not call.is_nested:
+            call.level = next(self._levels)
 
 
 def frugal_level(recompute: str) -> Level:

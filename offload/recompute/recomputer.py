@@ -1,167 +1,123 @@
-"""Gives each call of a model's layers its level of recomputation."""
+"""The runner that recomputes a layer's call, at the level that was chosen for it."""
 
 import functools
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Container
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from offload._torch.dispatch import never_compiled
-from offload.model.arguments import Call, leaves_of
+from offload._torch.runtime import is_function_transform_active
 from offload.model.caches import empty_new_entries, tensors_in
-from offload.model.calls import ModelCall, refuse_compiling
+from offload.model.contents import leaves_of
 from offload.model.hugging_face import is_cache
+from offload.model.layer_call import LayerCall, run_plainly
 from offload.model.listener import ModelListener
-from offload.model.wrapping import Forward
+from offload.model.model_call import ModelCall
 from offload.options import Level
 from offload.recompute.call import RecomputedCall
 from offload.recompute.checkpoints import is_inside_checkpoint, is_rerun_for_others, outside_checkpoints
 from offload.recompute.inspection import Measurement
-from offload.recompute.layer import Findings, run_as_layer, running
-from offload.recompute.levels import Choice, Cost, InputSize, LayerCosts, LevelChooser
+from offload.recompute.levels import Cost, LayerCosts
+from offload.recompute.profile import LayerProfile, run_layer
 from offload.recompute.record import CallRecord
 from offload.recompute.scores import ReturnedScores
 
 _CHECKPOINTED = "the model checkpoints it already: reentrantly, selectively, or together with other work"
+_TRANSFORMED = "it runs under a function transform, such as vmap or jvp"
 _ATTENTION_CLASS = re.compile("Attention|Attn|Mamba|DeltaNet")
 _NO_ATTENTION = "it calls no kernel that is known as attention and whose results are worth storing"
 
 
 class Recomputer:
+    """Serves all layers of one model, and keeps a `LayerProfile` of each."""
+
     def __init__(
-        self,
-        names: Mapping[nn.Module, str],
-        call: ModelCall,
-        listener: ModelListener,
-        chooser: LevelChooser,
-        recomputes: bool,
+        self, layers: Container[nn.Module], model_call: ModelCall, listener: ModelListener, level: Level
     ) -> None:
-        """`names` has each layer's place in the model. Without `recomputes`, it only follows the calls."""
-        self.chooser = chooser
-        self._names = names
-        self._call = call
+        """`level` applies to the calls for which no listener chooses one."""
+        self._layers = layers
+        self._model_call = model_call
         self._listener = listener
-        self._recomputes = recomputes
+        self._level = level
         self._scores = ReturnedScores()
-        self._findings: weakref.WeakKeyDictionary[nn.Module, dict[bool, Findings]] = (
+        self._profiles: weakref.WeakKeyDictionary[nn.Module, dict[bool, LayerProfile]] = (
             weakref.WeakKeyDictionary()
         )
 
-    def around_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        refuse_compiling()
-        if running.inside_layer:
-            return forward(*args, **kwargs)
-        if is_rerun_for_others(layer):
-            self._findings_on(layer).shares_checkpoint = True
-            with saved_tensors_hooks(
-                lambda _: None, lambda _: torch.empty(0)
-            ):  # We have what backward needs.
-                return forward(*args, **kwargs)
+    def run(self, call: LayerCall) -> Any:
+        """Runs the call in forward, in place of any checkpoint that the model has put around it."""
+        if call.is_nested:
+            return run_plainly(call)
+        profile = self._profile_of(call.layer)
+        if is_rerun_for_others(call.layer):
+            profile.shares_checkpoint = True
+            # Our first run has all that backward needs, so this one saves nothing.
+            with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+                return run_plainly(call)
+        self._listener.covered("recomputed", call.layer, "offered")
+        if is_function_transform_active():
+            self._listener.skipped("recomputed", call.layer, _TRANSFORMED)
+            return run_plainly(call)
         if not is_inside_checkpoint():
-            return self._run(layer, forward, (args, kwargs))
-        if self._recomputes and not self._findings_on(layer).shares_checkpoint:
-            with outside_checkpoints(layer) as is_ours:
+            return self._run_at_level(call, profile)
+        if not profile.shares_checkpoint:
+            with outside_checkpoints(call.layer) as is_ours:
                 if is_ours:
-                    return self._run(layer, forward, (args, kwargs))
-        if self._recomputes:
-            self._listener.covered("recomputed", layer, "offered")
-            self._listener.skipped("recomputed", layer, _CHECKPOINTED, warn=True)
-        return forward(*args, **kwargs)
+                    return self._run_at_level(call, profile)
+        self._listener.skipped("recomputed", call.layer, _CHECKPOINTED, warn=True)
+        return run_plainly(call)
 
-    @never_compiled
-    def _run(self, layer: nn.Module, forward: Forward, call: Call) -> Any:
-        leaves = leaves_of(call)
-        device, size = _describe_inputs(leaves)
-        unwanted = filter(is_cache, leaves) if self._recomputes and self._call.discards_cache else ()
+    def _run_at_level(self, call: LayerCall, profile: LayerProfile) -> Any:
+        leaves = leaves_of((call.args, call.kwargs))
+        unwanted = filter(is_cache, leaves) if self._model_call.discards_cache else ()
         caches = [(cache, tensors_in(cache)) for cache in unwanted]
-        holds_saves = not self._scores.are_kept_during(layer, leaves)
+        holds_saves = not self._scores.are_kept_during(call.layer, leaves)
         del leaves
-        self._listener.layer_begins(len(self._names))
-        if self._recomputes:
-            self._listener.covered("recomputed", layer, "offered")
-        choice = self.chooser.choose_level(device, size)
-        findings = self._findings_on(layer)
-        if not self._recomputes:
-            output = forward(*call[0], **call[1])
-        elif choice.level is Level.NONE or findings.obstacle:
-            output = run_as_layer(
-                forward, findings, not findings.has_several_checkpoints, *call[0], **call[1]
-            )
+        level = call.level or self._level
+        if level is Level.NONE or profile.obstacle:
+            output = run_layer(call, profile, not profile.has_several_checkpoints, *call.args, **call.kwargs)
         else:
-            output = self._run_recomputed(layer, forward, call, device, choice, holds_saves)
-        if layer not in self._names:  # It is a deep copy's, and its picture would keep it alive.
-            findings.habits.state = findings.habits.state_with_no_draws = None
+            output = self._run_recomputed(call, level, profile, holds_saves)
+        if call.layer not in self._layers:  # It is a deep copy's, and its snapshot would keep it alive.
+            profile.side_effects.state = profile.side_effects.state_with_no_draws = None
         for cache, earlier in caches:
             empty_new_entries(cache, earlier)
-        self.chooser.layer_ends()
         return output
 
-    def _run_recomputed(
-        self,
-        layer: nn.Module,
-        forward: Forward,
-        call: Call,
-        device: torch.device,
-        choice: Choice,
-        holds_saves: bool,
-    ) -> Any:
-        kind, findings = type(layer).__name__, self._findings_on(layer)
-        name = f"{kind} {self._names[layer]!r}" if self._names.get(layer) else kind
-        on_tensor = (
-            functools.partial(_on_tensor, self._listener, device, choice)
-            if self._listener.watches_tensors
-            else None
-        )
-        record = CallRecord(layer, name, forward, call, choice.level, findings, choice.measure is not None)
+    def _run_recomputed(self, call: LayerCall, level: Level, profile: LayerProfile, holds_saves: bool) -> Any:
+        layer, kind, on_tensor = call.layer, type(call.layer).__name__, None
+        if self._listener.watches_tensors:
+            on_tensor = functools.partial(self._listener.layer_tensor, call.device())
+        record = CallRecord(call, level, profile)
         recomputed = RecomputedCall(record, holds_saves, on_tensor)
-        output = recomputed.run(call)
-        if choice.measure and (measurement := recomputed.first_run.measurement):
-            costs = functools.partial(_costs, measurement, findings.obstacle, findings.communicates)
-            choice.measure(type(layer).__qualname__, costs)
-        if findings.obstacle:
-            self._listener.skipped("recomputed", layer, findings.obstacle, warn=True)
+        output = recomputed.run()
+        if call.on_measured and (measurement := recomputed.first_run.measurement):
+            call.on_measured(functools.partial(_costs, measurement, profile.obstacle, profile.communicates))
+        if profile.obstacle:
+            self._listener.skipped("recomputed", layer, profile.obstacle, warn=True)
         elif recomputed.first_run.is_repeatable:
             self._scores.layer_returned(layer, output)
-            spared = findings.saved_bytes - record.results.stored_bytes
-            self._listener.spared("recomputed", f"{kind} ({choice.level})", spared)
+            spared = profile.saved_bytes - record.results.stored_bytes
+            self._listener.spared("recomputed", f"{kind} ({level})", spared)
             self._listener.covered("recomputed", layer, "layer")
             if record.results.has_attention:
                 self._listener.covered("recomputed", layer, "attention")
-            elif choice.level is Level.ALL_BUT_ATTENTION and findings.calls <= 2 and _has_attention(layer):
+            elif level is Level.ALL_BUT_ATTENTION and profile.calls <= 2 and _has_attention(layer):
                 self._listener.note(f"{kind}'s attention is recomputed, because {_NO_ATTENTION}.")
         return output
 
-    def _findings_on(self, layer: nn.Module) -> Findings:
-        """Side effects that only training has would be missed if evaluation came first."""
-        by_mode = self._findings.setdefault(layer, {})
-        return by_mode.get(layer.training) or by_mode.setdefault(layer.training, Findings())
-
-
-def _on_tensor(
-    listener: ModelListener, device: torch.device, choice: Choice, nbytes: int, saving: bool
-) -> None:
-    if choice.resume:
-        choice.resume()
-    listener.layer_tensor(device, nbytes, saving)
+    def _profile_of(self, layer: nn.Module) -> LayerProfile:
+        """Each mode has its own, or side effects of training would be missed if evaluation came first."""
+        by_mode = self._profiles.setdefault(layer, {})
+        return by_mode.get(layer.training) or by_mode.setdefault(layer.training, LayerProfile())
 
 
 def _has_attention(layer: nn.Module) -> bool:
     return any(_ATTENTION_CLASS.search(type(part).__name__) for part in layer.modules())
-
-
-def _describe_inputs(leaves: Sequence[Any]) -> tuple[torch.device, InputSize]:
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not leaf.is_nested]
-    size = InputSize(
-        sum(tensor.numel() for tensor in tensors),
-        max((length for tensor in tensors for length in tensor.shape[:-1]), default=0),
-    )
-    return tensors[0].device if tensors else torch.device("cpu"), size
 
 
 def _costs(measurement: Measurement, obstacle: str | None, communicates: bool) -> LayerCosts:

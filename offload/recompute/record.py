@@ -4,17 +4,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
 from offload._torch.autograd import innermost_hooks
 from offload._torch.modules import is_compiled
-from offload.model.arguments import Call
+from offload.model.call_snapshot import CallSnapshot
 from offload.model.checksums import Checksums
-from offload.model.conditions import Conditions
-from offload.model.wrapping import Forward
+from offload.model.layer_call import LayerCall
 from offload.options import Level
 from offload.recompute.check import RunCheck
-from offload.recompute.layer import Findings, run_as_layer
+from offload.recompute.profile import LayerProfile, run_layer
 from offload.recompute.saved import Placeholder
 from offload.recompute.stored_results import StoredResults, stays_in_memory
 from offload.recompute.watch import OperatorWatch
@@ -23,21 +20,19 @@ from offload.recompute.watch import OperatorWatch
 class CallRecord:
     """Make it just before the call. The first run fills it in, and every later one reads it."""
 
-    def __init__(
-        self,
-        layer: nn.Module,
-        name: str,
-        forward: Forward,
-        call: Call,
-        level: Level,
-        findings: Findings,
-        is_timed: bool,
-    ) -> None:
-        self.layer, self.name, self.level, self.findings = layer, name, level, findings
-        self.is_timed, self.is_inspected = is_timed, is_timed or findings.calls == 0
-        self.conditions = Conditions(layer, call, findings.habits)
-        self.watch = OperatorWatch(findings, self.is_inspected or level is Level.CHEAP)
-        self.check = RunCheck(findings, is_on_cpu=not self.conditions.gpus)
+    def __init__(self, call: LayerCall, level: Level, profile: LayerProfile) -> None:
+        self.call, self.layer, self.name, self.level, self.profile = (
+            call,
+            call.layer,
+            call.name,
+            level,
+            profile,
+        )
+        layer, self.is_timed = call.layer, call.on_measured is not None
+        self.is_inspected = self.is_timed or profile.calls == 0
+        self.snapshot = CallSnapshot(layer, (call.args, call.kwargs), profile.side_effects)
+        self.watch = OperatorWatch(profile, self.is_inspected or level is Level.CHEAP)
+        self.check = RunCheck(profile, is_on_cpu=not self.snapshot.gpus)
         # Compiled code reuses its buffers as it likes.
         self.results = StoredResults(
             level, innermost_hooks() or stays_in_memory(), is_compiled(layer), self.check.first
@@ -46,11 +41,10 @@ class CallRecord:
         """Those that the graph needed when the first run ended, by their index."""
         self.let_go: list[int] = []
         """The indices of those whose tensors the first run didn't hold until it ended."""
-        self._forward = forward
-        self._dissolves_checkpoint = not findings.has_several_checkpoints
+        self._dissolves_checkpoint = not profile.has_several_checkpoints
 
     def run_layer(self, /, *args: Any, **kwargs: Any) -> Any:
-        return run_as_layer(self._forward, self.findings, self._dissolves_checkpoint, *args, **kwargs)
+        return run_layer(self.call, self.profile, self._dissolves_checkpoint, *args, **kwargs)
 
     def live_placeholders(self) -> Iterator[Placeholder]:
         """Those that the graph still needs."""

@@ -18,7 +18,7 @@ from offload._torch.tensors import (
     version_of,
     with_ragged_parts,
 )
-from offload.autograd.saved import modified_in_place, version_witnesses
+from offload.autograd.saved import modified_in_place, version_aliases
 from offload.model.saving import SavedTensors
 from offload.recompute.geometry import Geometry
 
@@ -160,6 +160,6 @@ class VersionWatch:
 def _give_witnesses(pairs: Sequence[tuple[Placeholder, Tensor]]) -> None:
     """Those for one tensor share theirs."""
     plain = {id(tensor): tensor for _, tensor in pairs if is_plain(tensor) and not tensor.is_meta}
-    witnesses = dict(zip(plain, version_witnesses(plain.values()), strict=True))
+    witnesses = dict(zip(plain, version_aliases(plain.values()), strict=True))
     for placeholder, tensor in pairs:
         placeholder.witness = witnesses.get(id(tensor))

@@ -12,9 +12,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch.dispatch import never_compiled
 from offload.errors import OffloadError
-from offload.model.calls import in_second_run
 from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
 from offload.model.hugging_face import own_checkpointing_off
+from offload.model.layer_call import LayerPhase
 from offload.recompute.record import CallRecord
 from offload.recompute.saved import without_graph
 
@@ -46,7 +46,7 @@ class SecondRun:
                 raise _StopEarly
 
         replaying = self._load_results()
-        with own_checkpointing_off([record.layer]), record.conditions.restored():
+        with own_checkpointing_off([record.layer]), record.snapshot.restored():
             output = self._run_layer(inputs, saved_tensors_hooks(collect, _refuse_unpack), *replaying)
             if len(tensors) != len(needed):
                 raise self._error("it saved fewer tensors")
@@ -67,7 +67,7 @@ class SecondRun:
 
     def _inputs(self) -> list[Tensor]:
         try:
-            return self._record.conditions.inputs()
+            return self._record.snapshot.inputs()
         except RuntimeError as error:
             if "modified by an inplace operation" not in str(error):
                 raise
@@ -92,11 +92,10 @@ class SecondRun:
         """Returns its output, or `None` if it stopped early."""
         try:
             with contextlib.ExitStack() as undo:
-                undo.callback(setattr, in_second_run, "active", in_second_run.active)
-                in_second_run.active = True
+                self._record.call.phase = LayerPhase.SECOND_RUN
                 for context in (torch.enable_grad(), *contexts):
                     undo.enter_context(context)
-                return self._record.conditions.arguments.call(self._record.run_layer, inputs)
+                return self._record.snapshot.arguments.call(self._record.run_layer, inputs)
         except _StopEarly:
             return None
         except (OffloadError, torch.OutOfMemoryError, MemoryError):

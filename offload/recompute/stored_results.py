@@ -15,10 +15,10 @@ from offload._torch.dispatch import detach_with_version
 from offload._torch.operators import Operator, name_of
 from offload._torch.trees import tree_flatten, tree_unflatten
 from offload.autograd.rules import is_weight
-from offload.model.calls import in_tile
 from offload.model.checkable import is_checkable
 from offload.model.checksums import Checksums, Keyed
 from offload.model.generators import RandomState, torch_generators
+from offload.model.layer_call import current
 from offload.model.operators import Kind, attends_to_short_text, draws_numbers, kind_of
 from offload.options import Level
 from offload.recompute.attention_functions import Effects
@@ -84,7 +84,7 @@ class StoredResults:
         stopwatch: Stopwatch | None,
     ) -> None:
         kind = kind_of(operator)
-        if kind in (Kind.OTHER, Kind.COLLECTIVE) or in_tile.active or self._in_function:
+        if kind in (Kind.OTHER, Kind.COLLECTIVE) or current.in_tile or self._in_function:
             return
         if kind is Kind.SOFTMAX:
             # The product before it made attention's scores, which grow with the square of the length.
@@ -114,7 +114,7 @@ class StoredResults:
     ) -> Any:
         """Runs the `forward` of one of the `attention_functions`."""
         device = next((each.device for each in args if isinstance(each, Tensor)), None)
-        if device is None or in_tile.active or self._in_function:
+        if device is None or current.in_tile or self._in_function:
             return forward(ctx, *args)
         self.functions.add(function)
         call, random_state = self._next_call(function), RandomState(_generators_of(device))
@@ -155,7 +155,7 @@ class StoredResults:
     def replay(
         self, loaded: dict[Call, _Result], operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        if kind_of(operator) is Kind.OTHER or in_tile.active or self._in_function:
+        if kind_of(operator) is Kind.OTHER or current.in_tile or self._in_function:
             return operator(*args, **kwargs)
         result = self._take(loaded, operator, _read_arguments(args, kwargs))
         if result is None:
@@ -170,7 +170,7 @@ class StoredResults:
         ctx: Any,
         args: Sequence[Any],
     ) -> Any:
-        if not any(isinstance(each, Tensor) for each in args) or in_tile.active or self._in_function:
+        if not any(isinstance(each, Tensor) for each in args) or current.in_tile or self._in_function:
             return forward(ctx, *args)
         effects: Effects | None = self._take(loaded, function, args)
         return effects.repeat(ctx, args) if effects else self._run_function(forward, ctx, args)

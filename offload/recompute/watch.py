@@ -9,20 +9,20 @@ from collections.abc import Iterator
 
 from offload._torch.interception import Handler, intercepted_by, is_intercepted, make_watchable, watched_by
 from offload.recompute.attention_functions import FunctionHandler, attention_functions, handled_by
-from offload.recompute.layer import Findings
+from offload.recompute.profile import LayerProfile
 from offload.recompute.stored_results import StoredResults
 
 
 class OperatorWatch:
     """For one call. Both of its runs are watched in the same way."""
 
-    def __init__(self, findings: Findings, needs_every_operator: bool) -> None:
-        self._findings = findings
+    def __init__(self, profile: LayerProfile, needs_every_operator: bool) -> None:
+        self._profile = profile
         self._sees_every_operator = (
-            needs_every_operator or findings.attention_operators is None or is_intercepted()
+            needs_every_operator or profile.attention_operators is None or is_intercepted()
         )
         # A kernel may be imported or compiled only by its first call.
-        self._functions = attention_functions() if findings.is_new else findings.attention_functions
+        self._functions = attention_functions() if profile.is_new else profile.attention_functions
 
     @contextlib.contextmanager
     def sending_to(self, on_operator: Handler, on_function: FunctionHandler) -> Iterator[None]:
@@ -33,14 +33,14 @@ class OperatorWatch:
 
     def learn_from(self, results: StoredResults) -> None:
         """Of a first run that was watched."""
-        findings = self._findings
+        profile = self._profile
         is_as_before = (
-            results.attention_operators == findings.attention_operators
-            and results.functions == set(findings.attention_functions)
+            results.attention_operators == profile.attention_operators
+            and results.functions == set(profile.attention_functions)
         )
         if not is_as_before:  # If only some operators were watched, it may now use one of the others.
-            findings.attention_operators = results.attention_operators if self._sees_every_operator else None
-            findings.attention_functions = list(results.functions)
-            for operator in findings.attention_operators or ():
+            profile.attention_operators = results.attention_operators if self._sees_every_operator else None
+            profile.attention_functions = list(results.functions)
+            for operator in profile.attention_operators or ():
                 make_watchable(operator)
-        self._functions = findings.attention_functions
+        self._functions = profile.attention_functions

@@ -23,9 +23,9 @@ from offload.engine.counters import BlockStats, Counters
 from offload.engine.devices import open_device
 from offload.engine.engine import Engine, shared_engine
 from offload.errors import PendingWarnings
+from offload.model.layer_call import LayerCall
 from offload.model.listener import ModelListener, Technique
 from offload.options import Config, ModelConfig
-from offload.recompute.levels import Choice, InputSize, frugal_level
 from offload.report.alerts import Alerts
 from offload.report.inventory import Inventory
 from offload.report.recorder import BYTES_PER_SAMPLE, Recorder
@@ -228,23 +228,22 @@ class Run(ModelListener):
         if self._recorder.active:
             self._recorder.spared(technique, name, nbytes)
 
-    def layer_begins(self, layer_count: int) -> None:
+    def pre_forward(self, call: LayerCall) -> None:
+        if call.is_nested:
+            return
         if self.watches_tensors or not self._recorder.is_finished:
             self._begin_step_if_last_is_over()
-        self._alerts.layer_begins(layer_count)
+        self._alerts.layer_begins(len(self.inventory.layers))
         self.warnings.emit()
-
-    def choose_level(self, device: torch.device, size: InputSize) -> Choice:
+        if self._config.memory is None:
+            return
+        device = call.device()
         if self._tuner is None and (target := self._target_on(device)):
             self._tuner = Tuner(self.engine, device, target, self._recompute)
-        if self._tuner and self._tuner.device == device:
-            return self._tuner.call_begins(size)
         # Layers on a further GPU keep to that one's target, at the most frugal level.
-        return Choice(frugal_level(self._recompute))
-
-    def layer_ends(self) -> None:
-        if self._tuner:
-            self._tuner.call_ends()
+        if self._tuner and self._tuner.device == device:
+            self._tuner.pre_forward(call)
+            call.listeners = (*call.listeners, self._tuner)
 
     def layer_tensor(self, device: torch.device, nbytes: int, saving: bool) -> None:
         if not saving:

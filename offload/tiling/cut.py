@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offload._torch.tensors import add_to_each
-from offload.model.calls import in_tile
+from offload.model.layer_call import current
 
 
 class Cut:
@@ -30,7 +30,7 @@ class Cut:
     def tiles_of(self, tensors: Sequence[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
         """Each tile's index, and its part of each tensor as a leaf."""
         columns = [(self.split(each.detach()), each.requires_grad) for each in tensors]
-        for index in in_tile.visit(range(len(self._sizes))):
+        for index in current.visit_tiles(range(len(self._sizes))):
             yield index, [parts[index].requires_grad_(requires_grad) for parts, requires_grad in columns]
 
 

@@ -25,7 +25,7 @@ from offload._torch.autograd import (
 )
 from offload._torch.runtime import is_any_autocast_enabled
 from offload.errors import OffloadError
-from offload.model.calls import in_tile
+from offload.model.layer_call import current
 
 End = Tensor | GradientEdge
 """Where a tile's graph ends: at a leaf, or at a tensor that was computed outside the tile."""
@@ -187,16 +187,16 @@ def _leads_to_others(end: GradientEdge, graph: TileGraph) -> bool:
 @contextlib.contextmanager
 def running_tiles() -> Iterator[None]:
     """Tiles have a graph in forward too, so that they take the same path both times."""
-    was_in_tile, caches_casts = in_tile.active, torch.is_autocast_cache_enabled()
+    was_in_tile, caches_casts = current.in_tile, torch.is_autocast_cache_enabled()
     try:
-        in_tile.active = True
+        current.in_tile = True
         # Autocast's cached copy of a weight would join one tile's graph to the next.
         torch.set_autocast_cache_enabled(False)
         # On a GPU's own autograd thread, a tile's backward would pass for the program's.
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             yield
     finally:
-        in_tile.active = was_in_tile
+        current.in_tile = was_in_tile
         torch.set_autocast_cache_enabled(caches_casts)
 
 
@@ -243,7 +243,7 @@ def _keep_hooks_from_tiles(weight: Tensor) -> None:
     def guarded(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
         @functools.wraps(hook)
         def guard(gradient: Tensor) -> Any:
-            return None if in_tile.active else hook(gradient)
+            return None if current.in_tile else hook(gradient)
 
         _guarded_hooks.add(guard)
         return guard

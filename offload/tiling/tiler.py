@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from offload._torch.autograd import current_backward
 from offload._torch.dispatch import never_compiled
-from offload._torch.modules import call_attribute, is_compiled
+from offload._torch.modules import is_compiled
 from offload.errors import OffloadError
-from offload.model.calls import ModelCall, in_second_run, in_tile
-from offload.model.conditions import Habits
+from offload.model.call_snapshot import ObservedSideEffects
 from offload.model.generators import RandomState, torch_generators
+from offload.model.layer_call import current
 from offload.model.listener import ModelListener
+from offload.model.model_call import ModelCall
 from offload.model.state import ModuleState
-from offload.model.wrapping import Around, Forward, Wrapping
+from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
 from offload.tiling.effects import KEEPS_SOMETHING, Effects, Variables, settings_in, settings_outside
 from offload.tiling.graphs import CannotTile, NeedsStandIns
@@ -42,7 +43,9 @@ _GAINS_NOTHING = "it makes nothing between its input and its output, so tiles wo
 class _Findings:
     """What is known of one module."""
 
-    habits: Habits = field(default_factory=lambda: Habits(uses_python_generators=False))
+    habits: ObservedSideEffects = field(
+        default_factory=lambda: ObservedSideEffects(uses_python_generators=False)
+    )
     variables: Variables = field(default_factory=dict)
     verdicts: dict[Hashable, Verdict] = field(default_factory=dict)
     stands_in: bool = False
@@ -66,7 +69,8 @@ class Tiler:
         self._inline_mlps: set[type] = set()
         self._is_of_use = False
 
-    def install(self, model: nn.Module, layers: Sequence[nn.Module]) -> list[Wrapping]:
+    def wrappers_for(self, model: nn.Module, layers: Sequence[nn.Module]) -> dict[nn.Module, Around]:
+        """Returns what to put around the `forward` of each module that might run in tiles."""
         self._layers = set(layers)
         self._inline_mlps = {type(layer) for layer in layers if candidates.has_inline_mlp(layer)}
         arounds: dict[nn.Module, Around] = dict.fromkeys(
@@ -77,7 +81,7 @@ class Tiler:
             self.skip(module, "it is compiled", warn=module in self._layers)
             del arounds[module]
         self._wrapped = set(arounds)
-        return [Wrapping(module, around, call_attribute(module)) for module, around in arounds.items()]
+        return arounds
 
     def warn_if_idle(self) -> None:
         if not self._is_of_use:
@@ -104,7 +108,7 @@ class Tiler:
     # Parts of layers
 
     def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or in_tile.active or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or current.in_tile or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         output = self._try_tiles(module, forward, TokenCall((args, kwargs)))
         return forward(*args, **kwargs) if output is None else output
@@ -127,7 +131,7 @@ class Tiler:
     def _run(self, tiling: Tiling, verdict: Verdict, forward: Forward, call: TokenCall) -> Tensor:
         """What no sample showed can still turn up. Then the tiles are undone, and CannotTile is raised."""
         findings = self._findings[tiling.module]
-        if in_second_run.active and not findings.was_undone:
+        if current.in_second_run and not findings.was_undone:
             return repeat_for_values(tiling, forward, call)
         tiled = TiledCall(tiling, forward, call)
         conditions = tiled.conditions

@@ -14,8 +14,8 @@ from offload._torch.tensors import is_sole_user, version_of
 from offload.autograd.saved import modified_in_place
 from offload.errors import OffloadError
 from offload.model.arguments import Arguments
+from offload.model.call_snapshot import CallSnapshot, ObservedSideEffects
 from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
-from offload.model.conditions import Conditions, Habits
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.tiling.cut import Cut, GradientSums, JoinedTiles
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
     """How a module's calls are tiled."""
 
     module: nn.Module
-    habits: Habits
+    habits: ObservedSideEffects
     tokens: int
     """In a tile."""
     is_exact: bool
@@ -59,7 +59,7 @@ class TiledCall:
         self._numbers: dict[int, list[int]] = {}
         """For each tile, which tensors its graph ends at."""
         self._is_sampled = self._is_released = False
-        self.conditions = Conditions(tiling.module, call.call, tiling.habits)
+        self.conditions = CallSnapshot(tiling.module, call.call, tiling.habits)
         # Before the computation, so that a recomputed layer's second run can stop short of it.
         self.conditions.save_inputs()
 

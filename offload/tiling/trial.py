@@ -14,7 +14,7 @@ from offload._torch.autograd import current_backward
 from offload._torch.interception import intercepted_by
 from offload._torch.operators import Operator, arguments_by_name, is_mutating, name_of, written_arguments
 from offload._torch.tensors import is_plain, version_of
-from offload.model.arguments import leaves_of
+from offload.model.contents import leaves_of
 from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
 from offload.tiling.effects import DRAWS_NUMBERS
 from offload.tiling.graphs import CannotTile

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,9 +18,8 @@ from offload._torch.trees import tree_flatten
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.errors import ConfigError, PendingWarnings
-from offload.model.calls import refuse_compiling
+from offload.model.layer_call import LayerCall, LayerListener, LayerPhase
 from offload.model.listener import ModelListener
-from offload.model.wrapping import Forward
 from offload.paths import is_first_rank
 from offload.sizes import format_size
 from offload.weights.adapters import has_adapters
@@ -41,15 +40,12 @@ class _Calls(threading.local):
     tokens = 0
     began: ForwardTiming | None = None
     """The clocks, when this forward began."""
-    watch: Watch | None = None
 
 
-class Streamer:
-    """Making one writes the weights.
+class Streamer(LayerListener):
+    """Making one writes the weights. It then listens to the calls of the layers, and of the model."""
 
-    `around_model` goes on the model's entry points. Each layer gets `around_layer` outside the wrapper that
-    recomputes it, and `inside_layer` inside that, where it also runs in the second run.
-    """
+    follows_inference = True
 
     def __init__(
         self,
@@ -102,52 +98,51 @@ class Streamer:
 
     # Calls
 
-    def around_model(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        refuse_compiling()
+    @contextlib.contextmanager
+    def around_model(self) -> Iterator[None]:
+        """Goes around a call of the model, or of a transformers model inside it."""
         if self._calls.inside_model or current_backward() != -1:
-            return forward(*args, **kwargs)
+            yield
+            return
         self._forward_begins()
         self._calls.inside_model = True
         try:
-            output = forward(*args, **kwargs)
+            yield
         finally:
             self._calls.inside_model = False
         self._forward_ends()
-        return output
 
-    def around_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        refuse_compiling()
-        index = self._indices.get(layer)  # A deep copy shares our wrappers, and has weights of its own.
+    def pre_forward(self, call: LayerCall) -> None:
+        index = self._indices.get(call.layer)  # A deep copy shares our wrappers, and has weights of its own.
         if index is None or current_backward() != -1:
-            return forward(*args, **kwargs)
+            return
         # Lightning's `training_step` often calls the model's parts, and never the model.
         if index == 0 and not self._calls.inside_model:
             self._forward_begins()
-        self._calls.tokens = max(self._calls.tokens, _tokens_in(args, kwargs))
+        self._calls.tokens = max(self._calls.tokens, _tokens_in(call.args, call.kwargs))
         if torch.is_grad_enabled():
             self._bring_back_trained(index)
-        outer_watch, watch = self._calls.watch, Watch()
-        with self.pool.running(index, "forward" if torch.is_grad_enabled() else "inference"):
-            try:
-                self._calls.watch = watch
-                output = forward(*args, **kwargs)
-            finally:
-                self._calls.watch = outer_watch
-                self._after_watching(layer, watch)
-        if index == len(self._layers) - 1 and not self._calls.inside_model:
-            self._forward_ends()
-        return output
+        assert call.cleanup is not None
+        call.cleanup.enter_context(
+            self.pool.running(index, "forward" if torch.is_grad_enabled() else "inference")
+        )
 
-    def inside_layer(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        index = self._indices.get(layer)
-        if index is None:
-            return forward(*args, **kwargs)
-        if current_backward() != -1:
-            return self._run_again(index, forward, args, kwargs)
-        if self._calls.watch is None:  # A second run, for a saved tensor that is read outside backward.
-            return self.around_layer(layer, forward, args, kwargs)
-        with intercepted_by(self._calls.watch.run, plain_only=True):
-            return forward(*args, **kwargs)
+    def post_forward(self, call: LayerCall) -> None:
+        if call.layer is self._layers[-1] and not self._calls.inside_model and current_backward() == -1:
+            self._forward_ends()
+
+    @contextlib.contextmanager
+    def around_run(self, call: LayerCall) -> Iterator[None]:
+        index = self._indices.get(call.layer)
+        with contextlib.ExitStack() as contexts:
+            if index is not None and call.phase is LayerPhase.FORWARD and current_backward() == -1:
+                watch = Watch()
+                assert call.cleanup is not None
+                call.cleanup.callback(self._after_watching, call.layer, watch)
+                contexts.enter_context(intercepted_by(watch.run, plain_only=True))
+            elif index is not None:
+                contexts.enter_context(self._running_again(index, call))
+            yield
 
     def _forward_begins(self) -> None:
         self.before_forward()
@@ -162,12 +157,17 @@ class Streamer:
         self._warn_if_held()
         self._give_warnings()
 
-    def _run_again(self, index: int, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.pool.enter_backward(index)
+    @contextlib.contextmanager
+    def _running_again(self, index: int, call: LayerCall) -> Iterator[None]:
+        if current_backward() != -1:
+            self.pool.enter_backward(index)
+        # Otherwise it is a rehearsal in forward, or a saved tensor is read outside of backward.
+        is_outside = current_backward() == -1 and call.cleanup is None
         for weight in self.pool.layers[index]:  # By a hook, earlier in backward.
             weight.stored.may_have_changed |= weight.has_new_version()
         try:
-            return forward(*args, **kwargs)
+            with self.pool.running(index, "forward") if is_outside else contextlib.nullcontext():
+                yield
         finally:
             # A second run must leave no trace, and it may have stopped between a cast and the cast back.
             for weight in self.pool.layers[index]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from offload._torch.operators import Operator, is_mutating, is_view, name_of, written_arguments
 from offload._torch.tensors import has_one_owner, is_plain
 from offload._torch.trees import tree_flatten
-from offload.autograd.saved import version_witness
+from offload.autograd.saved import version_alias
 from offload.autograd.streamed import Geometry, source_of
 from offload.weights.hollow import Place, hollow_twin, make_hollow
 from offload.weights.stored import Stored
@@ -42,7 +42,7 @@ class Watch:
             if view is None or view.requires_grad or view.is_conj() or not has_one_owner(view):
                 continue
             if (stored := _stored_under(view)) and stored not in self.written:
-                make_hollow(view, hollow_twin(view), Place(stored, Geometry.of(view), version_witness(view)))
+                make_hollow(view, hollow_twin(view), Place(stored, Geometry.of(view), version_alias(view)))
 
 
 def _stored_under(value: object) -> Stored | None:

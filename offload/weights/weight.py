@@ -7,7 +7,7 @@ from torch import Tensor
 
 from offload._torch.dispatch import swapping_data, unobserved
 from offload._torch.tensors import has_one_owner, version_of
-from offload.autograd.saved import version_witness
+from offload.autograd.saved import version_alias
 from offload.autograd.streamed import Geometry
 from offload.errors import OffloadError
 from offload.weights.checksum import have_equal_bytes
@@ -38,7 +38,7 @@ class Weight:
     def move_to(self, stored: Stored) -> None:
         """It is whole, and lies on that storage."""
         with torch.inference_mode(False), unobserved():
-            self.place = Place(stored, Geometry.of(self.tensor), version_witness(self.tensor))
+            self.place = Place(stored, Geometry.of(self.tensor), version_alias(self.tensor))
         self.accept_version()
 
     def accept_version(self) -> None:

@@ -150,7 +150,7 @@ def test_compiled_flex_attention_is_known_by_its_caller(tmp_path):
     model = tower(Layer)
     handle = assert_trains_alike(model, LOSS, tmp_path, {"recompute": "all_but_attention"}, steps=3)
     assert handle.report.coverage.endswith("attention stored in 3")
-    assert all(each[True].attention_functions for each in handle._patch.recomputer._findings.values())
+    assert all(each[True].attention_functions for each in handle._patch.recomputer._profiles.values())
 
 
 def test_an_attention_that_is_not_stored_gets_a_note(tmp_path):

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from offload._torch.tensors import is_plain, version_of
 from offload.errors import OffloadError
-from offload.model.calls import ModelCall
 from offload.model.checksums import Checksums, expect_same
+from offload.model.model_call import ModelCall
 from offload.model.wrapping import Forward
 from offload.tiling.cut import Cut, JoinedTiles
 from offload.tiling.effects import Effects, Variables

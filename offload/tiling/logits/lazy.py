@@ -16,7 +16,7 @@ from offload._torch.operators import Operator
 from offload._torch.tensors import hollow_tensor, version_of
 from offload._torch.trees import tree_map_only
 from offload.errors import OffloadError
-from offload.model.arguments import leaves_of
+from offload.model.contents import leaves_of
 from offload.tiling.logits.head import Head, Recipe, Step
 from offload.tiling.tokens import TokenCall
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from offload._torch.dispatch import never_compiled
-from offload.model.calls import ModelCall, in_tile, refuse_compiling
+from offload.model.layer_call import current
 from offload.model.listener import ModelListener
+from offload.model.model_call import ModelCall, refuse_compiling
 from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
 from offload.tiling.graphs import CannotTile
@@ -42,7 +43,7 @@ class OutputLayers:
         return others | dict.fromkeys(candidates.output_layers(model), self._around_head)
 
     def _around_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or in_tile.active:
+        if not torch.is_grad_enabled() or current.in_tile:
             return forward(*args, **kwargs)
         refuse_compiling()
         logits = self._try_lazy_logits(head, forward, TokenCall((args, kwargs)))
@@ -72,7 +73,7 @@ class OutputLayers:
         return logits
 
     def _around_other_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not in_tile.active:
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not current.in_tile:
             why = f"it is an output layer whose loss is the program's own. {_USE_TILED_LOSS}"
             self._tiler.skip(head, why)
         return forward(*args, **kwargs)

@@ -18,7 +18,7 @@ from offload.model.thread_state import ThreadState
 
 
 @dataclass
-class Habits:
+class ObservedSideEffects:
     """What a close look at one call of a module has shown, for the calls after it."""
 
     state: ModuleState | None = None
@@ -32,16 +32,16 @@ class Habits:
     """The `id`s of weights whose version it bumps with no write, as PEFT's adapters on experts do."""
 
 
-class Conditions:
+class CallSnapshot:
     """Make it just before a call, and call `first_run_ended` just after."""
 
-    def __init__(self, module: nn.Module, call: Call, habits: Habits) -> None:
+    def __init__(self, module: nn.Module, call: Call, side_effects: ObservedSideEffects) -> None:
         self.arguments = Arguments(call)
-        if habits.state is None or not habits.state.is_current():
-            habits.state = ModuleState([module])
-        self.state = habits.state
+        if side_effects.state is None or not side_effects.state.is_current():
+            side_effects.state = ModuleState([module])
+        self.state = side_effects.state
         self.thread = ThreadState()
-        self._habits = habits
+        self._side_effects = side_effects
         self._states, copied = [self.state], self.state.small_buffers.copy()
         self._own_generators = self.arguments.generators + self.state.generators
         if self.arguments.modules:
@@ -49,8 +49,8 @@ class Conditions:
             self._states.append(passed)
             copied += passed.small_buffers
             self._own_generators += passed.generators
-        if habits.written_weights:
-            copied += [each for each in self.state.large_tensors if id(each) in habits.written_weights]
+        if side_effects.written_weights:
+            copied += [each for each in self.state.large_tensors if id(each) in side_effects.written_weights]
         self.values = TensorValues(copied)
         self.gpus = [each.device for each in self.arguments.tensors + self.state.weights[:1] if each.is_cuda]
         self._random_state = RandomState(self._generators())
@@ -64,7 +64,7 @@ class Conditions:
 
     def changed_state(self) -> list[Tensor]:
         """The weights and large buffers whose version the call has bumped, and that have no copy."""
-        tensors, habits = self.state.large_tensors, self._habits
+        tensors, side_effects = self.state.large_tensors, self._side_effects
         if (versions := _versions_of(tensors)) == self._state_versions:
             return []
         changed = (
@@ -72,7 +72,11 @@ class Conditions:
             for each, now, then in zip(tensors, versions, self._state_versions, strict=True)
             if now != then
         )
-        return [each for each in changed if id(each) not in habits.written_weights | habits.bumped_versions]
+        return [
+            each
+            for each in changed
+            if id(each) not in side_effects.written_weights | side_effects.bumped_versions
+        ]
 
     def first_run_ended(self) -> None:
         """Also saves the inputs, unless that has been done."""
@@ -111,15 +115,15 @@ class Conditions:
 
     def _left_to_others(self) -> list[Any]:
         """The shared generators that this call is known not to draw from."""
-        unused = [torch.default_generator] if self._habits.state_with_no_draws is self.state else []
-        if not self._habits.uses_python_generators:
+        unused = [torch.default_generator] if self._side_effects.state_with_no_draws is self.state else []
+        if not self._side_effects.uses_python_generators:
             unused += [each for each in PYTHON_GENERATORS if each not in self._own_generators]
         return unused
 
     def _generators(self) -> list[Any]:
         # With no other thread, whatever moves them is this call, and their states tell.
         is_alone = threading.active_count() == 1
-        python = PYTHON_GENERATORS if self._habits.uses_python_generators or is_alone else ()
+        python = PYTHON_GENERATORS if self._side_effects.uses_python_generators or is_alone else ()
         return [*torch_generators(self.gpus), *python, *self._own_generators]
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import nn
 
 from offload._torch.dispatch import never_compiled
 from offload.errors import OffloadError
-from offload.model.arguments import leaves_of
+from offload.model.contents import leaves_of
 from offload.model.hugging_face import is_cache, is_pretrained_model
 
 
@@ -44,26 +44,6 @@ class ModelCall(threading.local):
             self.has_labels, self._inside_transformers = had_labels, was_inside
             if is_outermost:
                 self.discards_cache = False
-
-
-class _InTile(threading.local):
-    active = False
-
-    def __init__(self) -> None:
-        self.visit: Callable[[range], Iterable[int]] = iter
-        """The planner replaces this, to simulate a few tiles in place of all."""
-
-
-in_tile = _InTile()
-"""A tiled module recomputes for itself, so none of its operators is stored."""
-
-
-class _InSecondRun(threading.local):
-    active = False
-
-
-in_second_run = _InSecondRun()
-"""A recomputed layer runs again only for the values that it saves. The graph that it builds is never used."""
 
 
 def refuse_compiling() -> None:

@@ -1,22 +1,21 @@
 """What is known of a layer, and how its forward is run at any level."""
 
-import threading
 from dataclasses import dataclass, field
 from typing import Any
 
 from offload._torch.operators import Operator
-from offload.model.conditions import Habits
-from offload.model.wrapping import Forward
+from offload.model.call_snapshot import ObservedSideEffects
+from offload.model.layer_call import LayerCall
 from offload.recompute.checkpoints import InnerCheckpoints, watching_checkpoints
 
 _THOROUGH_CALLS = 2
 
 
 @dataclass
-class Findings:
+class LayerProfile:
     """What is known of a layer, in training mode or in evaluation mode."""
 
-    habits: Habits = field(default_factory=Habits)
+    side_effects: ObservedSideEffects = field(default_factory=ObservedSideEffects)
     calls: int = 0
     obstacle: str | None = None
     """Why it can't safely run twice. It completes "not recomputed, because"."""
@@ -37,22 +36,13 @@ class Findings:
         return self.calls < _THOROUGH_CALLS
 
 
-class _Running(threading.local):
-    inside_layer = False
-
-
-running = _Running()
-
-
-def run_as_layer(
-    forward: Forward, findings: Findings, dissolves_checkpoint: bool, /, *args: Any, **kwargs: Any
+def run_layer(
+    call: LayerCall, profile: LayerProfile, dissolves_checkpoint: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Layers that it calls, itself included, are parts of this call."""
-    inner, was_inside = InnerCheckpoints(dissolves_checkpoint), running.inside_layer
+    """Runs the layer's code once, and takes over from a checkpoint inside it."""
+    inner = InnerCheckpoints(dissolves_checkpoint)
     try:
-        running.inside_layer = True
         with watching_checkpoints(inner):
-            return forward(*args, **kwargs)
+            return call.run_layer(*args, **kwargs)
     finally:
-        running.inside_layer = was_inside
-        findings.has_several_checkpoints |= inner.count > 1
+        profile.has_several_checkpoints |= inner.count > 1
