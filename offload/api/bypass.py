@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from offload.model.listener import ModelListener
-from offload.weights.hollow import is_hollow
+from offload.weights.evicted import is_evicted
 
 
 class BypassAlarm:
@@ -19,7 +19,7 @@ class BypassAlarm:
             if weight.requires_grad
             and weight.is_leaf
             and not nn.parameter.is_lazy(weight)
-            and not is_hollow(weight)
+            and not is_evicted(weight)
         ]
 
     def disarm(self) -> None:

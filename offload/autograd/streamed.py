@@ -1,4 +1,4 @@
-"""What autograd holds of a streamed weight: where its bytes are, and no hold on their memory."""
+"""Saves a streamed weight for backward without keeping its memory alive."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,10 +10,12 @@ from offload._torch.tensors import version_of
 from offload.autograd.saved import KeptTensor, modified_in_place, version_alias
 
 STREAMED = "_offload_streamed"
-"""The attribute of a streamed storage. It is a weak reference to its `Source`."""
+"""A streamed storage has an attribute of this name, which is a weak reference to its `Source`."""
 
 
 class Source(Protocol):
+    """The owner of a streamed storage, which can read it back. `weights/stored.py` has the one class."""
+
     def use(self) -> UntypedStorage:
         """Brings the bytes into memory, and in backward the rest of their layer too."""
 
@@ -47,7 +49,11 @@ class Geometry(NamedTuple):
 
 
 class SavedWeight(KeptTensor):
-    """A Parameter stays itself, since its memory is swapped in and out. Any other view is rebuilt."""
+    """What autograd holds in place of a streamed weight, or of a view of one.
+
+    A Parameter is held itself, since eviction takes its memory away. A view, such as the `weight.t()` that a
+    linear layer saves, would keep the memory alive, so it is dropped and rebuilt in backward.
+    """
 
     __slots__ = ("_geometry", "_source")
 

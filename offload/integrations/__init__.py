@@ -1,1 +1,1 @@
-"""Offloading in other libraries' trainers. Each module imports its own framework, and nothing else does."""
+"""Adds offloading to other libraries' trainers. Each framework is imported only by its own module."""

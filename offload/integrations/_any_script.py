@@ -26,7 +26,7 @@ _STEPS_TO_WATCH = 4
 
 
 class _TrainingOnly(Attachment):
-    """Also leaves out an evaluation that forgot `no_grad`, unless the script is in eval mode throughout."""
+    """It also skips an evaluation that forgot `no_grad`, unless the model is always in eval mode."""
 
     has_been_in_training_mode = False
 
@@ -38,6 +38,8 @@ class _TrainingOnly(Attachment):
 
 
 class ModelFinder:
+    """Watches all modules' calls, and attaches to the outermost ones that run with gradients enabled."""
+
     def __init__(self, path: Directories, options: Mapping[str, object], report: object) -> None:
         self._settings = path, options, report
         self._session: Session | None = None
@@ -64,10 +66,10 @@ class ModelFinder:
     def _before_forward(self, module: nn.Module, args: Any) -> None:
         if module in self._attached or not torch.is_grad_enabled():
             return
-        # A frozen model too: gradients may flow through it, or into adapters that are patched in.
+        # A frozen model counts too: gradients may flow through it, or into adapters that are patched in.
         if next(module.parameters(), None) is None:
             return
-        # Late, since the script may first choose its GPU and learn its rank.
+        # The session starts this late because the script may first choose its GPU and learn its rank.
         self._session = self._session or Session(*self._settings)
         self._attached.update(module.modules())
         attachment = self._attach(module, self._session)

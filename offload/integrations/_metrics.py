@@ -14,7 +14,7 @@ class Meter:
         self._previous = offloader.stats
 
     def read(self, steps: int, written_before: float) -> dict[str, float]:
-        """Means over the `steps` since the last reading, and the total, carried on from `written_before`."""
+        """Returns means over the `steps` since the last reading, and the total from `written_before` on."""
         previous, current = self._previous, self._offloader.stats
         self._previous = current
         metrics = {}

@@ -1,4 +1,4 @@
-"""What every trainer does with offloading: set it up for a model, print the report once, and take it off."""
+"""The part that all trainers share: attaching to a model, printing the report once, and detaching."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ from offload.paths import Directories
 
 
 class Session:
-    """One training run. Make it in the process that trains, once that knows its rank."""
+    """The offloading of one training. Make it in the process that trains, once that knows its rank."""
 
     def __init__(self, path: Directories, options: Mapping[str, object], report: object = None) -> None:
         config, self.for_model = parse_with_model(path, options)
@@ -42,7 +42,7 @@ class Session:
         self._attachment = self._model = None
 
     def print_report(self, is_first_rank: bool, training_ended: bool = False) -> None:
-        """Once, as soon as it is final."""
+        """Prints the report as soon as it is final, and never again."""
         run = self.offloader._run
         if not (self._prints_report and is_first_rank and run):
             return

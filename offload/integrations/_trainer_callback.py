@@ -58,7 +58,7 @@ class OffloadCallback(TrainerCallback):
         enabled: Switch = None,
     ) -> None:
         options = given_options(locals())
-        parse_with_model(path, options)  # To fail before the model and the data are loaded.
+        parse_with_model(path, options)  # A wrong option fails before the model and the data are loaded.
         self._settings = path, options, wants_report(report)
         self._session: Session | None = None
         self._logged_step = 0
@@ -100,7 +100,7 @@ class OffloadCallback(TrainerCallback):
 
     def _open(self, args: TrainingArguments) -> Session:
         if self._session:
-            self._session.detach()  # A training that failed had no end.
+            self._session.detach()  # `on_train_end` isn't called after an error.
         self._session = Session(*self._settings)
         if self._session.enabled:
             refuse_conflicts(args)

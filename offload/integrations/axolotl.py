@@ -18,7 +18,7 @@ __all__ = ["OffloadPlugin"]
 
 _SETTINGS = ("dir", "report", *ALL_OPTIONS)
 
-# Any type, since our own parsers give better messages.
+# The fields accept any type, since our own parsers give better messages.
 _fields: dict[str, Any] = {f"offload_{name}": (Any, None) for name in _SETTINGS}
 OffloadArgs = create_model("OffloadArgs", __module__=__name__, **_fields)
 
@@ -30,7 +30,7 @@ class OffloadPlugin(BasePlugin):  # type: ignore[misc]
         return f"{__name__}.OffloadArgs"
 
     def pre_model_load(self, cfg: Any) -> None:
-        _callback_for(cfg)  # To fail before the model is loaded.
+        _callback_for(cfg)  # A wrong option fails before the model is loaded.
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         trainer.add_callback(_callback_for(cfg))

@@ -84,7 +84,7 @@ class OffloadCallback(Callback):
         return self._offloader.report
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Not in the constructor, which may run before this process exists or knows its rank.
+        # The constructor may run before this process exists or knows its rank, so the session starts here.
         self._session = Session(self._path, self._options, self._prints_report)
         self._session.attach(pl_module, wrap_forward=False)
         self._offloader = self._session.offloader
@@ -92,7 +92,7 @@ class OffloadCallback(Callback):
         self._logged_step = trainer.global_step
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        # For the whole batch, as manual optimization and L-BFGS run more forwards after the first backward.
+        # This spans the whole batch, as manual optimization and L-BFGS run more forwards after a backward.
         self._batch.enter_context(self._offloader)
 
     def on_train_batch_end(

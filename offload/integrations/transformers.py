@@ -75,7 +75,7 @@ class OffloadArgumentsMixin(_Arguments):
         super().__post_init__()  # type: ignore[no-untyped-call]
         # Reporters write the arguments as JSON.
         self.offload_dir, self.offload_trace = _as_text(self.offload_dir), _as_text(self.offload_trace)
-        # The trainer checks again. This is for failing before the model and the data are loaded.
+        # The trainer checks these again, but only after the model and the data have been loaded.
         options = _parse_options(self)
         if _is_requested(self):
             parse_with_model(self.offload_dir, _given_options(self))
@@ -102,7 +102,7 @@ class OffloadArgumentsMixin(_Arguments):
 
 
 class _MixinCallback(OffloadCallback):
-    """The mixin does these two better: it covers the trainer's own loss, and its metrics reach reporters."""
+    """Leaves attaching and logging to the mixin, which covers the trainer's loss and reaches reporters."""
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -151,9 +151,8 @@ class OffloadTrainerMixin(_Trainer):
         contexts = super().compute_loss_context_manager()
         if self._offload and torch.is_grad_enabled():
             self._offload_unlogged_steps.add(self.state.global_step)
-            self._offload_session.attach(
-                self._offload_model, wrap_forward=False
-            )  # A search makes new models.
+            # A hyperparameter search makes a new model for each trial.
+            self._offload_session.attach(self._offload_model, wrap_forward=False)
             contexts.enter_context(self._offload_session.offloader)
         return contexts
 
@@ -183,7 +182,7 @@ def _given_options(args: OffloadArgumentsMixin) -> dict[str, Any]:
 
 
 def _parse_options(args: OffloadArgumentsMixin) -> dict[str, object]:
-    """Errors name the field as the user typed it."""
+    """Parses the `offload_` fields, with errors that name each field as the user typed it."""
     if args.offload_dir is not None:
         try:
             resolve_directories(args.offload_dir)

@@ -31,7 +31,7 @@ from offload.planning.thread_time import with_thread_waits
 from offload.planning.trace import Trace
 from offload.planning.training_state import TrainingState
 from offload.recompute.levels import FixedLevels
-from offload.weights.finding import frozen_bytes_by_layer
+from offload.weights.candidates import frozen_bytes_by_layer
 
 # Every tile is listed, if not traced, so very many would take hours.
 _MOST_TILES = 1 << 16

@@ -21,7 +21,7 @@ from offload.planning.replay import replay_plain
 from offload.planning.trace import Trace
 from offload.recompute.levels import FixedLevels
 from offload.sizes import format_size
-from offload.weights.finding import frozen_bytes_by_layer
+from offload.weights.candidates import frozen_bytes_by_layer
 
 
 class StepProfile:

@@ -1,4 +1,8 @@
-"""PEFT moves a new adapter to its base weight's device. If that is the meta device, its values are gone."""
+"""Initializes LoRA adapters again that were added to a model with a "disk" `device_map`.
+
+PEFT moves a new adapter to its base weight's device. For an offloaded weight that is the meta device, so the
+adapter loses its values.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -20,7 +24,7 @@ class EmptyLora(NamedTuple):
         return [*self.layer.lora_A[self.name].parameters(), *self.layer.lora_B[self.name].parameters()]
 
     def initialize(self, device: torch.device) -> None:
-        """On the CPU, as PEFT does. The parameters stay the same objects, for an optimizer that has them."""
+        """Draws the values on the CPU, as PEFT does. It keeps the parameters, which an optimizer may hold."""
         self._replace_values(lambda weight: torch.empty_like(weight, device="cpu"))
         self.layer.lora_A[self.name].reset_parameters()
         self.layer.lora_B[self.name].reset_parameters()
@@ -37,7 +41,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 
 def empty_loras(model: nn.Module) -> Iterator[EmptyLora]:
-    """Not those whose values depend on the base weight, as DoRA's and PiSSA's do, or that were loaded."""
+    """Yields the LoRAs with no values, unless those were loaded, or depend on the base weight as in DoRA."""
     for name, configuration in _configurations(model).items():
         method = getattr(configuration, "init_lora_weights", None)
         if configuration.peft_type != "LORA" or method not in (True, False, "gaussian"):

@@ -1,4 +1,4 @@
-"""Shows the writes to a weight that no operator or version does, as through `.data` or a raw pointer."""
+"""Compares storages by checksum or byte by byte. See [Note: writes to streamed weights]."""
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -9,7 +9,7 @@ from offload.storage.native import as_bytes
 
 
 class Checksum:
-    """Of a storage's bytes as they are now. Making one never waits for a GPU, and comparing two may."""
+    """A checksum of a storage's present bytes. Making one never waits for a GPU, but comparing two may."""
 
     def __init__(self, storage: UntypedStorage) -> None:
         self._arrived: torch.cuda.Event | None = None
@@ -35,6 +35,6 @@ def have_equal_bytes(first: UntypedStorage, second: UntypedStorage) -> bool:
 
 
 def _as_integers(storage: UntypedStorage, *others: UntypedStorage) -> Tensor:
-    """The widest that all of them can be read as, which is several times as fast."""
+    """Views the storage as int64, which is several times as fast as bytes, if `others` allow that too."""
     is_aligned = not any(each.nbytes() % 8 or each.data_ptr() % 8 for each in (storage, *others))
     return as_bytes(storage).view(torch.int64 if is_aligned else torch.uint8)

@@ -11,12 +11,14 @@ from offload._torch.tensors import is_sole_user, retyped, swap_contents
 from offload.autograd.streamed import Geometry
 from offload.errors import ConfigError, PendingWarnings
 from offload.weights.adapters import EmptyLora, empty_loras
-from offload.weights.finding import obstacle_to
-from offload.weights.hollow import is_hollow
+from offload.weights.candidates import reason_not_to_stream
+from offload.weights.evicted import is_evicted
 from offload.weights.stored import copy_of
 
 
 class _Source(NamedTuple):
+    """Says where accelerate keeps the values of a meta tensor, and which device they belong on."""
+
     tensor: Tensor
     weights_map: Mapping[str, Tensor]
     name: str
@@ -24,7 +26,10 @@ class _Source(NamedTuple):
 
 
 class DeviceMap:
-    """For a model that has no offloaded weights, it does nothing. The checkpoint is only ever read."""
+    """Loads the weights that a `device_map` has left on the meta device, and removes accelerate's hooks.
+
+    It only ever reads the checkpoint. For a model that has no offloaded weights, it does nothing.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         """Raises ConfigError, before anything is changed, if a weight has no values anywhere."""
@@ -113,9 +118,17 @@ class DeviceMap:
 
 
 def unmap_checkpoint(model: nn.Module, but: Container[int] = ()) -> None:
-    """While any tensor is a view of a mapped checkpoint, every page that was read stays resident."""
+    """Copies the tensors that are views of a memory-mapped checkpoint, except those whose `id` is in `but`.
+
+    While any such view exists, every page of the file that was read stays in the process's memory.
+    """
     for tensor in (*model.parameters(), *model.buffers()):
-        if id(tensor) in but or is_hollow(tensor) or nn.parameter.is_lazy(tensor) or obstacle_to(tensor):
+        if (
+            id(tensor) in but
+            or is_evicted(tensor)
+            or nn.parameter.is_lazy(tensor)
+            or reason_not_to_stream(tensor)
+        ):
             continue
         if tensor.is_cpu and is_sole_user(tensor, foreign=True):
             tensor.data = Geometry.of(tensor).on(copy_of(tensor.untyped_storage()))
@@ -127,7 +140,7 @@ def _hooks_on(module: nn.Module) -> list[Any]:
 
 
 def _has(weights_map: Any, name: str) -> bool:
-    """`name in weights_map` would load the tensor."""
+    """This looks at the keys alone, since `name in weights_map` would load the tensor."""
     weights_map, name = _without_prefix(weights_map, name)
     return name in iter(weights_map or ())
 
@@ -150,6 +163,6 @@ def _device(place: int | str | torch.device) -> torch.device:
 
 
 def _replace_offloaded_places(places: dict[str, Any]) -> None:
-    """Or PEFT and `save_pretrained` would look for the weights in the hooks."""
+    """Takes "cpu" and "disk" out of the map, or PEFT and `save_pretrained` would look in the hooks."""
     gpus = [place for place in places.values() if place not in ("cpu", "disk")]
     places.update({name: gpus[0] for name, place in places.items() if place in ("cpu", "disk")})

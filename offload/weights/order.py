@@ -1,11 +1,11 @@
-"""Which layers run next, and which are worth keeping. Pure, so the planner shares it."""
+"""Predicts which layers run next, and chooses those worth keeping. The planner uses the same code."""
 
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 LAYERS_AHEAD = 2
-"""Are read while one runs. With one, the drive would rest whenever a layer took less time than usual."""
+"""This many layers are read while one runs. With only one, the drive would idle after each slow layer."""
 
 # Generation runs each layer once for every token, and all of those calls are alike.
 _MOST_REPEATS = 8
@@ -14,12 +14,17 @@ Phase = Literal["inference", "forward", "backward"]
 
 
 class Visit(NamedTuple):
+    """One use of a layer's weights."""
+
     layer: int
     phase: Phase
 
 
 class LayerOrder:
-    """Expects what happened last time. Before that: the model's own order, and its reverse in backward."""
+    """Predicts that each visit is followed by the one that followed it last time.
+
+    Until it has seen that, it predicts the model's own order in forward, and the reverse in backward.
+    """
 
     def __init__(self, layer_count: int) -> None:
         self.latest: Visit | None = None
@@ -36,7 +41,7 @@ class LayerOrder:
             self.latest = visit
 
     def upcoming(self) -> Iterator[Visit]:
-        """For up to a forward and a backward."""
+        """Yields the predicted visits, for as long as a forward and a backward would take."""
         visit, repeats = self.latest, self._repeats.copy()
         for _ in range(2 * (self._last_layer + 1)):
             if visit:
@@ -45,7 +50,7 @@ class LayerOrder:
                 yield (visit := follower)
 
     def layers_ahead(self, kept: Container[int]) -> list[int]:
-        """The next layers that have to be read."""
+        """Returns the next layers that have to be read, which leaves out those that are `kept` in memory."""
         ahead: list[int] = []
         for layer, _ in self.upcoming():
             if layer not in kept and layer not in ahead and self.latest and layer != self.latest.layer:
@@ -70,13 +75,16 @@ def _count(repeats: Counter[int], before: Visit | None, visit: Visit) -> None:
 
 
 def spread_out(layer_count: int) -> list[int]:
-    """All layers, so that any first few are evenly spaced. The reads of the rest then overlap with those."""
+    """Orders the layers so that any first few are evenly spaced: 0, 4, 2, 6, 1, 5, 3, 7 for eight.
+
+    If those few are kept in memory, the drive has time to read the others while they run.
+    """
     bits = max(1, (layer_count - 1).bit_length())
     return sorted(range(layer_count), key=lambda layer: f"{layer:0{bits}b}"[::-1])
 
 
 def layers_that_fit(sizes: Sequence[int], room: int, taken: Container[int] = ()) -> set[int]:
-    """Of those that aren't `taken`."""
+    """Returns evenly spaced layers that fit in `room` together, and aren't among those `taken`."""
     chosen = set()
     for layer in spread_out(len(sizes)):
         if layer not in taken and 0 < sizes[layer] <= room:
@@ -86,8 +94,8 @@ def layers_that_fit(sizes: Sequence[int], room: int, taken: Container[int] = ())
 
 
 def layers_to_keep(sizes: Sequence[int], room: int) -> tuple[set[int], int]:
-    """Those that fit in `room` beside the ones in transit, and how much of it they take."""
-    # If all layers stay, none is in transit.
+    """Returns the layers that fit in `room` beside those being read, and how much of it they take."""
+    # If all layers stay, none is being read, and that memory is free for them too.
     all_layers = sum(sorted(filter(None, sizes))[LAYERS_AHEAD + 1 :])
     if room > 0 and all_layers <= room:
         return {layer for layer, size in enumerate(sizes) if size}, all_layers

@@ -1,4 +1,4 @@
-"""Which layers stay on their device under `memory`, and which wait in the pinned RAM of `host`."""
+"""Chooses the layers that stay on their device under `memory`, and those that wait in the RAM of `host`."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,10 @@ from offload.engine.devices import open_device
 from offload.errors import OffloadError
 from offload.sizes import format_size
 from offload.weights.order import layers_that_fit, layers_to_keep
-from offload.weights.stored import Stored
+from offload.weights.stored import StreamedStorage
 from offload.weights.weight import Weight
 
-# Of the host's memory. A process that takes the last of it is killed, with no error to catch.
+# This share of the host's memory stays free. A process that takes the last of it is killed with no error.
 _SPARE_SHARE = 0.05
 
 
@@ -25,7 +25,7 @@ class Placement:
         self._in_ram_tier: set[int] = set()
 
     def keep(self, device: torch.device, room: int) -> int:
-        """As many layers as fit in `room` stay on that device. Returns their bytes."""
+        """Keeps as many layers on the device as fit in `room`, and returns their bytes."""
         sizes = [_bytes_of(weights, device) for weights in self._layers]
         chosen, nbytes = layers_to_keep(sizes, room)
         self.on_device = {layer for layer in self.on_device if not sizes[layer]} | chosen
@@ -33,7 +33,7 @@ class Placement:
         return nbytes
 
     def fill_ram_tier(self, sizes: Sequence[int] | None = None) -> None:
-        """A layer is copied there when it next leaves its GPU."""
+        """Chooses the RAM tier's layers. Each is copied there when its memory on the GPU is next released."""
         if self._host_bytes:
             sizes = sizes or [_bytes_of(weights) for weights in self._layers]
             chosen = layers_that_fit(sizes, self._host_bytes, taken=self.on_device)
@@ -42,12 +42,12 @@ class Placement:
                     weight.stored.leave_ram_tier()
             self._in_ram_tier = chosen
 
-    def belongs_in_ram_tier(self, stored: Stored) -> bool:
-        return any(weight.stored is stored for layer in self._in_ram_tier for weight in self._layers[layer])
+    def belongs_in_ram_tier(self, stored: StreamedStorage) -> bool:
+        return not self._in_ram_tier.isdisjoint(stored.layers)
 
 
 def require_room(device: torch.device, nbytes: int, situation: str) -> None:
-    """Raises OffloadError unless that much more fits."""
+    """Raises OffloadError unless `nbytes` more fit on the device. The message begins with `situation`."""
     free, total = open_device(device).memory()
     free -= int(total * _SPARE_SHARE) if device.type == "cpu" else 0
     if nbytes > free:

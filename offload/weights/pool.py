@@ -1,4 +1,4 @@
-"""Decides which of a model's streamed weights are in memory: the running layer's, and the next two."""
+"""Decides which of a model's streamed weights are in memory: those of the running layer and the next two."""
 
 import atexit
 import contextlib
@@ -17,15 +17,19 @@ from offload.autograd.streamed import source_of
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.errors import PendingWarnings
-from offload.weights.hollow import Place, is_hollow, place_of
+from offload.weights.evicted import is_evicted, location_of
 from offload.weights.order import LayerOrder, Phase, Visit
 from offload.weights.placement import Placement, require_room
-from offload.weights.stored import Stored
+from offload.weights.stored import StreamedStorage
 from offload.weights.weight import Weight
 
 
 class WeightPool:
-    """Only speed and memory depend on its guesses. A hollow weight that is used gets its values anyway."""
+    """The streamed weights of one model. Layers are known by their index.
+
+    The pool predicts which layers run next. A wrong prediction costs only time, because an evicted weight
+    fetches its values when it is used.
+    """
 
     def __init__(
         self, layer_count: int, engine: Engine, counters: Counters, warnings: PendingWarnings
@@ -33,51 +37,48 @@ class WeightPool:
         self.engine, self.counters = engine, counters
         self.lock = threading.RLock()
         self.weights: dict[int, Weight] = {}
-        """By the `id` of their tensor."""
+        """The key is the `id` of the weight's tensor."""
         self.layers: list[list[Weight]] = [[] for _ in range(layer_count)]
         self.placement = Placement(self.layers, engine.config.host)
-        self.held_by_others: weakref.WeakSet[Stored] = weakref.WeakSet()
-        self.unwritable: weakref.WeakSet[Stored] = weakref.WeakSet()
+        self.held_by_others: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
+        self.unwritable: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
         self._warnings = warnings
         self._order = LayerOrder(layer_count)
-        self._in_memory: weakref.WeakSet[Stored] = weakref.WeakSet()
-        self._exposed: weakref.WeakSet[Stored] = weakref.WeakSet()
-        self._wanted: set[int] = set()
-        self._users: Counter[Stored] = Counter()
-        self._whole: dict[Weight, None] = {}
+        self._in_memory: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
+        self._exposed: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
+        self._wanted_layers: set[int] = set()
+        self._users: Counter[StreamedStorage] = Counter()
+        self._resident: dict[Weight, None] = {}
         self._backward_layer: int | None = None
         _pools.add(self)
 
-    # What is streamed
+    # Which weights are streamed
 
     def add(self, tensor: Tensor, name: str, layers: Sequence[int]) -> None:
-        """The next `settle` writes it."""
+        """Starts to stream a resident tensor. The next `release_unneeded` writes it."""
         weight = self.weights[id(tensor)] = Weight(tensor, self._stored_for(tensor, name), name, layers)
-        self._whole[weight] = None
+        self._resident[weight] = None
         for layer in layers:
             self.layers[layer].append(weight)
 
-    def bring_back(self, storages: Iterable[Stored]) -> None:
-        """The weights on these storages are ordinary from now on."""
-        with self.lock, _quietly():
-            weights_on: dict[Stored, list[Weight]] = {stored: [] for stored in storages}
-            for weight in self.weights.values() if weights_on else ():
-                weights_on.get(weight.stored, []).append(weight)
-            for stored, weights in weights_on.items():
+    def bring_back(self, storages: Iterable[StreamedStorage]) -> None:
+        """Stops streaming the weights on these storages, and leaves them as ordinary tensors."""
+        with self._locked():
+            for stored in dict.fromkeys(storages):
                 self._load(stored)
                 with self._using([stored]):
-                    stored.prepare_to_stay()
-                    for weight in weights:
-                        weight.make_whole()
-                self._forget(weights)
+                    stored.leave_read_buffers()
+                    for weight in stored.weights:
+                        weight.make_resident()
+                self._forget(list(stored.weights))
                 self._in_memory.discard(stored)
-                stored.stay()
+                stored.stop_streaming()
 
     def keep_only(self, tensors: Sequence[Tensor]) -> None:
-        """The others have left the layers. They stay hollow, and their space is freed with them."""
+        """Forgets all other weights, which have left the layers. They stay evicted, and can still be read."""
         with self.lock:
-            # `functional_call` puts aliases in their place, for one call.
-            aliased = {place_of(each).stored for each in tensors if is_hollow(each)}
+            # `functional_call` puts aliases in the weights' places, for one call.
+            aliased = {location_of(each).stored for each in tensors if is_evicted(each)}
             ids = set(map(id, tensors))
             others = (each for key, each in self.weights.items() if key not in ids)
             self._forget([each for each in others if each.stored not in aliased])
@@ -90,148 +91,170 @@ class WeightPool:
 
     @contextlib.contextmanager
     def running(self, layer: int, phase: Phase) -> Iterator[None]:
-        """In forward. The layer's weights are ordinary tensors inside the block."""
+        """Keeps the layer's weights resident for one forward."""
         with self._using([weight.stored for weight in self.layers[layer]]):
             try:
-                with self.lock, _quietly():
+                with self._locked():
                     self._enter(Visit(layer, phase))
                 yield
             except BaseException:
-                self.suspect(self.layers[layer])
+                _mark_maybe_modified(self.layers[layer])
                 raise
-        with self.lock, _quietly():
-            self._hollow_out(just_ran=self.layers[layer])
+        with self._locked():
+            self._evict_idle(just_ran=layer)
 
     def enter_backward(self, layer: int) -> None:
-        """Its weights stay whole until backward uses another layer's, or ends."""
-        with self.lock, _quietly():
+        """Keeps the layer's weights resident until backward uses another layer's, or ends."""
+        with self._locked():
             if layer != self._backward_layer:
                 self._enter(Visit(layer, "backward"))
                 self._backward_layer = layer
                 after_backward(self._backward_ends)
 
-    def suspect(self, weights: Iterable[Weight]) -> None:
-        for weight in weights:
-            weight.stored.may_have_changed |= weight.is_whole
+    def release_unneeded(self) -> None:
+        """Evicts the weights that aren't in use, and releases the memory that no coming layer needs."""
+        with self._locked():
+            self._evict_idle()
+            self._release_unwanted()
 
-    def settle(self) -> None:
-        """Lets go of all that isn't wanted."""
-        with self.lock, _quietly():
-            self._hollow_out()
-            self._drop_unwanted()
+    # For evicted tensors, and for the views that autograd has saved
 
-    # For hollow tensors and saved views
-
-    def use(self, stored: Stored) -> UntypedStorage:
-        with self.lock, _quietly():
+    def use(self, stored: StreamedStorage) -> UntypedStorage:
+        """Returns the storage. In backward, this is also how the pool learns that a layer has begun."""
+        with self._locked():
             if current_backward() != -1 and (layer := self._layer_that_needs(stored)) is not None:
                 self.enter_backward(layer)
             return self._load(stored)
 
     @contextlib.contextmanager
-    def lent(self, hollow: Tensor, place: Place, in_place: bool) -> Iterator[Tensor]:
-        stored, weight = place.stored, self.weights.get(id(hollow)) if in_place else None
+    def materialized(self, evicted: Tensor, in_place: bool) -> Iterator[Tensor]:
+        """Yields an ordinary tensor with the values of an evicted one.
+
+        With `in_place`, a weight of this pool is itself made resident, so that it has its own class and
+        attributes. It stays so until the next eviction, since the caller may return it.
+        """
+        location = location_of(evicted)
+        stored, weight = location.stored, self.weights.get(id(evicted)) if in_place else None
         is_outside_layers = current_backward() == -1 and stored not in self._users
         with self._using([stored]):
-            with self.lock, _quietly():
+            with self._locked():
                 self.use(stored)
                 stored.may_have_changed |= is_outside_layers
-                if weight:  # It stays whole until we next look, since the caller may get it back.
-                    self._make_whole(weight)
-                values = hollow if weight else place.values()
+                if weight:
+                    self._make_resident(weight)
+                values = evicted if weight else location.values()
             yield values
 
-    def expose(self, stored: Stored) -> None:
-        """We can't know when a raw pointer is dropped, so it stays valid until the layer runs again."""
+    def expose(self, stored: StreamedStorage) -> None:
+        """Keeps a storage in memory until its layer runs again, since a raw pointer's end can't be seen."""
         if current_backward() == -1 and self._users[stored] == 1:
             self._exposed.add(stored)
 
-    def stop_streaming(self, hollow: Tensor) -> None:
-        if weight := self.weights.get(id(hollow)):
+    def stop_streaming(self, evicted: Tensor) -> None:
+        if weight := self.weights.get(id(evicted)):
             self.bring_back([weight.stored])
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Our own operators are hidden from the user's modes, and their buffers outlive inference mode."""
+        with self.lock, torch.inference_mode(False), unobserved():
+            yield
+
+    @contextlib.contextmanager
+    def _using(self, storages: Sequence[StreamedStorage]) -> Iterator[None]:
+        """Protects these storages, and the weights on them, from release and eviction."""
+        with self.lock:
+            self._users.update(storages)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self._users -= Counter(storages)
+
+    @never_compiled
+    def _backward_ends(self) -> None:
+        with self._locked():
+            self._leave_backward_layer()
 
     # The rest runs under the lock.
 
     def _enter(self, visit: Visit) -> None:
         if self._backward_layer is not None and visit.phase != "backward":
-            self.suspect(self._whole)  # A backward has failed, and left them open to anyone.
+            # A backward has failed and left its layer resident, so anyone may have written to it since.
+            _mark_maybe_modified(self._resident)
         self._leave_backward_layer()
         self._order.visit(visit)
         ahead = self._order.layers_ahead(self.placement.on_device)
-        self._wanted = {visit.layer, *ahead}
-        self._drop_unwanted()
+        self._wanted_layers = {visit.layer, *ahead}
+        self._release_unwanted()
         for layer in (visit.layer, *ahead):
             self._prefetch(self.layers[layer][:: -1 if visit.phase == "backward" else 1])
         for weight in self.layers[visit.layer]:
             self._exposed.discard(weight.stored)
             self._in_memory.add(weight.stored)
-            self._make_whole(weight)
-
-    @never_compiled
-    def _backward_ends(self) -> None:
-        with self.lock, _quietly():
-            self._leave_backward_layer()
+            self._make_resident(weight)
 
     def _leave_backward_layer(self) -> None:
         layer, self._backward_layer = self._backward_layer, None
-        self._hollow_out(just_ran=() if layer is None else self.layers[layer])
+        self._evict_idle(just_ran=layer)
 
-    def _layer_that_needs(self, stored: Stored) -> int | None:
-        """Where layers share it: the one that backward is in, or else will reach first."""
-        current = [] if self._backward_layer is None else [self._backward_layer]
+    def _layer_that_needs(self, stored: StreamedStorage) -> int | None:
+        """If layers share the storage, this is the one that backward is in, or else will reach first."""
+        layers = stored.layers
+        if self._backward_layer in layers:
+            return self._backward_layer
         expected = (layer for layer, phase in self._order.upcoming() if phase == "backward")
-        for layers in (current, expected, reversed(range(len(self.layers)))):
-            for layer in layers:
-                if any(weight.stored is stored for weight in self.layers[layer]):
-                    return layer
-        return None
+        return next((layer for layer in expected if layer in layers), max(layers, default=None))
 
     def _prefetch(self, weights: Sequence[Weight]) -> None:
-        # There may be room by the time it is needed. If not, that is when to fail.
+        # There may be room by the time that the weight is needed. If not, that is the time to fail.
         with contextlib.suppress(torch.OutOfMemoryError):
             for weight in weights:
                 self._in_memory.add(weight.stored)
                 weight.stored.prefetch()
 
-    def _load(self, stored: Stored) -> UntypedStorage:
+    def _load(self, stored: StreamedStorage) -> UntypedStorage:
         if not stored.takes_memory:
-            self._hollow_out()
-            self._drop_unwanted()
+            self._evict_idle()
+            self._release_unwanted()
             require_room(
                 stored.device, stored.nbytes, "Something holds on to the streamed weights that it uses"
             )
             self._in_memory.add(stored)
         return stored.load()
 
-    def _make_whole(self, weight: Weight) -> None:
-        self._whole[weight] = None
-        weight.make_whole()
+    def _make_resident(self, weight: Weight) -> None:
+        self._resident[weight] = None
+        weight.make_resident()
 
-    def _hollow_out(self, just_ran: Sequence[Weight] = ()) -> None:
-        in_use = () if self._backward_layer is None else self.layers[self._backward_layer]
-        weights = [each for each in self._whole if each.stored not in self._users and each not in in_use]
-        for weight in weights:
-            if weight.is_whole and weight.has_other_data():
-                if weight in just_ran and weight.has_equal_data():
+    def _evict_idle(self, just_ran: int | None = None) -> None:
+        """Evicts the resident weights that aren't in use, and notes which of them may have been changed."""
+        idle = [
+            weight
+            for weight in self._resident
+            if weight.stored not in self._users and self._backward_layer not in weight.layers
+        ]
+        for weight in idle:
+            if weight.is_resident and weight.has_other_data():
+                if just_ran in weight.layers and weight.has_equal_data():
                     weight.reset_data()
                 else:
                     weight.move_to(self._stored_for(weight.tensor, weight.name))
             weight.stored.may_have_changed |= weight.has_new_version()
-            if weight.make_hollow():
-                del self._whole[weight]
+            if weight.evict():
+                del self._resident[weight]
             else:
                 self.held_by_others.add(weight.stored)
-        for weight in weights:  # Whoever has an alias could write to it, and drop it before we look again.
+        for weight in idle:  # Whoever has an alias could write to it, and drop it before we look again.
             if weight.stored.storage is not None and not holds_alone(weight.stored):
                 weight.stored.may_have_changed = True
 
-    def _drop_unwanted(self) -> None:
-        layers = self._wanted | self.placement.on_device
-        wanted = {weight.stored for layer in layers for weight in self.layers[layer]}
-        wanted.update(self._users, self._exposed, self.unwritable, (each.stored for each in self._whole))
-        for stored in [each for each in self._in_memory if each not in wanted]:
+    def _release_unwanted(self) -> None:
+        layers = self._wanted_layers | self.placement.on_device
+        needed = {*self._users, *self._exposed, *self.unwritable, *(each.stored for each in self._resident)}
+        for stored in [each for each in self._in_memory if each not in needed and not each.layers & layers]:
             try:
-                if stored.leave(self.placement.belongs_in_ram_tier(stored)):
+                if stored.release(self.placement.belongs_in_ram_tier(stored)):
                     self._in_memory.discard(stored)
                     self.held_by_others.discard(stored)
                 else:
@@ -244,11 +267,12 @@ class WeightPool:
                     f"{error.strerror}. They stay in memory, and are streamed once writes succeed.",
                 )
 
-    def _stored_for(self, tensor: Tensor, name: str) -> Stored:
+    def _stored_for(self, tensor: Tensor, name: str) -> StreamedStorage:
+        """Weights that share a storage also share its copy on the drives."""
         storage = tensor.untyped_storage()
         stored = source_of(storage)
-        if not isinstance(stored, Stored) or stored.owner is not self:
-            stored = Stored(storage, name, self)
+        if not isinstance(stored, StreamedStorage) or stored.pool is not self:
+            stored = StreamedStorage(storage, name, self)
             self._in_memory.add(stored)
         return stored
 
@@ -256,25 +280,14 @@ class WeightPool:
         for weight in weights:
             for layer in weight.layers:
                 self.layers[layer].remove(weight)
-            self._whole.pop(weight, None)
+            weight.stored.weights.discard(weight)
+            self._resident.pop(weight, None)
             del self.weights[id(weight.tensor)]
 
-    @contextlib.contextmanager
-    def _using(self, storages: Sequence[Stored]) -> Iterator[None]:
-        with self.lock:
-            self._users.update(storages)
-        try:
-            yield
-        finally:
-            with self.lock:
-                self._users -= Counter(storages)
 
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Our own operators are no part of the user's program, and their buffers must outlive inference mode."""
-    with torch.inference_mode(False), unobserved():
-        yield
+def _mark_maybe_modified(weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        weight.stored.may_have_changed |= weight.is_resident
 
 
 _pools: weakref.WeakSet[WeightPool] = weakref.WeakSet()
@@ -286,7 +299,7 @@ def all_pools() -> list[WeightPool]:
 
 @atexit.register
 def _cancel_reads() -> None:
-    """While the interpreter and the CUDA driver are still whole."""
+    """Reads must end before the interpreter and the CUDA driver shut down."""
     for pool in all_pools():
         for weight in pool.weights.values() if not pool.engine.inherited else ():
             weight.stored.cancel_read()

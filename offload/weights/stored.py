@@ -1,34 +1,36 @@
-"""The bytes of one streamed storage: in memory, in pinned RAM, or only on the drives."""
+"""Moves the bytes of one streamed storage between memory, the RAM tier and the drives.
+
+[Note: writes to streamed weights]
+The copy on the drives is written once, so a storage must be written again before its release if it has
+changed. A version counter doesn't show every change: `weight.data.mul_(2)` and NumPy bump none. So:
+
+- A storage that was used outside its layer, as by `load_state_dict`, or that has a new version, is marked
+  with `may_have_changed`. It is compared with its copy byte by byte, and written again only if they differ.
+- Any other storage is compared by checksum, which needs no read.
+"""
 
 import contextlib
 import weakref
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import UntypedStorage
 
 from offload._torch.tensors import holds_alone
 from offload.autograd.streamed import STREAMED
-from offload.engine.counters import Counters
 from offload.engine.devices import wait_for
-from offload.engine.engine import Engine
 from offload.errors import OffloadError
 from offload.sizes import format_size
 from offload.storage import Transfer
 from offload.storage.ram_pool import Region
 from offload.weights.checksum import Checksum, have_equal_bytes
 
-# Of the memory that torch allocates on a CPU. The tensors in a mapped checkpoint have less.
+if TYPE_CHECKING:
+    from offload.weights.pool import WeightPool
+    from offload.weights.weight import Weight
+
+# Torch aligns a CPU's allocations to this many bytes. The tensors in a mapped checkpoint are less aligned.
 _ALIGNMENT = 64
-
-
-class Owner(Protocol):
-    """The pool, as a storage knows it."""
-
-    engine: Engine
-    counters: Counters
-
-    def use(self, stored: "Stored") -> UntypedStorage: ...
 
 
 class _Read(NamedTuple):
@@ -38,24 +40,33 @@ class _Read(NamedTuple):
     is_from_drive: bool
 
 
-class Stored:
-    """It never frees or resizes memory. It only drops its own reference, once that is the last one."""
+class StreamedStorage:
+    """One storage with a copy on the drives.
+
+    It never frees or resizes memory. It only drops its own reference, once that is the last one.
+    """
 
     _checksum: Checksum
-    """Of the copy on the drives."""
+    """The checksum of the copy on the drives."""
 
-    def __init__(self, storage: UntypedStorage, name: str, owner: Owner) -> None:
-        self.owner, self._name = owner, name
+    def __init__(self, storage: UntypedStorage, name: str, pool: "WeightPool") -> None:
+        self.pool, self._name = pool, name
+        self.weights: set[Weight] = set()
+        """The pool's weights that lie on this storage."""
         self.nbytes, self.device = storage.nbytes(), storage.device
         self.storage: UntypedStorage | None = None
         self.may_have_changed = False
-        """Whether someone could have written to it unseen. It is then compared before it leaves."""
-        self._scheduler = owner.engine.scheduler_for(self.device)
+        """See [Note: writes to streamed weights]."""
+        self._scheduler = pool.engine.scheduler_for(self.device)
         self._record: Any = None
         self._region: Region | None = None
         self._read: _Read | None = None
-        self._checksum_on_leaving: Checksum | None = None
+        self._checksum_at_release: Checksum | None = None
         self._take(storage, self._scheduler.device.current_stream())
+
+    @property
+    def layers(self) -> set[int]:
+        return {layer for weight in self.weights for layer in weight.layers}
 
     @property
     def takes_memory(self) -> bool:
@@ -66,18 +77,18 @@ class Stored:
         return self._region is not None
 
     def use(self) -> UntypedStorage:
-        """For a view that autograd has saved."""
-        return self.owner.use(self)
+        """Returns the storage for a view that autograd has saved."""
+        return self.pool.use(self)
 
     def prefetch(self) -> None:
         if not self.takes_memory:
             self._read = self._start_read()
 
     def load(self) -> UntypedStorage:
-        """Ready for the current stream. If the read fails it raises OffloadError, and can be retried."""
+        """Returns the storage, ready for the current stream. A failed read raises, and can be retried."""
         if self.storage is None:
             prefetch, self._read = self._read, None
-            # One that failed may be from long ago, so only a read that fails now is an error.
+            # A prefetch may have failed long ago, so only a read that fails now is an error.
             with contextlib.suppress(OffloadError):
                 if prefetch:
                     self._take(self._finish_read(prefetch), prefetch.stream)
@@ -89,8 +100,11 @@ class Stored:
         self._share_with_current_stream(self.storage)
         return self.storage
 
-    def leave(self, to_ram_tier: bool) -> bool:
-        """Returns False if something else holds the memory. If a write fails, keeps it and raises OSError."""
+    def release(self, to_ram_tier: bool) -> bool:
+        """Gives up the memory, after writing it if need be. Returns False if something else holds it.
+
+        If the write fails, this keeps the memory and raises OSError.
+        """
         self._read = None
         if self.storage is not None:
             if not holds_alone(self):
@@ -110,13 +124,13 @@ class Stored:
     def leave_ram_tier(self) -> None:
         self._region = None
 
-    def prepare_to_stay(self) -> None:
-        """Moves it out of the read buffers, so that those can be freed."""
+    def leave_read_buffers(self) -> None:
+        """Copies the storage into memory of torch's own, so that the backend's buffers can be freed."""
         if self.storage is not None and holds_alone(self) and not self.storage.resizable():
             self._take(copy_of(self.storage), self._stream)
 
-    def stay(self) -> None:
-        """It is in memory, and from now on an ordinary storage with no copy elsewhere."""
+    def stop_streaming(self) -> None:
+        """Makes the loaded storage an ordinary one, and frees its copies."""
         vars(self.storage).pop(STREAMED, None)
         self._record = self._region = None
 
@@ -134,16 +148,16 @@ class Stored:
             self._needs_drain = not device.can_share_between_streams()
 
     def _look_for_unseen_write(self, storage: UntypedStorage) -> None:
-        """A CPU knows in time to keep it. A GPU's answer is left for the next `load`, to spare a wait."""
+        """On a GPU, comparing the checksums now would wait for the GPU, so the next `load` does that."""
         self._share_with_current_stream(storage)
         if self.device.type == "cpu":
             self.may_have_changed = Checksum(storage).differs_from(self._checksum)
         else:
-            self._checksum_on_leaving = Checksum(storage)
+            self._checksum_at_release = Checksum(storage)
 
     def _raise_if_write_was_lost(self) -> None:
-        """The read has just waited for later work on the GPU, so this waits for nothing."""
-        checksum, self._checksum_on_leaving = self._checksum_on_leaving, None
+        """This doesn't wait for the GPU, because the read has just waited for later work there."""
+        checksum, self._checksum_at_release = self._checksum_at_release, None
         if checksum and checksum.differs_from(self._checksum):
             raise OffloadError(
                 f"A write to the streamed weight {self._name} was lost, because it went through .data or a "
@@ -155,7 +169,7 @@ class Stored:
         return list({self._stream, self._scheduler.device.current_stream()})
 
     def _start_read(self) -> _Read:
-        if self.owner.engine.inherited:
+        if self.pool.engine.inherited:
             raise OffloadError("A forked process can't read the weights that its parent streams.")
         route, stream = self._scheduler.route, self._scheduler.device.current_stream()
         try:
@@ -163,14 +177,14 @@ class Stored:
                 transfer, storage = route.tier.read_held(self._region, [stream])
             else:
                 transfer, storage = route.backend.read(self._record, [stream])
-                self.owner.counters.weight_bytes_read += self.nbytes
+                self.pool.counters.weight_bytes_read += self.nbytes
             transfer.start(0)
         except OSError as error:
             raise self._read_failed(error) from error
         return _Read(transfer, storage, stream, self._region is None)
 
     def _finish_read(self, read: _Read) -> UntypedStorage:
-        counters = self.owner.counters
+        counters = self.pool.counters
         if not read.transfer.done():
             read.transfer.hurry()
             seconds = self._scheduler.device.stall_on(read.transfer)
@@ -187,12 +201,12 @@ class Stored:
     def _read_failed(self, error: OSError) -> OffloadError:
         return OffloadError(
             f"Can't read {format_size(self.nbytes)} of streamed weights back from "
-            f"{error.filename or ', '.join(self.owner.engine.config.directories)}: {error.strerror}. Discard "
+            f"{error.filename or ', '.join(self.pool.engine.config.directories)}: {error.strerror}. Discard "
             "this step. If it happens again, save the trained weights and load the model anew."
         )
 
     def _equals_its_copy(self) -> bool:
-        """Reading costs the drive no wear, and unlike a checksum this misses nothing."""
+        """Reads the copy back and compares. Reading doesn't wear a drive, as writing it again would."""
         assert self.storage is not None
         try:
             return have_equal_bytes(self.storage, self._finish_read(self._start_read()))
@@ -209,7 +223,7 @@ class Stored:
         transfer.check()
         self._share_with_current_stream(self.storage)
         self._checksum, self._record = Checksum(self.storage), record
-        self.owner.counters.weight_bytes_written += self.nbytes
+        self.pool.counters.weight_bytes_written += self.nbytes
 
     @staticmethod
     def _copy_to(place: tuple[Transfer, Region] | None) -> Region | None:
@@ -223,7 +237,7 @@ class Stored:
 
 
 def copy_of(storage: UntypedStorage) -> UntypedStorage:
-    """As far from alignment as the original, since some of a CPU's kernels round differently by address."""
+    """Returns a copy with the same alignment, since some CPU kernels round differently by address."""
     lead, nbytes = storage.data_ptr() % _ALIGNMENT, storage.nbytes()
     if not lead:
         return storage.clone()  # type: ignore[no-any-return]

@@ -23,9 +23,15 @@ from offload.model.listener import ModelListener
 from offload.paths import is_first_rank
 from offload.sizes import format_size
 from offload.weights.adapters import has_adapters
+from offload.weights.candidates import (
+    Candidate,
+    find_candidates,
+    reason_not_to_stream,
+    refuse_sharding,
+    tensors_of,
+)
 from offload.weights.device_map import DeviceMap, unmap_checkpoint
-from offload.weights.finding import Candidate, find_candidates, obstacle_to, refuse_sharding, tensors_of
-from offload.weights.hollow import is_hollow, make_ordinary, place_of
+from offload.weights.evicted import is_evicted, location_of, make_resident
 from offload.weights.placement import require_room
 from offload.weights.pool import WeightPool, all_pools
 from offload.weights.summary import ForwardTiming
@@ -83,7 +89,7 @@ class Streamer(LayerListener):
         unmap_checkpoint(self._model, but=self.pool.weights)
 
     def bring_back(self) -> None:
-        """Raises OffloadError, with nothing lost, if the weights don't fit."""
+        """Makes all weights ordinary again. Raises OffloadError, with nothing lost, if they don't fit."""
         storages = {weight.stored for weight in self.pool.weights.values()}
         needed = Counter[torch.device]()
         for stored in storages:
@@ -93,8 +99,8 @@ class Streamer(LayerListener):
         self._flags = []
         self.pool.bring_back(storages)
         for parameter in self._model.parameters():  # Any that had left the layers when we last looked.
-            if is_hollow(parameter) and place_of(parameter).stored.owner is self.pool:
-                make_ordinary(parameter)
+            if is_evicted(parameter) and location_of(parameter).stored.pool is self.pool:
+                make_resident(parameter)
 
     # Calls
 
@@ -171,13 +177,13 @@ class Streamer(LayerListener):
         finally:
             # A second run must leave no trace, and it may have stopped between a cast and the cast back.
             for weight in self.pool.layers[index]:
-                if weight.is_whole and weight.has_other_data():
+                if weight.is_resident and weight.has_other_data():
                     weight.reset_data()
                 weight.accept_version()
 
     @never_compiled
     def _after_watching(self, layer: nn.Module, watch: Watch) -> None:
-        watch.hollow_out_views()
+        watch.evict_views()
         for weight in list(self.pool.weights.values()) if watch.written or watch.rebound else ():
             if weight.stored in watch.written:
                 # Streaming it would mean a write to the drive in every step.
@@ -229,7 +235,7 @@ class Streamer(LayerListener):
     # Taking weights off
 
     def _stream(self, candidates: Sequence[Candidate], device_map: DeviceMap | None = None) -> None:
-        """One parameter at a time, so that a model that is larger than memory never is in it."""
+        """Writes one parameter at a time, so that a model that is larger than memory is never in it."""
         pool = self.pool
         sizes = [0] * len(self._layers)
         for candidate in candidates:
@@ -262,18 +268,18 @@ class Streamer(LayerListener):
             for earlier in all_pools():  # Of an earlier `attach`.
                 if weight := earlier.weights.get(id(tensor)):
                     earlier.bring_back([weight.stored])
-            if is_hollow(tensor) and isinstance(tensor, nn.Parameter):  # It had left the layers for a while.
-                stored = place_of(tensor).stored
-                make_ordinary(tensor)
+            if is_evicted(tensor) and isinstance(tensor, nn.Parameter):  # It had left the layers for a while.
+                stored = location_of(tensor).stored
+                make_resident(tensor)
                 pool.add(tensor, candidate.name, candidate.layers)
                 del stored  # Held until here, so that its copy on the drive serves again.
-            elif is_hollow(tensor):  # An alias of a weight, which holds no memory as it is.
+            elif is_evicted(tensor):  # It is an alias of a weight, and holds no memory.
                 continue
-            elif obstacle := obstacle_to(tensor):
+            elif obstacle := reason_not_to_stream(tensor):
                 self._listener.skipped("streamed", candidate.module, obstacle, warn=True)
             elif tensor.nbytes >= max(1, pool.engine.config.min_bytes):
                 pool.add(tensor, candidate.name, candidate.layers)
-        pool.settle()
+        pool.release_unneeded()
 
 
 def _bytes_of(candidate: Candidate) -> int:

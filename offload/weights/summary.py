@@ -1,15 +1,17 @@
-"""What the memory target and the report need to know of a run's streamed weights."""
+"""Sums up a run's streamed weights for the memory target and the report."""
 
 import math
 import weakref
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from offload.weights.finding import plain_parts
-from offload.weights.pool import WeightPool
-from offload.weights.stored import Stored
+from offload.weights.candidates import plain_parts
+from offload.weights.stored import StreamedStorage
+
+if TYPE_CHECKING:
+    from offload.weights.streamer import Streamer
 
 # Less waiting than this share of a forward is the drive's jitter.
 _NOTABLE_STALL = 0.05
@@ -19,25 +21,23 @@ class ForwardTiming(NamedTuple):
     tokens: int
     seconds: float
     stall_seconds: float
-    """Spent waiting for weights."""
+    """The part of `seconds` that was spent waiting for weights."""
 
     def tokens_to_hide_reads(self) -> int | None:
-        """`None` if they are hidden. Forward decides: it reads as much as backward, in less time."""
+        """Returns the tokens that a batch needs to hide the reads, or `None` if they are hidden already.
+
+        Forward is what counts, because it reads as much as backward does, in less time.
+        """
         if not self.tokens or self.stall_seconds <= _NOTABLE_STALL * self.seconds:
             return None
         return math.ceil(self.tokens * self.seconds / max(self.seconds - self.stall_seconds, 1e-9))
 
 
-class _Streamer(Protocol):
-    pool: WeightPool
-    timing: ForwardTiming | None
-
-
 class StreamedWeights:
-    """Of all models in a run. It holds them weakly."""
+    """The streamed weights of all models in a run. It holds the models weakly."""
 
     def __init__(self) -> None:
-        self.streamers: weakref.WeakSet[_Streamer] = weakref.WeakSet()
+        self.streamers: weakref.WeakSet[Streamer] = weakref.WeakSet()
 
     def has(self, parameter: torch.Tensor) -> bool:
         parts = plain_parts(parameter) if self.streamers else ()
@@ -47,12 +47,12 @@ class StreamedWeights:
         return sum(each.pool.bytes_in_memory(device) for each in list(self.streamers))
 
     def keep(self, device: torch.device, room: int) -> int:
-        """As many layers as fit in `room` stay on the device. Returns their bytes."""
+        """Keeps as many layers on the device as fit in `room`, and returns their bytes."""
         kept = 0
         for streamer in list(self.streamers):
             with streamer.pool.lock:
                 kept += streamer.pool.placement.keep(device, room - kept)
-                streamer.pool.settle()
+                streamer.pool.release_unneeded()
         return kept
 
     def devices(self) -> set[torch.device]:
@@ -61,7 +61,7 @@ class StreamedWeights:
         }
 
     def bytes_by_place(self) -> dict[str, int]:
-        """Where the weights wait while other layers run."""
+        """Returns where the weights wait while other layers run, as `Report.streamed` has it."""
         places: dict[str, int] = {}
         for place, stored in self._places():
             places[place] = places.get(place, 0) + stored.nbytes
@@ -71,7 +71,7 @@ class StreamedWeights:
         timings = filter(None, (each.timing for each in list(self.streamers)))
         return max(filter(None, (timing.tokens_to_hide_reads() for timing in timings)), default=None)
 
-    def _places(self) -> Iterator[tuple[str, Stored]]:
+    def _places(self) -> Iterator[tuple[str, StreamedStorage]]:
         for pool in [each.pool for each in self.streamers]:
             kept = {weight.stored for layer in pool.placement.on_device for weight in pool.layers[layer]}
             for stored in {weight.stored for weight in pool.weights.values()}:

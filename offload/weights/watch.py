@@ -11,16 +11,16 @@ from offload._torch.tensors import has_one_owner, is_plain
 from offload._torch.trees import tree_flatten
 from offload.autograd.saved import version_alias
 from offload.autograd.streamed import Geometry, source_of
-from offload.weights.hollow import Place, hollow_twin, make_hollow
-from offload.weights.stored import Stored
+from offload.weights.evicted import Location, evicted_twin, swap_out
+from offload.weights.stored import StreamedStorage
 
 
 class Watch:
     """It sees every operator, so also writes through `.data`, which bump no version."""
 
     def __init__(self) -> None:
-        self.written: set[Stored] = set()
-        self.rebound: set[Stored] = set()
+        self.written: set[StreamedStorage] = set()
+        self.rebound: set[StreamedStorage] = set()
         """Their version has moved with no write, as PEFT's adapters on experts make it."""
         self._views: list[weakref.ref[Tensor]] = []
 
@@ -35,16 +35,16 @@ class Watch:
             self._views += map(weakref.ref, [result] if isinstance(result, Tensor) else result)
         return result
 
-    def hollow_out_views(self) -> None:
+    def evict_views(self) -> None:
         """One that is left on `ctx`, as bitsandbytes does it, would hold the weight until backward."""
         while self._views:
             view = self._views.pop()()
             if view is None or view.requires_grad or view.is_conj() or not has_one_owner(view):
                 continue
             if (stored := _stored_under(view)) and stored not in self.written:
-                make_hollow(view, hollow_twin(view), Place(stored, Geometry.of(view), version_alias(view)))
+                swap_out(view, evicted_twin(view), Location(stored, Geometry.of(view), version_alias(view)))
 
 
-def _stored_under(value: object) -> Stored | None:
+def _stored_under(value: object) -> StreamedStorage | None:
     source = source_of(value.untyped_storage()) if isinstance(value, Tensor) and is_plain(value) else None
-    return source if isinstance(source, Stored) else None
+    return source if isinstance(source, StreamedStorage) else None

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import offload
-from offload.weights.hollow import is_hollow
+from offload.weights.evicted import is_evicted
 from tests.harness.parity import assert_same_bits
 from tests.harness.training import Block, tower, train
 
@@ -67,5 +67,5 @@ def assert_same_weights(model, twin):
         assert_same_bits([each.clone() for each in model.parameters()], list(twin.parameters()))
 
 
-def hollow_count(model):
-    return sum(map(is_hollow, model.parameters()))
+def evicted_count(model):
+    return sum(map(is_evicted, model.parameters()))

@@ -10,14 +10,14 @@ from torch import nn
 import offload
 from offload.engine.devices import Device
 from offload.storage.free_memory import Memory
-from offload.weights.hollow import is_hollow
+from offload.weights.evicted import is_evicted
 from tests.harness.parity import assert_same_bits
 from tests.harness.streaming import (
     assert_same_weights,
     bytes_in_memory,
+    evicted_count,
     frozen_bytes,
     frozen_tower,
-    hollow_count,
     stream,
 )
 from tests.harness.training import loss_on, train
@@ -73,7 +73,7 @@ READS = {
 @pytest.mark.parametrize("read", READS.values(), ids=READS)
 def test_reading_a_weight_gives_values_that_last(streamed, read):
     model, twin, handle = streamed
-    assert is_hollow(model[4].out.weight)
+    assert is_evicted(model[4].out.weight)
     values = read(model[4].out.weight)
     assert_same_bits(train(model, LOSS), train(twin, LOSS))
     assert_same_bits([values], [read(twin[4].out.weight)])
@@ -100,7 +100,7 @@ def test_writing_to_a_weight_lasts(streamed, write):
         for layer in (1, 5):  # One has been read ahead, and one is only on the drive.
             write(each[layer].out.weight)
     assert_same_bits(train(model, LOSS), train(twin, LOSS))
-    assert is_hollow(model[5].out.weight)
+    assert is_evicted(model[5].out.weight)
 
 
 def test_a_state_dicts_tensors_can_be_changed_like_any_other(streamed):
@@ -200,7 +200,7 @@ def test_an_unfrozen_weight_trains_and_can_be_frozen_again(streamed):
         for each in (model, twin):
             each[3].out.weight.requires_grad = flag
         assert_same_bits(train(model, LOSS), train(twin, LOSS))
-        assert is_hollow(model[3].out.weight) != flag
+        assert is_evicted(model[3].out.weight) != flag
 
 
 def test_remove_brings_the_weights_back_even_before_backward(streamed):
@@ -226,8 +226,8 @@ def test_what_does_not_fit_is_refused_and_nothing_is_lost(streamed, no_free_memo
 def test_attaching_again_never_has_all_weights_in_memory(streamed, tmp_path, monkeypatch):
     model, twin, _ = streamed
     monkeypatch.setattr(Device, "memory", lambda _: Memory(frozen_bytes(model) // 6, 0))
-    count = hollow_count(model)
+    count = evicted_count(model)
     handle = stream(model, tmp_path / "other", recompute="all")
-    assert hollow_count(model) == count
+    assert evicted_count(model) == count
     assert_same_bits(train(model, LOSS), train(twin, LOSS))
     assert handle.stats.weight_bytes_written == frozen_bytes(model)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import offload
-from offload.weights.hollow import is_hollow
+from offload.weights.evicted import is_evicted
 from tests.harness.parity import assert_same_bits
-from tests.harness.streaming import assert_streams_alike, bytes_in_memory, frozen_tower, hollow_count, stream
+from tests.harness.streaming import assert_streams_alike, bytes_in_memory, evicted_count, frozen_tower, stream
 from tests.harness.training import loss_on, train
 
 transformers = pytest.importorskip("transformers")
@@ -110,7 +110,7 @@ def test_it_takes_over_a_device_map(tmp_path, load, rest):
     model.model.layers[0].input_layernorm.requires_grad_(False)  # Some models come with a few frozen.
     handle = stream(model, tmp_path, recompute="all")
     assert bytes_in_memory(handle) == 0
-    assert all(map(is_hollow, model.model.layers.parameters()))
+    assert all(map(is_evicted, model.model.layers.parameters()))
     assert not any(hasattr(module, "_hf_hook") for module in model.modules())
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_bits(train(with_lora(model), language_loss), train(with_lora(load()), language_loss))
@@ -206,7 +206,7 @@ def test_a_trainer_streams_saves_and_resumes(tmp_path):
     for name, resume in (("streamed", None), ("resumed", str(tmp_path / "streamed/checkpoint-1"))):
         weights = trained(tmp_path, name, [callback], resume)
         assert callback.stats.weight_bytes_read > 0
-        assert not any(map(is_hollow, weights))
+        assert not any(map(is_evicted, weights))
         assert_same_bits(weights, expected)
 
 
@@ -231,7 +231,7 @@ def with_bitsandbytes(bits):
 def test_bitsandbytes(tmp_path, bits, recompute):
     model, twin = with_bitsandbytes(bits), with_bitsandbytes(bits)
     handle = assert_streams_alike(model, loss_on(2, 8, 32), tmp_path, twin, recompute=recompute)
-    assert is_hollow(model[1].qkv.weight)
+    assert is_evicted(model[1].qkv.weight)
     assert set(handle.report.streamed) == {"drive"}
     model.to("cpu")
     assert_same_bits(list(model.state_dict().values()), list(twin.state_dict().values()))
@@ -245,5 +245,5 @@ def test_torchao(tmp_path, recompute):
     twin = copy.deepcopy(model)
     handle = assert_streams_alike(model, loss_on(2, 8, 32), tmp_path, twin, recompute=recompute)
     assert set(handle.report.streamed) == {"drive"}
-    assert handle.stats.weight_bytes_written > 6 * 12 * 32 * 32 > hollow_count(model)
+    assert handle.stats.weight_bytes_written > 6 * 12 * 32 * 32 > evicted_count(model)
     assert_same_bits(*([each.state_dict()["2.qkv.weight"].dequantize()] for each in (model, twin)))

@@ -1,6 +1,7 @@
 """`memory` and `host` hold the layers that fit, and the rest is read ahead."""
 
 import copy
+import cProfile
 import gc
 
 import pytest
@@ -60,6 +61,29 @@ def test_a_model_moves_to_the_gpu_one_weight_at_a_time(tmp_path, plain_cuda):
     model.to(plain_cuda)
     assert torch.cuda.max_memory_allocated(plain_cuda) - before < 4 * LAYER
     assert_same_bits(train(model, loss, steps=1), train(twin, loss, steps=1))
+
+
+class Experts(torch.nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(4, 4, bias=False) for _ in range(count))
+
+    def forward(self, hidden):
+        return sum(expert(hidden) for expert in self.experts)
+
+
+@pytest.mark.filterwarnings("ignore:`host` has no effect")
+def test_the_work_for_each_expert_does_not_grow_with_their_number(tmp_path):
+    def calls_for_each_expert(count):
+        model = torch.nn.Sequential(*(Experts(count) for _ in range(6))).requires_grad_(False)
+        handle = stream(model, tmp_path, layers=[Experts], host="1MiB", keep="1GiB")
+        with cProfile.Profile() as profile:
+            model(torch.ones(1, 4, requires_grad=True)).sum().backward()
+        assert handle.stats.weight_bytes_read > frozen_bytes(model)
+        ours = (each for each in profile.getstats() if "offload/weights" in str(each.code))
+        return sum(each.callcount for each in ours) / count
+
+    assert calls_for_each_expert(32) < 1.1 * calls_for_each_expert(8)
 
 
 def test_the_kept_layers_are_evenly_spaced():

@@ -16,9 +16,9 @@ from tests.harness.streaming import (
     assert_same_weights,
     assert_streams_alike,
     bytes_in_memory,
+    evicted_count,
     frozen_bytes,
     frozen_tower,
-    hollow_count,
     stream,
 )
 from tests.harness.training import LEVELS, Block, loss_on, tower, train
@@ -205,7 +205,7 @@ def test_a_weight_leaves_a_gpu_without_waiting_for_it(tmp_path, plain_cuda):
     stored = stream(model, tmp_path)._patch.streamer.pool.layers[0][0].stored
     stored.load()
     with standin.hold(torch.cuda.current_stream()):
-        assert stored.leave(to_ram_tier=False)
+        assert stored.release(to_ram_tier=False)
         assert not torch.cuda.current_stream().query()
 
 
@@ -227,7 +227,7 @@ def test_weights_can_be_frozen_after_attach(tmp_path):
         if not like.requires_grad:
             weight.requires_grad_(False)
     assert_same_bits(train(model, LOSS), train(twin, LOSS))
-    assert hollow_count(model) == sum(not weight.requires_grad for weight in twin.parameters())
+    assert evicted_count(model) == sum(not weight.requires_grad for weight in twin.parameters())
     assert handle.stats.weight_bytes_read > 0
 
 

@@ -9,7 +9,7 @@ from offload.benchmark.trainer import Trainer
 from offload.cli import main
 from offload.cli.run import split_command
 from tests.harness.forked import run_forked
-from tests.harness.streaming import frozen_bytes, frozen_tower, hollow_count
+from tests.harness.streaming import evicted_count, frozen_bytes, frozen_tower
 from tests.harness.training import loss_on, train
 
 LOSS = loss_on(2, 16, 32)
@@ -27,7 +27,7 @@ def test_verify(tmp_path):
     result = offload.verify(lambda: LOSS(model), tmp_path, stream_weights=True, recompute="all")
     assert result, str(result)
     assert result.stats.weight_bytes_read >= frozen_bytes(model)
-    assert hollow_count(model) == 0
+    assert evicted_count(model) == 0
 
 
 def test_plan_for_a_step(tmp_path):

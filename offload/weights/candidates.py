@@ -9,12 +9,12 @@ from offload._torch.dispatch import has_torch_dispatch
 from offload._torch.tensors import as_dense, local_part_of
 from offload.errors import ConfigError
 from offload.model.contents import is_plain_object
-from offload.weights.hollow import is_hollow
+from offload.weights.evicted import is_evicted
 
 
 @dataclass
 class Candidate:
-    """A parameter that only layers have."""
+    """A parameter that may be streamed, because no module outside the layers has it."""
 
     parameter: Tensor
     name: str
@@ -23,7 +23,7 @@ class Candidate:
 
 
 def find_candidates(model: nn.Module, layers: Sequence[nn.Module]) -> list[Candidate]:
-    """In the layers' order. A weight that is tied to an embedding or a head is left out."""
+    """Returns them in the layers' order. A weight that is tied to an embedding or a head is left out."""
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     inside = {module for layer in layers for module in layer.modules()}
     outside = {
@@ -40,7 +40,7 @@ def find_candidates(model: nn.Module, layers: Sequence[nn.Module]) -> list[Candi
 
 
 def frozen_bytes_by_layer(model: nn.Module, layers: Sequence[nn.Module], min_bytes: int) -> list[int]:
-    """What would be streamed. A shared weight counts for the first layer that has it."""
+    """Returns the bytes that would be streamed. A shared weight counts for the first layer that has it."""
     sizes = [0] * len(layers)
     for candidate in find_candidates(model, layers):
         if not candidate.parameter.requires_grad:
@@ -51,7 +51,7 @@ def frozen_bytes_by_layer(model: nn.Module, layers: Sequence[nn.Module], min_byt
 
 
 def tensors_of(candidate: Candidate) -> list[Tensor]:
-    """The parameter, or the tensors inside a torchao one, and the scales and aliases that go with it."""
+    """Returns the parameter, or the tensors inside a torchao one, with the scales and aliases beside it."""
     parameter = candidate.parameter
     tensors = [*plain_parts(parameter), *_attributes_of(parameter)]
     if type(parameter) is not nn.Parameter:  # bitsandbytes' 8-bit layers keep an alias in their `state`.
@@ -60,8 +60,8 @@ def tensors_of(candidate: Candidate) -> list[Tensor]:
     return list({id(each): each for each in tensors}.values())
 
 
-def obstacle_to(tensor: Tensor) -> str | None:
-    """It completes "not streamed, because"."""
+def reason_not_to_stream(tensor: Tensor) -> str | None:
+    """The text completes the sentence "Linear is not streamed, because ..."."""
     if local_part_of(tensor) is not tensor:
         return "its weights are sharded"
     dense = None if has_torch_dispatch(type(tensor)) else as_dense(tensor)
@@ -89,7 +89,8 @@ def _refusal(sharder: str) -> ConfigError:
 
 
 def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
-    if is_hollow(tensor) or local_part_of(tensor) is not tensor or not hasattr(tensor, "__tensor_flatten__"):
+    """Yields the tensors inside a wrapper subclass, such as torchao's, or else the tensor itself."""
+    if is_evicted(tensor) or local_part_of(tensor) is not tensor or not hasattr(tensor, "__tensor_flatten__"):
         yield tensor
         return
     for name in tensor.__tensor_flatten__()[0]:
@@ -98,6 +99,7 @@ def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _attributes_of(parameter: Tensor) -> Iterator[Tensor]:
+    """Yields the tensors that hang on a parameter, such as those of bitsandbytes' `quant_state`."""
     for value in vars(parameter).values():
         for each in vars(value).values() if is_plain_object(value) else [value]:
             if isinstance(each, Tensor) and not each.requires_grad:
