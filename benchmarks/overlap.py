@@ -1,109 +1,224 @@
-"""Checks that transfers hide behind computation. Exits with 1 if a step takes over 1.03 times the plain one.
+"""Checks that transfers hide behind computation. Exits with 1 if the GPU idles for over 3% of a step.
 
 Kernels only keep their stream busy, while the bytes really cross the disk, so this measures the schedule
-alone. Without a GPU it runs on the tests' CUDA stand-in. Run it from the repository's root:
+alone. It runs on the tests' CUDA stand-in, where each copy can be made to take time as a slow drive's would.
+Run it from the repository's root:
 
-    python -m benchmarks.overlap
+    python -m benchmarks.overlap [PATTERN...]
 """
 
-import contextlib
+import copy
+import gc
+import math
 import sys
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple
+from unittest import mock
 
 import torch
+from torch import Tensor, nn
 
 import offload
-from offload.benchmark.rounds import Estimate, caption, take_turns
+from offload._native import CHUNK_BYTES
+from offload.benchmark.rounds import Estimate, caption
 from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
+from offload.engine.devices import CudaDevice
+from offload.sizes import format_size
+from tests.harness import standin
 from tests.harness.standin.shell import replace_process
 from tests.harness.streams import delay
 
 MIB = 1 << 20
-MOST_SLOWDOWN = 1.03
+MOST_IDLE = 0.03
 SPARE_BANDWIDTH = 1.25
+# The target for `memory`, over the peak without one. A target leaves 2% unused.
+MEMORY_MARGIN = 1.05
+
+
+def compute_for(seconds: float) -> None:
+    delay(torch.cuda.current_stream(), seconds)
+
+
+class Kernel(torch.autograd.Function):
+    """Keeps the GPU busy, for twice as long in backward, and saves new tensors of the given sizes."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, seconds: float, saved_sizes: Sequence[int]) -> Tensor:
+        ctx.seconds = seconds
+        ctx.save_for_backward(*(hidden.new_empty(nbytes, dtype=torch.uint8) for nbytes in saved_sizes))
+        compute_for(seconds)
+        return torch.empty_like(hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        _ = ctx.saved_tensors
+        compute_for(2 * ctx.seconds)
+        return gradient, None, None
+
+
+class SavingLayer(nn.Module):
+    """One kernel, whose saved tensors all go to the drive."""
+
+    options: ClassVar = {}
+    hidden_bytes = 4
+    scale = 1
+
+    def __init__(self, saved_sizes: Sequence[int], seconds: float) -> None:
+        super().__init__()
+        self.stored_sizes, self.seconds = saved_sizes, seconds
+
+    def forward(self, hidden: Tensor) -> Any:
+        return Kernel.apply(hidden, self.seconds, self.stored_sizes)
+
+
+class Attention(torch.autograd.Function):
+    """Saves what flash attention does. offload knows it for attention by its name, and stores its results."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, seconds: float, output_bytes: int) -> Tensor:
+        ctx.seconds = seconds
+        output, logsumexp = query.new_empty(output_bytes // 4), query.new_empty(output_bytes // 4 // 64)
+        ctx.save_for_backward(query, output, logsumexp)
+        compute_for(seconds)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        query, _, _ = ctx.saved_tensors
+        compute_for(2 * ctx.seconds)
+        return torch.empty_like(query), None, None
+
+
+class Linear(torch.autograd.Function):
+    """Stands for frozen matrix products, as with LoRA, whose backward takes only as long as their forward."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, seconds: float, output_bytes: int, temporary_bytes: int) -> Tensor:
+        ctx.seconds, ctx.input_shape, ctx.temporary_bytes = seconds, hidden.shape, temporary_bytes
+        # Something small, since the stand-in would spend real time on the checksum of a large tensor.
+        ctx.save_for_backward(hidden.new_zeros(1))
+        output = hidden.new_empty(output_bytes // 4)
+        output[:1].zero_()  # A query of one element must be the same in both runs.
+        hidden.new_empty(temporary_bytes, dtype=torch.uint8)
+        compute_for(seconds)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        _ = ctx.saved_tensors
+        input_gradient = gradient.new_empty(ctx.input_shape)
+        gradient.new_empty(ctx.temporary_bytes, dtype=torch.uint8)
+        compute_for(ctx.seconds)
+        return input_gradient, None, None, None
+
+
+class LlamaLayer(nn.Module):
+    """A layer of Llama 8B in bfloat16. Its tensors and the engine's window are both shrunk by `scale`.
+
+    Its time is split among its parts by their floating-point operations at that many `tokens`.
+    """
+
+    options: ClassVar = {"recompute": "all_but_attention", "layers": "LlamaLayer"}
+    hidden_bytes = 16 * MIB
+    seconds = 0.3
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__()
+        width, key_value_width, mlp_width = 4096, 1024, 14336
+        self.scale = tokens * width * 2 // self.hidden_bytes
+        self.stored_sizes = (self.hidden_bytes, self.hidden_bytes, self.hidden_bytes // 64)
+        # The projections before attention, causal attention, and the output projection with the MLP.
+        work = (width + 2 * key_value_width, tokens, width + 3 * mlp_width)
+        self.before, self.attention, self.after = (self.seconds * part / sum(work) for part in work)
+
+    def forward(self, hidden: Tensor) -> Any:
+        query = Linear.apply(hidden, self.before, 4, 0)
+        attended = Attention.apply(query, self.attention, self.hidden_bytes)
+        return Linear.apply(attended, self.after, self.hidden_bytes, 4 * self.hidden_bytes)
 
 
 class Pattern(NamedTuple):
-    name: str
+    layer: SavingLayer | LlamaLayer
     layers: int
-    tensors_per_layer: int
-    tensor_bytes: int
-    forward_seconds: float
-    """Of one layer. Its backward takes twice as long."""
-
-    @property
-    def total_bytes(self) -> int:
-        return self.layers * self.tensors_per_layer * self.tensor_bytes
-
-    @property
-    def average_rate(self) -> float:
-        return self.total_bytes / (self.layers * self.forward_seconds)
 
 
 # Each saves over twice the GPU's window, whose worth of the newest tensors is never read back.
-PATTERNS = (
-    Pattern("steady layers", 24, 1, 16 * MIB, 0.05),
-    Pattern("bursts of large tensors", 5, 3, 32 * MIB, 0.3),
-    Pattern("many small tensors", 80, 10, MIB // 2, 0.03),
-)
+PATTERNS = {
+    "steady": Pattern(SavingLayer([16 * MIB], 0.1), 24),
+    "bursts": Pattern(SavingLayer([32 * MIB] * 3, 0.6), 6),
+    "small-tensors": Pattern(SavingLayer([MIB // 2] * 10, 0.06), 80),
+    "llama-16k": Pattern(LlamaLayer(16 << 10), 12),
+    "llama-128k": Pattern(LlamaLayer(128 << 10), 12),
+}
 
 
-class Layer(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, link: torch.Tensor, pattern: Pattern) -> torch.Tensor:
-        ctx.seconds = 2 * pattern.forward_seconds
-        saved = range(pattern.tensors_per_layer)
-        ctx.save_for_backward(*(link.new_empty(pattern.tensor_bytes, dtype=torch.uint8) for _ in saved))
-        delay(torch.cuda.current_stream(), pattern.forward_seconds)
-        return torch.empty_like(link)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        _ = ctx.saved_tensors
-        delay(torch.cuda.current_stream(), ctx.seconds)
-        return gradient, None
+class Step(NamedTuple):
+    seconds: float
+    stall_seconds: float
+    peak_bytes: int
+    bytes_read: int
 
 
-def time_step(pattern: Pattern, ssd: offload.Offloader | None) -> float:
-    link = torch.empty((), device="cuda", requires_grad=True)
-    torch.cuda.synchronize()
-    began = time.perf_counter()
-    with ssd or contextlib.nullcontext():
-        for _ in range(pattern.layers):
-            link = Layer.apply(link, pattern)
-    link.backward(torch.empty_like(link))
-    torch.cuda.synchronize()
-    return time.perf_counter() - began
+def train(pattern: Pattern, directories: list[str] | None, rounds: int, **options: Any) -> list[Step]:
+    """Returns the steps after the first, which inspects the layers and measures their memory."""
+    layer, steps = pattern.layer, []
+    model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(pattern.layers)))
+    with mock.patch.object(CudaDevice, "window", CudaDevice.window // layer.scale):
+        handle = offload.attach(model, directories, **layer.options, **options)
+        for _ in range(1 + rounds):
+            hidden = torch.empty(layer.hidden_bytes // 4, device="cuda", requires_grad=True)
+            torch.cuda.reset_peak_memory_stats()
+            before, began = handle.stats, time.perf_counter()
+            model(hidden).sum().backward()
+            torch.cuda.synchronize()
+            seconds, after = time.perf_counter() - began, handle.stats
+            stall, read = after.stall_seconds - before.stall_seconds, after.bytes_read - before.bytes_read
+            steps.append(Step(seconds, stall, torch.cuda.max_memory_allocated(), read))
+    handle.remove()
+    del handle
+    gc.collect()  # A later run with equal options would share this one's engine, and so its window.
+    return steps[1:]
 
 
-def measure(pattern: Pattern, ssd: offload.Offloader, rounds: int) -> tuple[Estimate, float]:
-    """The step over the plain one, and the share of the saved bytes that came back from the disk."""
-    seconds: dict[offload.Offloader | None, list[float]] = {None: [], ssd: []}
-    for offloader in take_turns(list(seconds), 1 + rounds):
-        seconds[offloader].append(time_step(pattern, offloader))
-    share = ssd.stats.bytes_read / ((1 + rounds) * pattern.total_bytes)
-    return Estimate.of_ratios(seconds[ssd][1:], seconds[None][1:]), share
+def measure(name: str, directories: list[str] | None, rounds: int) -> Iterator[tuple[list[str], bool]]:
+    """Yields a row of the table and whether it met the target. Llama gets a second row, with `memory`."""
+    pattern = PATTERNS[name]
+    layer = pattern.layer
+    copies = sum(math.ceil(nbytes / CHUNK_BYTES) for nbytes in layer.stored_sizes)
+    standin.slow_down_side_streams(layer.seconds / copies / SPARE_BANDWIDTH)
+    resident = train(pattern, directories, rounds, keep="1TiB")
+    runs = {None: train(pattern, directories, rounds)}
+    if isinstance(layer, LlamaLayer):
+        target = int(MEMORY_MARGIN * max(step.peak_bytes for step in runs[None]))
+        runs[target] = train(pattern, directories, rounds, memory=target)
+    for memory, steps in runs.items():
+        idle = Estimate.of(step.stall_seconds / step.seconds for step in steps)
+        slowdown = Estimate.of_ratios((step.seconds for step in steps), (step.seconds for step in resident))
+        peak = max(step.peak_bytes for step in steps)
+        read_back = min(step.bytes_read for step in steps) / (pattern.layers * sum(layer.stored_sizes))
+        row = [name, format_size(memory) if memory else "-", format_size(peak), f"{read_back:.0%}"]
+        is_hidden = idle.median <= MOST_IDLE and slowdown.median <= 1 + MOST_IDLE
+        met = is_hidden and read_back > 0.5 and peak <= (memory or peak)
+        yield [*row, idle.format(".1%"), slowdown.format(".3f"), "met" if met else "MISSED"], met
 
 
 def main() -> int:
     parser = script_parser(__doc__, rounds=3)
+    parser.add_argument("names", nargs="*", metavar="PATTERN", help=f"{', '.join(PATTERNS)} (default: all)")
     arguments = parser.parse_args()
-    if not torch.cuda.is_available():
+    for name in set(arguments.names) - PATTERNS.keys():
+        parser.error(f"unknown pattern {name!r}: expected one of {', '.join(PATTERNS)}")
+    if not standin.is_loaded():
         replace_process([sys.executable, *sys.orig_argv[1:]])
 
-    rows, passed = [], True
-    for pattern in PATTERNS:
-        for rate in (None, int(SPARE_BANDWIDTH * pattern.average_rate)):
-            ssd = offload.to_ssd(arguments.directories, max_write_rate=rate)
-            ratio, share = measure(pattern, ssd, arguments.rounds)
-            passed &= ratio.median <= MOST_SLOWDOWN and share > 0.5
-            drive = f"{rate / 1e6:.0f} MB/s" if rate else "full speed"
-            rows.append([pattern.name, drive, f"{share:.0%}", ratio.format(".3f")])
-    say(f"{torch.cuda.get_device_name()}: {caption(arguments.rounds)}")
-    print_table(["", "Drive", "Read back", "Step over plain"], rows, labels=2)
-    return 0 if passed else 1
+    names = arguments.names or PATTERNS
+    results = [each for name in names for each in measure(name, arguments.directories, arguments.rounds)]
+    say(f"The drive is {SPARE_BANDWIDTH} times as fast as forward needs: {caption(arguments.rounds)}")
+    headers = ["", "memory", "Peak", "Read back", "GPU idle", "Step over keeping all", ""]
+    print_table(headers, [row for row, _ in results])
+    return 0 if all(met for _, met in results) else 1
 
 
 if __name__ == "__main__":

@@ -46,6 +46,8 @@ class Device:
 
     window = 32 << 20
     """Bytes of transfers that may be in flight in each direction."""
+    allows_bursts = False
+    """Whether a burst may exceed the window. A CPU computes so slowly that its waits hardly count."""
 
     def __init__(self, drives: int = 1) -> None:
         self.window += (drives - 1) * _WINDOW_PER_FURTHER_DRIVE
@@ -107,6 +109,7 @@ class Device:
 
 class CudaDevice(Device):
     window = 128 << 20  # A layer saves several large tensors at once.
+    allows_bursts = True
 
     def __init__(self, device: torch.device, drives: int = 1) -> None:
         super().__init__(drives)

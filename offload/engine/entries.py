@@ -8,11 +8,12 @@ from offload.engine.revisits import RetainedGraph
 
 
 class Entry:
-    __slots__ = ("block", "graph", "nbytes", "order", "packs", "place", "visited")
+    __slots__ = ("block", "burst_bytes", "graph", "nbytes", "order", "packs", "place", "visited")
 
     def __init__(self, nbytes: int, order: int, block: Any = None) -> None:
         self.block = block  # The scheduler's weak reference to it.
         self.nbytes = nbytes
+        self.burst_bytes = 0  # The size of the burst that it left memory with, if any: see policy.py.
         self.packs = [order]
         self.order = order  # The pack that backward will ask for next.
         self.visited = False  # By backward, since forward last saved it.

@@ -2,6 +2,11 @@
 
 Time is counted in packs: every saved tensor gets the next number, its *order*. Backward visits the orders
 roughly downwards, and the one that it last unpacked is its *cursor*.
+
+Transfers in flight are bounded by a *window* of bytes. A *burst* is the few blocks that one pack pushes out,
+such as a layer's input, its attention's output and the logsumexp. Backward wants them together too. On a GPU
+a burst may be in flight as a whole, however large it is, so that it moves while the next layer computes.
+Otherwise a hook would wait for one part of it before that layer's kernels were queued.
 """
 
 from bisect import bisect_left
@@ -12,6 +17,9 @@ from offload.engine.revisits import RetainedGraph, Routes
 
 # However large they are, so that a transfer can overlap the making of the next.
 _BLOCKS_IN_FLIGHT = 2
+
+# More blocks than this are no burst but a backlog, such as a cache that was dropped, and drain to the window.
+_BLOCKS_PER_BURST = 8
 
 # A step that saves little prefetches only this fraction of it at a time, or offloading would free nothing.
 _WINDOWS_PER_STEP = 8
@@ -27,9 +35,10 @@ class Policy:
     An entry yielded for pushing out counts as being written until `written`, `stuck` or `held` is called.
     """
 
-    def __init__(self, keep: int, window: int) -> None:
+    def __init__(self, keep: int, window: int, allows_bursts: bool = False) -> None:
         self.keep = keep
         self.window = window
+        self._allows_bursts = allows_bursts
         self.strict = False
         """Never exceed `keep + window`, even if that leaves no transfer to overlap with computation."""
         self.prefetches_into_keep = True
@@ -101,9 +110,12 @@ class Policy:
             return (
                 bool(self.writes) and self._waiting_bytes() + self._writing.nbytes > self.keep + self.window
             )
+        over_keep = self._writing.nbytes + min(self._idle.nbytes, self.keep) - self.keep
         return (
             len(self.writes) > max(_BLOCKS_IN_FLIGHT, just_started)
-            and self._writing.nbytes + min(self._idle.nbytes, self.keep) > self.keep + self.window
+            and over_keep > self.window
+            # Half a window is for the small tensors that are saved right after a burst.
+            and over_keep > max(entry.burst_bytes for entry in self.writes) + self.window // 2
         )
 
     # What happened
@@ -176,10 +188,16 @@ class Policy:
             self._move(self._visited.entries[-1], idle)
         self._saved_bytes = idle.nbytes + ahead.nbytes + self._away.nbytes
 
+        burst = []
         while idle.entries and (
             idle.nbytes > self.keep or self._away.nbytes < self._expected_bytes - self.keep
         ):
+            burst.append(idle.entries[0])
             yield self._push_out(idle.entries[0])
+        if self._allows_bursts and len(burst) <= _BLOCKS_PER_BURST:
+            burst_bytes = sum(entry.nbytes for entry in burst)
+            for entry in burst:
+                entry.burst_bytes = burst_bytes
         while len(ahead.entries) > 1 and self._waiting_bytes() > self.keep + self.window:
             yield self._push_out(ahead.entries[0])
 
@@ -211,7 +229,7 @@ class Policy:
             yield self._push_out(entry)
 
     def prefetch(self, cursor: int) -> Iterator[Entry]:
-        """Newest first. The next block always comes; more fill the window and whatever `keep` has free."""
+        """Newest first. The next block always comes; more fill the window, a burst or the rest of `keep`."""
         if self._foreseen is not None:
             yield from self._prefetch_foreseen(self._foreseen)
             return
@@ -243,7 +261,7 @@ class Policy:
             is_wanted = self.prefetches_into_keep or 2 * self._ahead.nbytes <= window
             return is_wanted and self._waiting_bytes() + entry.nbytes <= self.keep + self.window
         return (
-            self._ahead.nbytes + entry.nbytes <= window
+            self._ahead.nbytes + entry.nbytes <= max(window, entry.burst_bytes)
             # A large block would otherwise start only when backward is about to ask for it.
             or self._ahead.nbytes < window < 2 * entry.nbytes
             or self._waiting_bytes() + entry.nbytes <= self.keep + window

@@ -71,9 +71,9 @@ class Replay:
     """With `keep=None`, `memory` is a target."""
 
     def __init__(self, trace: Trace, storage: Storage, keep: Keep | None, memory: int = 0) -> None:
-        window = open_device(trace.device, storage.drives).window
+        real = open_device(trace.device, storage.drives)
         self._device = SimulatedDevice(
-            window, memory, trace.weight_bytes - sum(trace.streamed) + trace.optimizer_bytes
+            real, memory, trace.weight_bytes - sum(trace.streamed) + trace.optimizer_bytes
         )
         self._backend = SimulatedBackend(self._device, storage.disk, storage.bus, trace.device.type == "cpu")
         failures = FailureReporter(Scratch([]), PendingWarnings())

@@ -44,8 +44,8 @@ class Gauge:
 
 
 class SimulatedDevice(Device):
-    def __init__(self, window: int, total_bytes: int, static_bytes: int) -> None:
-        self.window = window
+    def __init__(self, real: Device, total_bytes: int, static_bytes: int) -> None:
+        self.window, self.allows_bursts = real.window, real.allows_bursts
         self.time = Clock()
         self.allocated = Gauge(self.time, static_bytes)
         self._total_bytes = total_bytes
