@@ -6,6 +6,7 @@ import torch
 
 from offload._torch.dispatch import detach_with_version, plain_dispatch, swapping_data
 from offload._torch.tensors import Dense, negative_view, version_of
+from offload.autograd.geometry import Geometry, with_version_counter
 from offload.autograd.origin import origin_of
 from offload.engine.block import Block
 
@@ -42,24 +43,24 @@ class KeptTensor:
 class SavedView:
     """All that it takes to rebuild a tensor on its block's storage, and no hold on that storage."""
 
-    __slots__ = ("_dense", "_dtype", "_geometry", "_version", "_witness", "block", "order", "origin")
+    __slots__ = ("_dense", "_geometry", "_version", "_version_alias", "block", "order", "origin")
 
     def __init__(self, tensor: torch.Tensor, dense: Dense, block: Block, order: int) -> None:
         self.block = block
         self.order = order
         self.origin = origin_of(tensor)
         self._dense = dense
-        self._dtype = tensor.dtype
-        # Plain tuples of numbers, unlike a `torch.Size`, are no work for the garbage collector.
-        self._geometry = tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
+        self._geometry = Geometry.of(tensor)
         self._version = version_of(tensor)
-        self._witness = version_alias(tensor)
+        self._version_alias = version_alias(tensor)
 
     def check_version(self) -> None:
-        if version_of(self._witness) != self._version:
-            kind = torch.empty(0, dtype=self._dtype, device="cpu").type()
+        if version_of(self._version_alias) != self._version:
+            kind = torch.empty(0, dtype=self._geometry.dtype, device="cpu").type()
             kind = kind.replace("torch.", "torch.cuda.") if self._dense.cuda else kind
-            raise modified_in_place(f"{kind} {list(self._geometry[1])}", self._witness, self._version)
+            raise modified_in_place(
+                f"{kind} {list(self._geometry.shape)}", self._version_alias, self._version
+            )
 
     def original_on(self, storage: torch.UntypedStorage) -> torch.Tensor | None:
         """The tensor that was saved, if the program still has it as it was. That spares rebuilding it."""
@@ -76,22 +77,18 @@ class SavedView:
         if storage.nbytes() < self.block.nbytes:
             self._check_fits(storage)
         with plain_dispatch():
-            view = torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage, *self._geometry)
+            view = self._geometry.view_of(storage)
             if self._dense.conjugate:
                 view = view.conj()
             if self._dense.negative:
                 view = negative_view(view)
-        with swapping_data():
-            # On the original's version counter, so that changes made during backward are caught too.
-            tensor = self._witness.detach()
-            tensor.data = view
-        return tensor
+        # On the original's version counter, so that changes made during backward are caught too.
+        return with_version_counter(view, self._version_alias)
 
     def _check_fits(self, storage: torch.UntypedStorage) -> None:
         # `set_` would quietly grow the storage, and backward would compute on garbage.
-        offset, size, stride = self._geometry
-        last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
-        if 0 not in size and (last + 1) * self._dtype.itemsize > storage.nbytes():
+        dtype, offset, size, _ = self._geometry
+        if 0 not in size and (offset + self._geometry.span()) * dtype.itemsize > storage.nbytes():
             raise RuntimeError(
                 f"A tensor of shape {list(size)} was saved for backward, and its storage has since been "
                 f"resized to {storage.nbytes()} bytes."
@@ -101,17 +98,17 @@ class SavedView:
 def version_alias(tensor: torch.Tensor) -> torch.Tensor:
     """An empty tensor that shares the version counter of `tensor`, but not its memory."""
     with swapping_data():
-        witness = tensor.detach()
-        witness.data = _NO_DATA
-    return witness
+        alias = tensor.detach()
+        alias.data = _NO_DATA
+    return alias
 
 
 def version_aliases(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     with swapping_data():
-        witnesses = [tensor.detach() for tensor in tensors]
-        for witness in witnesses:
-            witness.data = _NO_DATA
-    return witnesses
+        aliases = [tensor.detach() for tensor in tensors]
+        for alias in aliases:
+            alias.data = _NO_DATA
+    return aliases
 
 
 def modified_in_place(description: str, tensor: torch.Tensor, expected: int) -> RuntimeError:

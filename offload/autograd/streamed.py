@@ -1,12 +1,12 @@
 """Saves a streamed weight for backward without keeping its memory alive."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from offload._torch.dispatch import swapping_data, unobserved
 from offload._torch.tensors import version_of
+from offload.autograd.geometry import Geometry
 from offload.autograd.saved import KeptTensor, modified_in_place, version_alias
 
 STREAMED = "_offload_streamed"
@@ -24,28 +24,6 @@ def source_of(storage: UntypedStorage) -> Source | None:
     link = getattr(storage, STREAMED, None)
     source: Source | None = link and link()
     return source
-
-
-class Geometry(NamedTuple):
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    stride: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Geometry":
-        return cls(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
-
-    def on(self, storage: UntypedStorage, witness: Tensor | None = None) -> Tensor:
-        """With a `witness`, the tensor shares its version counter."""
-        with torch.inference_mode(False), unobserved():
-            view = torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self[1:])
-            if witness is None:
-                return view
-            with swapping_data():
-                tensor = witness.detach()
-                tensor.data = view
-            return tensor
 
 
 class SavedWeight(KeptTensor):

@@ -49,7 +49,9 @@ class SavedWrapper:
         self._version = version_of(tensor)
         self._requires_grad = tensor.requires_grad
         with without_torch_function(), plain_dispatch():
-            self._witness = tensor.detach()  # With no Python dispatch, it has none of the inner tensors.
+            self._version_alias = (
+                tensor.detach()
+            )  # With no Python dispatch, it has none of the inner tensors.
         # A jagged tensor's offsets must keep their identity, since that is what makes two shapes equal.
         movable = ["_values"] if tensor.is_nested else self._names
         inner = {name: getattr(tensor, name) for name in self._names}
@@ -63,9 +65,9 @@ class SavedWrapper:
         }
 
     def rebuild(self, unpack: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        if version_of(self._witness) != self._version:
+        if version_of(self._version_alias) != self._version:
             description = f"{self._kind.__name__} {list(self._geometry[0])}"
-            raise modified_in_place(description, self._witness, self._version)
+            raise modified_in_place(description, self._version_alias, self._version)
         parts = self._attributes | {name: unpack(packed) for name, packed in self._packed.items()}
         inner = {name: parts[name] for name in self._names}
         tensor: torch.Tensor = self._kind.__tensor_unflatten__(inner, self._context, *self._geometry)
@@ -74,7 +76,7 @@ class SavedWrapper:
         return tensor
 
     def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
-        return _Courier.carrying(tensor, self._witness, self._requires_grad)
+        return _Courier.carrying(tensor, self._version_alias, self._requires_grad)
 
 
 def _without_grad(inner: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from offload._torch.autograd import gradient_hooks_of
 from offload._torch.dispatch import unobserved
 from offload._torch.modules import own_buffers
 from offload._torch.tensors import is_plain, set_versions, version_of
+from offload.autograd.geometry import Geometry
 from offload.model.contents import (
     ATOMS,
     CONTAINERS,
@@ -248,9 +249,8 @@ def _set_requires_grad(weights: list[Tensor], flags: list[bool]) -> None:
 
 def _bytes_under(tensor: Tensor) -> Tensor:
     """From its first element to its last, with a version counter of its own."""
-    span = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
     start, storage = tensor.storage_offset() * tensor.element_size(), tensor.untyped_storage()
-    nbytes = min(span * tensor.element_size() if tensor.numel() else 0, max(0, storage.nbytes() - start))
+    nbytes = min(Geometry.of(tensor).span() * tensor.element_size(), max(0, storage.nbytes() - start))
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
         storage, start if nbytes else 0, (nbytes,), (1,)
     )

@@ -18,6 +18,7 @@ from offload._torch.autograd import is_recomputing
 from offload._torch.interception import intercepted_by
 from offload._torch.operators import Operator
 from offload._torch.tensors import is_plain
+from offload.autograd.geometry import Geometry
 from offload.autograd.rules import reason_to_keep, shows_progress
 from offload.errors import ConfigError
 from offload.model.layer_call import LayerCall, LayerListener, listening_to
@@ -230,8 +231,7 @@ class _Recorder(LayerListener):
         return stored
 
     def _view_like(self, tensor: Tensor, stored: _Stored) -> Callable[[], Tensor]:
-        dtype, device, conjugate = tensor.dtype, tensor.device, tensor.is_conj()
-        geometry = tensor.storage_offset(), tensor.size(), tensor.stride()
+        geometry, conjugate = Geometry.of(tensor), tensor.is_conj()
 
         def rebuild() -> Tensor:
             storage = stored.in_use()
@@ -239,7 +239,7 @@ class _Recorder(LayerListener):
                 storage = stored.fetch()
                 stored.in_use = weakref.ref(storage)
                 self._watch(storage, stored.number)
-            view = torch.empty(0, dtype=dtype, device=device).set_(storage, *geometry)
+            view = geometry.view_of(storage)
             return view.conj() if conjugate else view
 
         return rebuild

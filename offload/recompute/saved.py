@@ -18,9 +18,9 @@ from offload._torch.tensors import (
     version_of,
     with_ragged_parts,
 )
+from offload.autograd.geometry import Geometry
 from offload.autograd.saved import modified_in_place, version_aliases
 from offload.model.saving import SavedTensors
-from offload.recompute.geometry import Geometry
 
 
 class Placeholder:
@@ -49,11 +49,11 @@ class Placeholder:
         self.node = next_sequence_number() - 1
         """The sequence number of the operator that saves it."""
         self.dtype, self.version, self.requires_grad = tensor.dtype, version_of(tensor), tensor.requires_grad
-        self.packed_geometry = packed_geometry(tensor)
+        self.packed_geometry = None if tensor.is_meta else packed_geometry(tensor)
         """`None` unless it is a plain strided tensor."""
         self.ragged_parts = None
         if self.packed_geometry is None:
-            self.unusual_geometry = Geometry.of(tensor)
+            self.unusual_geometry = _shape_and_strides_of(tensor)
             self.ragged_parts = ragged_parts_of(tensor) if tensor.is_nested else None
         self.weight_offset: int | None = None
         """Where it starts in the weight that it is all or part of. That weight is then its `witness`."""
@@ -79,18 +79,19 @@ class Placeholder:
 
     @property
     def geometry(self) -> Geometry:
-        return (
-            self.unusual_geometry if self.packed_geometry is None else Geometry.unpacked(self.packed_geometry)
-        )
+        if self.packed_geometry is None:
+            return self.unusual_geometry
+        numbers = tuple(memoryview(self.packed_geometry).cast("q"))
+        return Geometry(self.dtype, 0, numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
 
     def difference_from(self, tensor: Tensor) -> str | None:
         """Of a second run's tensor, what checksums miss: they skip weights, and read in memory order."""
         packed = self.packed_geometry
         if tensor.dtype is not self.dtype or packed is None or packed_geometry(tensor) != packed:
-            first, second = self.geometry, Geometry.of(tensor)
+            first, second = self.geometry, _shape_and_strides_of(tensor)
             if tensor.dtype is not self.dtype or second.shape != first.shape:
                 return "it saved tensors of other shapes or types"
-            if second.strides != first.strides and second.order() != first.order():
+            if second.stride != first.stride and second.dimension_order() != first.dimension_order():
                 return "it saved a tensor with its dimensions in another order"
         if self.weight_offset is not None and not self._is_same_weight(tensor, self.weight_offset):
             return "it used another weight, or another part of one"
@@ -109,7 +110,7 @@ class Placeholder:
                 return False
             try:
                 first = weight.as_strided(
-                    tensor.shape, self.geometry.strides, weight.storage_offset() + offset
+                    tensor.shape, self.geometry.stride, weight.storage_offset() + offset
                 )
                 return first.data_ptr() == tensor.data_ptr() or torch.equal(first, tensor)
             except RuntimeError:  # It is sharded, or on another device, so this run hasn't used it.
@@ -123,7 +124,14 @@ class Placeholder:
         """Hooks switch autograd's own check off."""
         if version_of(witness) != self.version:
             kind = torch.empty(0, dtype=self.dtype, device="cpu").type()
-            raise modified_in_place(f"{kind} {list(self.geometry.shape or ())}", witness, self.version)
+            raise modified_in_place(f"{kind} {list(self.geometry.shape)}", witness, self.version)
+
+
+def _shape_and_strides_of(tensor: Tensor) -> Geometry:
+    """Takes any kind of tensor: a sparse one has no strides, and a nested one no shape either."""
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    shape = () if tensor.is_nested else tuple(tensor.shape)
+    return Geometry(tensor.dtype, 0, shape, tensor.stride() if is_strided else ())
 
 
 def nbytes_of(tensor: Tensor) -> int:

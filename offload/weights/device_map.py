@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offload._torch.tensors import is_sole_user, retyped, swap_contents
-from offload.autograd.streamed import Geometry
+from offload.autograd.geometry import Geometry
 from offload.errors import ConfigError, PendingWarnings
 from offload.weights.adapters import EmptyLora, empty_loras
 from offload.weights.candidates import reason_not_to_stream

@@ -24,8 +24,8 @@ from offload._torch.dispatch import (
 from offload._torch.operators import Operator
 from offload._torch.tensors import drop_storage, is_parameter_constructor, retyped, swap_contents
 from offload._torch.trees import tree_flatten, tree_map_only
+from offload.autograd.geometry import Geometry
 from offload.autograd.origin import BEFORE_ASSIGNED
-from offload.autograd.streamed import Geometry
 from offload.weights.stored import StreamedStorage
 
 if TYPE_CHECKING:

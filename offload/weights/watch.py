@@ -9,8 +9,9 @@ from torch import Tensor
 from offload._torch.operators import Operator, is_mutating, is_view, name_of, written_arguments
 from offload._torch.tensors import has_one_owner, is_plain
 from offload._torch.trees import tree_flatten
+from offload.autograd.geometry import Geometry
 from offload.autograd.saved import version_alias
-from offload.autograd.streamed import Geometry, source_of
+from offload.autograd.streamed import source_of
 from offload.weights.evicted import Location, evicted_twin, swap_out
 from offload.weights.stored import StreamedStorage
 

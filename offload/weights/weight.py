@@ -7,8 +7,8 @@ from torch import Tensor
 
 from offload._torch.dispatch import swapping_data, unobserved
 from offload._torch.tensors import has_one_owner, version_of
+from offload.autograd.geometry import Geometry
 from offload.autograd.saved import version_alias
-from offload.autograd.streamed import Geometry
 from offload.errors import OffloadError
 from offload.weights.checksum import have_equal_bytes
 from offload.weights.evicted import Location, evicted_twin, is_evicted, swap_in, swap_out

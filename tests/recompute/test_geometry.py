@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from offload._native import packed_geometry
-from offload.recompute.geometry import Geometry
 from offload.recompute.saved import Placeholder
 
 VIEWS = {
@@ -19,7 +18,9 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_the_packed_form_has_the_shape_and_strides(unslowed_device, view):
     tensor = VIEWS[view](torch.ones(3, 4, 5, device=unslowed_device))
-    assert Geometry.unpacked(packed_geometry(tensor)) == (tensor.shape, tensor.stride())
+    placeholder = Placeholder(tensor, 0)
+    assert placeholder.packed_geometry is not None
+    assert (placeholder.geometry.shape, placeholder.geometry.stride) == (tensor.shape, tensor.stride())
 
 
 @pytest.mark.parametrize("unusual", [torch.nn.Parameter, lambda tensor: tensor.to("meta")])
