@@ -13,6 +13,7 @@ from offload.model.state import ModuleState, TensorValues
 from offload.model.wrapping import Forward
 from offload.tiling.effects import DRAWS_NUMBERS, KEEPS_SOMETHING, Effects, Variables, settings_in
 from offload.tiling.graphs import CannotTile, TileGraph, TileGraphs, gradients_of, running_tiles
+from offload.tiling.indices import INDEXES_TOKENS, IndexGuard, wrapped_around
 from offload.tiling.tiles import NO_ROWS, has_a_row_for_each
 from offload.tiling.tokens import TokenCall
 from offload.tiling.trial import MIXES, Trial
@@ -104,7 +105,12 @@ class _Probe:
         self._effects = effects
         self._count = math.prod(box)
         corner = tuple(map(slice, box))
-        self._rows = [each.detach()[corner].flatten(0, len(box) - 1) for each in call.tensors]
+        self._split = self._count // 3 + 1
+        shortest = max(1, min(self._split, self._count - self._split))
+        self._rows = [
+            wrapped_around(each.detach()[corner].flatten(0, len(box) - 1), shortest) for each in call.tensors
+        ]
+        self._guard = IndexGuard(shortest, call.count, [*state.weights, *state.buffers, self._rows[0][0]])
         self._device = self._rows[0].device
         self._graphs = TileGraphs(stands_in=True)
         self._has_run = False
@@ -112,14 +118,22 @@ class _Probe:
         self._token_weights = self._direction(self._count + 1)[1:].float()
 
     def run(self, compares: bool) -> Verdict:
-        # The first run has no backward: it could free the graph of something that the module has kept.
-        split = self._count // 3 + 1
-        short = self._run(slice(0, split), backward=False)
+        if self._call.has_length_argument():
+            raise CannotTile(INDEXES_TOKENS)
+        for tensor in (*self._call.shared_tensors(), *self._state.buffers):
+            self._guard.check(tensor)
+        # A kernel tunes itself at its first launch, so that launch gets the whole sample. Tuning allocates
+        # memory, so the first run at each length isn't measured.
+        # These runs have no backward: it could free the graph of something that the module has kept.
+        split = self._split
+        self._run(None, backward=False)
         settings = settings_in(self._state.containers) if self._effects.any() else None
         self._effects.undo()
-        whole = self._run(None, backward=compares)
+        self._run(slice(0, split), backward=False)
         if settings is not None and settings != settings_in(self._state.containers):
             raise CannotTile(KEEPS_SOMETHING)
+        short = self._run(slice(0, split), backward=False)
+        whole = self._run(None, backward=compares)
         self._check_sizes(short.trial, whole.trial)
         if compares:
             later = Effects(self._state, self._variables)
@@ -239,7 +253,7 @@ class _Probe:
         sample = [
             each.view(*shape, *each.shape[1:]).requires_grad_(each.is_floating_point()) for each in rows
         ]
-        trial = Trial(sample, tokens, self._call.has_indices)
+        trial = Trial(sample, tokens, self._call.has_indices, self._guard)
         graph: TileGraph = trial.forward(lambda: self._graphs.build(self._call_module, sample))
         if not has_a_row_for_each(graph.output, shape):
             raise CannotTile(NO_ROWS)

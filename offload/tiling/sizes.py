@@ -10,10 +10,22 @@ FULL_SIZE_FROM = 32768
 
 _FEWEST_TILES = 8
 _LARGEST_LOSS_TILE = 1024
+_LONGEST_MEASURED = 1024
 _MIB = 1 << 20
 # The least and the most that a tile's temporaries should take. Each tile costs launches, which a GPU hides
 # only behind larger kernels, while a CPU gains from tiles that stay in its cache.
 _BYTES_ON_CPU, _BYTES_ON_GPU = (_MIB // 2, 8 * _MIB), (16 * _MIB, 256 * _MIB)
+
+
+def tokens_to_measure(tokens: int, device: torch.device) -> int:
+    """Returns the length of the sample that shows a module's bytes for each token.
+
+    A GPU's kernels may be tuned on it for good, as flash-linear-attention's are, so there it is about as long
+    as a tile.
+    """
+    if device.type == "cpu":
+        return SMALLEST_TILE
+    return min(max(1 << (tokens // _FEWEST_TILES).bit_length() >> 1, SMALLEST_TILE), _LONGEST_MEASURED)
 
 
 def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device: torch.device) -> int:

@@ -25,7 +25,7 @@ from offload.tiling.effects import KEEPS_SOMETHING, Effects, Variables, settings
 from offload.tiling.graphs import CannotTile, NeedsStandIns
 from offload.tiling.logits.output_layer import BYTES_PER_LOGIT, OutputLayers
 from offload.tiling.probe import Verdict, probe
-from offload.tiling.sizes import SMALLEST_TILE, tile_by_bytes
+from offload.tiling.sizes import SMALLEST_TILE, tile_by_bytes, tokens_to_measure
 from offload.tiling.tiles import TiledCall, Tiling, repeat_for_values
 from offload.tiling.tokens import TokenCall
 from offload.tiling.trial import ATTENDS
@@ -192,12 +192,17 @@ class Tiler:
         if candidates.has_hooks(None) and any(True for _ in module.children()):
             raise CannotTile("there are hooks on every module, which must see the whole input")
         verdict_on = functools.partial(self._verdict, findings, state, forward, call)
-        # A long sample may lie within one row of the batch. Then only the small one crosses rows.
-        has_values, has_rows = not call.tensors[0].is_meta, call.count > call.shape[-1]
-        verdict = verdict_on(call.small_box(), compares=has_values and has_rows)
+        hidden, has_rows = call.tensors[0], call.count > call.shape[-1]
+        # Long samples come first, since some kernels keep what they were tuned to at their first launch.
+        if self._tile is True:
+            verdict = verdict_on(call.long_box(tokens_to_measure(call.count, hidden.device)), compares=False)
+        else:
+            verdict = verdict_on(call.long_box(max(self._tile, _SHORTEST_PROOF)), compares=not hidden.is_meta)
         tokens = self._tile_size(module, state, call, verdict, is_head)
-        if has_values and call.count > tokens:
+        if not hidden.is_meta and call.count > tokens:
             verdict_on(call.long_box(max(tokens, _SHORTEST_PROOF)), compares=True)
+            if has_rows:  # A long sample may lie within one row of the batch. The small one crosses rows.
+                verdict_on(call.small_box(), compares=True)
         self._is_of_use = True
         if call.count <= tokens:
             raise CannotTile(_TOO_SHORT)

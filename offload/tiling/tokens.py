@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offload.model.arguments import Call
+from offload.model.arguments import Call, leaves_of
+from offload.tiling.indices import is_index_tensor
 
 _SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
@@ -37,7 +38,16 @@ class TokenCall:
     @property
     def has_indices(self) -> bool:
         """Whether each token comes with integers, as it does for experts."""
-        return any(each.dtype in (torch.int64, torch.int32) for each in self.tensors)
+        return any(map(is_index_tensor, self.tensors))
+
+    def shared_tensors(self) -> list[Tensor]:
+        """Returns the tensors that every tile gets whole."""
+        return [each for each in self._values if isinstance(each, Tensor) and not self._has_rows(each)]
+
+    def has_length_argument(self) -> bool:
+        """Whether an argument is the number of tokens, or of those in a sequence, which a tile would lack."""
+        lengths = {self.count, self.shape[-1]} - {1}
+        return any(type(each) is int and each in lengths for each in leaves_of(self._values))
 
     def has_only_tensors_and_settings(self) -> bool:
         """An object, such as a cache, could be changed by each tile, or hold something for every token."""

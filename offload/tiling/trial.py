@@ -17,7 +17,8 @@ from offload._torch.tensors import is_plain, version_of
 from offload.model.contents import leaves_of
 from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
 from offload.tiling.effects import DRAWS_NUMBERS
-from offload.tiling.graphs import CannotTile
+from offload.tiling.graphs import CannotTile, StandIns
+from offload.tiling.indices import IndexGuard, check_bounds, is_index_tensor
 
 ATTENDS = "it attends to other tokens"
 MIXES = "a token's result depends on other tokens or on its position"
@@ -33,7 +34,7 @@ _OPEN_END = sys.maxsize // 2
 class Trial:
     """Raises CannotTile at the first operator that tiles could not repeat, before it has any effect."""
 
-    def __init__(self, sample: Sequence[Tensor], tokens: int, is_routed: bool) -> None:
+    def __init__(self, sample: Sequence[Tensor], tokens: int, is_routed: bool, guard: IndexGuard) -> None:
         """`is_routed`: the tokens come with indices, so the module may sort and count them."""
         self.tokens = tokens
         self.sizes: set[int] = set()
@@ -47,6 +48,7 @@ class Trial:
         self.rebound: set[int] = set()
         """The `id`s of weights whose version it bumps with no write."""
         self._is_routed = is_routed
+        self._guard = guard
         self._in_forward = True
         self._passes = {current_backward()}
         self._inputs = weakref.WeakSet(_storages_in(sample))
@@ -55,7 +57,11 @@ class Trial:
         self._from_tokens = self._inputs.copy()
 
     def forward(self, run: Callable[[], Any]) -> Any:
-        with saved_tensors_hooks(self._pack, _unpack), intercepted_by(self._run, plain_only=True):
+        with (
+            saved_tensors_hooks(self._pack, _unpack),
+            intercepted_by(self._run, plain_only=True),
+            StandIns(self._check_indices),
+        ):
             return run()
 
     def backward(self, run: Callable[[], Any]) -> Any:
@@ -66,6 +72,13 @@ class Trial:
     def let_tensors_out(self) -> bool:
         """Ask when the sample, the output and the graph are gone."""
         return bool(self._from_tokens)
+
+    def _check_indices(self, tensor: Tensor) -> Tensor:
+        """Sees each tensor that the module touches, be it only for its shape or its address."""
+        is_own = (each in self._made or each in self._inputs for each in _storages_in(tensor))
+        if is_index_tensor(tensor) and not any(is_own):
+            self._guard.check(tensor)
+        return tensor
 
     def _run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name, given = name_of(operator), _storages_in((args, kwargs))
@@ -81,6 +94,10 @@ class Trial:
             self._check_writes(_storages_in(written_arguments(operator, args, kwargs)))
         if self._in_forward:
             self._check(operator, name, args, kwargs)
+        if any(map(is_index_tensor, leaves_of(args))):
+            check_bounds(operator, args, kwargs)
+        if name == "aten::lift_fresh":  # `torch.tensor` has made it from a list.
+            self._guard.check(args[0])
         if self._in_forward and draws_numbers(operator, args, kwargs):
             result = self._without_dropout(operator, args)
         else:
@@ -91,7 +108,8 @@ class Trial:
         self._made.update(new)
         if self._in_forward:
             self.made_bytes += sum(storage.nbytes() for storage in new)
-            self._note(results, args)
+            # Attention's other results are for its backward, and some kernels pad them.
+            self._note(results[:1] if kind_of(operator) is Kind.ATTENTION else results, args)
             if name in _POSITIONS and not any(each in self._made or each in self._inputs for each in given):
                 self.position_counts.update(each.numel() for each in results)
             if any(each in self._from_tokens for each in given):
