@@ -36,6 +36,9 @@ _LEAF = 2**64 - 1
 _LONGEST_SEARCH = 200
 
 
+HOOKS_TENSOR = "it puts a hook on a tensor, which must see the whole gradient"
+
+
 class CannotTile(Exception):
     """Its message completes "not tiled, because"."""
 

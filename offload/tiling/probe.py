@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from offload.model.wrapping import Forward
 from offload.tiling.effects import DRAWS_NUMBERS, KEEPS_SOMETHING, Effects, Variables, settings_in
 from offload.tiling.graphs import CannotTile, TileGraph, TileGraphs, gradients_of, running_tiles
 from offload.tiling.indices import INDEXES_TOKENS, IndexGuard, wrapped_around
+from offload.tiling.switches import switch_values
 from offload.tiling.tiles import NO_ROWS, has_a_row_for_each
 from offload.tiling.tokens import TokenCall
 from offload.tiling.trial import MIXES, Trial
@@ -22,6 +24,11 @@ from offload.tiling.trial import MIXES, Trial
 # rounding can put a ReLU's input on the other side of zero.
 _OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = (1e-3, 0.03), (1e-2, 0.1)
 _OUTLIER = 100.0
+
+INJECTS_GRADIENT = "it adds a gradient of its own in backward, such as that of an auxiliary loss"
+
+
+_Edit = Callable[[Tensor], object]
 
 
 class Verdict(NamedTuple):
@@ -39,6 +46,14 @@ class Verdict(NamedTuple):
     rebound: frozenset[int] = frozenset()
     settings_after: int | None = None
     """If it sets itself up in a first call, whatever the tokens: its settings after that."""
+    switches: tuple[weakref.ref[Tensor], ...] = ()
+    """The small tensors that it has read, wherever it found them."""
+    switch_values: tuple[str, ...] = ()
+
+    def still_holds(self) -> bool:
+        """Whether no switch has been changed in place since the probe."""
+        alive = [(ref(), values) for ref, values in zip(self.switches, self.switch_values, strict=True)]
+        return all(each is None or switch_values([each]) == (values,) for each, values in alive)
 
 
 def probe(
@@ -137,6 +152,7 @@ class _Probe:
         self._check_sizes(short.trial, whole.trial)
         if compares:
             later = Effects(self._state, self._variables)
+            self._check_zero_gradient()
             self._check_split(whole, split)
             self._check_changed_tokens(whole)
             if later.any():
@@ -154,6 +170,8 @@ class _Probe:
             stands_in=not all(each.is_leaf for each in self._graphs.captured),
             rebound=frozenset(trial.rebound),
             settings_after=settings,
+            switches=tuple(map(weakref.ref, trial.switches.values())),
+            switch_values=switch_values(trial.switches.values()),
         )
 
     def _check_sizes(self, short: Trial, whole: Trial) -> None:
@@ -167,6 +185,17 @@ class _Probe:
         scaled = {size * whole.tokens / short.tokens for size in short.sizes}
         if not whole.sizes <= short.sizes | scaled or whole.position_counts != short.position_counts:
             raise CannotTile(MIXES)
+        # A mean or a maximum over the tokens counts even while a switch keeps it from the output.
+        if not whole.sizes_from_tokens <= {
+            size * whole.tokens / short.tokens for size in short.sizes_from_tokens
+        }:
+            raise CannotTile(MIXES)
+
+    def _check_zero_gradient(self) -> None:
+        """A gradient that doesn't come from the output's would be added once for each tile."""
+        gradients = self._run(None, edit_gradient=Tensor.zero_).gradients
+        if any(each.nan_to_num(0, 0, 0).any() for each in gradients.values()):
+            raise CannotTile(INJECTS_GRADIENT)
 
     def _check_split(self, whole: _Result, split: int) -> None:
         """Gradients too, since a branch that starts at zero hides nothing from them."""
@@ -192,7 +221,7 @@ class _Probe:
                 if rows.is_floating_point():
                     rows[middle] = how(rows)
 
-            changed = self._run(None, backward, edit)
+            changed = self._run(None, backward, edit, edit)
             pairs = [(whole.output, changed.output)]
             pairs += [
                 (whole.gradients[n], each) for n, each in changed.gradients.items() if n < len(self._rows)
@@ -232,16 +261,20 @@ class _Probe:
             raise CannotTile(MIXES)
 
     def _run(
-        self, place: slice | None, backward: bool = True, edit: Callable[[Tensor], object] | None = None
+        self,
+        place: slice | None,
+        backward: bool = True,
+        edit: _Edit | None = None,
+        edit_gradient: _Edit | None = None,
     ) -> _Result:
         """A tile of the sample, or for `None` all of it in its own shape."""
-        result = self._run_and_let_go(place, backward, edit)
+        result = self._run_and_let_go(place, backward, edit, edit_gradient)
         if result.trial.let_tensors_out():
             raise CannotTile(KEEPS_SOMETHING)
         return result
 
     def _run_and_let_go(
-        self, place: slice | None, backward: bool, edit: Callable[[Tensor], object] | None
+        self, place: slice | None, backward: bool, edit: _Edit | None, edit_gradient: _Edit | None
     ) -> _Result:
         rows = [
             each[place or slice(None)].clone(memory_format=torch.contiguous_format) for each in self._rows
@@ -271,12 +304,16 @@ class _Probe:
             def differentiate() -> dict[int, Tensor]:
                 # A new gradient for each run, since Liger's norms write theirs into it.
                 gradient = (weights[:, None] * direction).to(output.dtype)
-                if edit:
-                    edit(gradient)
+                if edit_gradient:
+                    edit_gradient(gradient)
                 return gradients_of(graph.output, ends, gradient.view(output.shape))
 
             # Watching takes time, and one backward shows what it writes to.
-            gradients = trial.backward(differentiate) if place is None and not edit else differentiate()
+            if place is None and not edit_gradient:
+                with self._effects.finding_variables():
+                    gradients = trial.backward(differentiate)
+            else:
+                gradients = differentiate()
         for number, part in gradients.items():
             gradients[number] = self._project(part.reshape(tokens, -1) if number < len(sample) else part)
         return _Result(trial, projected, gradients)

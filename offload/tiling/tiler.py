@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from offload._torch.autograd import current_backward
 from offload._torch.dispatch import never_compiled
 from offload._torch.modules import is_compiled
+from offload._torch.runtime import is_function_transform_active
 from offload.errors import OffloadError
 from offload.model.call_snapshot import ObservedSideEffects
 from offload.model.generators import RandomState, torch_generators
@@ -26,6 +27,7 @@ from offload.tiling.graphs import CannotTile, NeedsStandIns
 from offload.tiling.logits.output_layer import BYTES_PER_LOGIT, OutputLayers
 from offload.tiling.probe import Verdict, probe
 from offload.tiling.sizes import SMALLEST_TILE, tile_by_bytes, tokens_to_measure
+from offload.tiling.switches import switch_values
 from offload.tiling.tiles import TiledCall, Tiling, repeat_for_values
 from offload.tiling.tokens import TokenCall
 from offload.tiling.trial import ATTENDS
@@ -181,6 +183,8 @@ class Tiler:
         self, module: nn.Module, forward: Forward, call: TokenCall, is_head: bool
     ) -> tuple[Tiling, Verdict]:
         """Raises CannotTile. Given the same state it decides the same, as a layer's second run needs."""
+        if is_function_transform_active():
+            raise CannotTile("it is called under vmap or jvp")
         if not call.has_only_tensors_and_settings():
             raise CannotTile("it takes other arguments than tensors and numbers")
         if call.count <= (SMALLEST_TILE if self._tile is True else self._tile):
@@ -238,9 +242,18 @@ class Tiler:
         device = call.tensors[0].device.type
         autocast = device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         # A proof holds for these settings, and for inputs up to twice as long as its sample.
-        situation = findings.settings, call.kind(), autocast, compares, *(size.bit_length() for size in box)
+        flags = [each for each in call.shared_tensors() if each.dtype is torch.bool]
+        switches = switch_values([*state.small_buffers, *flags])
+        situation = (
+            findings.settings,
+            switches,
+            call.kind(),
+            autocast,
+            compares,
+            *(size.bit_length() for size in box),
+        )
         verdict = findings.verdicts.get((situation, settings_outside(findings.variables)))
-        if verdict is None:
+        if verdict is None or not verdict.still_holds():
             verdict = probe(forward, call, box, state, findings.variables, compares)
             if len(findings.verdicts) >= _REMEMBERED_VERDICTS:
                 findings.verdicts.clear()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from offload._torch.autograd import keeps_graph
+from offload._torch.autograd import gradient_hooks_of, keeps_graph
 from offload._torch.dispatch import never_compiled
 from offload._torch.tensors import is_sole_user, version_of
 from offload.autograd.saved import modified_in_place
@@ -20,6 +20,7 @@ from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.tiling.cut import Cut, GradientSums, JoinedTiles
 from offload.tiling.graphs import (
+    HOOKS_TENSOR,
     CannotTile,
     End,
     NeedsStandIns,
@@ -87,6 +88,8 @@ class TiledCall:
                 graph = graphs.build(call.run, self._forward, tile)
                 if not has_a_row_for_each(graph.output, tile[0].shape[:rank]):
                     raise CannotTile(NO_ROWS)
+                if any(map(gradient_hooks_of, tile)):
+                    raise CannotTile(HOOKS_TENSOR)
                 self._numbers[index] = graphs.number(graph, tile)
                 part = graph.output.detach()
                 checksums.add([(index, part)], in_full=True)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offload.model.arguments import Call, leaves_of
+from offload.model.arguments import Call
+from offload.model.contents import leaves_of
 from offload.tiling.indices import is_index_tensor
 
 _SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.device)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from offload._torch.autograd import current_backward
 from offload._torch.interception import intercepted_by
@@ -17,8 +18,9 @@ from offload._torch.tensors import is_plain, version_of
 from offload.model.contents import leaves_of
 from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
 from offload.tiling.effects import DRAWS_NUMBERS
-from offload.tiling.graphs import CannotTile, StandIns
+from offload.tiling.graphs import HOOKS_TENSOR, CannotTile
 from offload.tiling.indices import IndexGuard, check_bounds, is_index_tensor
+from offload.tiling.switches import could_be_switch
 
 ATTENDS = "it attends to other tokens"
 MIXES = "a token's result depends on other tokens or on its position"
@@ -39,6 +41,10 @@ class Trial:
         self.tokens = tokens
         self.sizes: set[int] = set()
         """The numbers of elements in forward's results."""
+        self.sizes_from_tokens: set[int] = set()
+        """The same for new tensors that are computed from the tokens."""
+        self.switches: dict[int, Tensor] = {}
+        """The small tensors from outside that it reads, by their `id`s."""
         self.position_counts: set[int] = set()
         """The same for ranges, and for slices of tensors from outside."""
         self.made_bytes = self.saved_bytes = 0
@@ -60,7 +66,7 @@ class Trial:
         with (
             saved_tensors_hooks(self._pack, _unpack),
             intercepted_by(self._run, plain_only=True),
-            StandIns(self._check_indices),
+            _FunctionWatcher(self._check_function),
         ):
             return run()
 
@@ -73,12 +79,16 @@ class Trial:
         """Ask when the sample, the output and the graph are gone."""
         return bool(self._from_tokens)
 
-    def _check_indices(self, tensor: Tensor) -> Tensor:
+    def _check_function(self, function: object, arguments: object) -> None:
         """Sees each tensor that the module touches, be it only for its shape or its address."""
-        is_own = (each in self._made or each in self._inputs for each in _storages_in(tensor))
-        if is_index_tensor(tensor) and not any(is_own):
-            self._guard.check(tensor)
-        return tensor
+        if function in (Tensor.register_hook, Tensor.retain_grad):
+            raise CannotTile(HOOKS_TENSOR)
+        for tensor in filter(is_index_tensor, leaves_of(arguments)):
+            if self._is_from_outside(tensor):
+                self._guard.check(tensor)
+
+    def _is_from_outside(self, tensor: Tensor) -> bool:
+        return not any(each in self._made or each in self._inputs for each in _storages_in(tensor))
 
     def _run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name, given = name_of(operator), _storages_in((args, kwargs))
@@ -98,6 +108,9 @@ class Trial:
             check_bounds(operator, args, kwargs)
         if name == "aten::lift_fresh":  # `torch.tensor` has made it from a list.
             self._guard.check(args[0])
+        else:
+            tensors = (each for each in leaves_of(args) if isinstance(each, Tensor) and could_be_switch(each))
+            self.switches |= {id(each): each for each in tensors if self._is_from_outside(each)}
         if self._in_forward and draws_numbers(operator, args, kwargs):
             result = self._without_dropout(operator, args)
         else:
@@ -108,12 +121,15 @@ class Trial:
         self._made.update(new)
         if self._in_forward:
             self.made_bytes += sum(storage.nbytes() for storage in new)
-            # Attention's other results are for its backward, and some kernels pad them.
-            self._note(results[:1] if kind_of(operator) is Kind.ATTENTION else results, args)
+            # Some kernels pad what attention returns for its backward, which autograd then detaches.
+            results_to_note = results[:1] if kind_of(operator) is Kind.ATTENTION else results
+            self._note([] if name == "aten::detach" else results_to_note, args)
             if name in _POSITIONS and not any(each in self._made or each in self._inputs for each in given):
                 self.position_counts.update(each.numel() for each in results)
             if any(each in self._from_tokens for each in given):
                 self._from_tokens.update(each for each in _storages_in(results) if each in self._made)
+                if new and not name.startswith("aten::new_"):
+                    self.sizes_from_tokens.update(each.numel() for each in results_to_note)
         return result
 
     def _check_writes(self, storages: Iterable[UntypedStorage]) -> None:
@@ -173,6 +189,17 @@ class Trial:
                 self._saved.add(storage)
                 self.saved_bytes += storage.nbytes()
         return tensor.detach(), version_of(tensor)
+
+
+class _FunctionWatcher(TorchFunctionMode):
+    def __init__(self, check: Callable[[object, object], None]) -> None:
+        self._check = check
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        self._check(func, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 def keeping_everything(operator: Operator, args: Sequence[Any]) -> Any:

@@ -155,6 +155,17 @@ def test_what_cannot_be_put_back_raises(tmp_path, monkeypatch, change):
         loss.backward()
 
 
+def test_a_bias_that_is_changed_in_place_before_backward_raises(tmp_path):
+    """Plain PyTorch never reads it again, but the tiles do."""
+    model = Mlp()
+    attach(model, tmp_path)
+    loss = model(tokens()).sum()
+    with torch.no_grad():
+        model.up.bias.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_retained_graphs_work_and_double_backward_raises(tmp_path):
     model, hidden = Mlp(), tokens()
     expected = torch.autograd.grad(model(hidden).sum(), hidden)

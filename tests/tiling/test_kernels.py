@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from offload.tiling.sizes import tokens_to_measure
 from tests.harness.tiling import WIDTH, Mlp, assert_refused, attach, compare, tokens, train
@@ -157,3 +158,17 @@ def test_a_gpu_measures_on_about_a_tile():
         512,
         1024,
     ]
+
+
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_cross_attention_is_tiled_whatever_its_kernel_pads(tmp_path, plain_cuda, kernel):
+    def attend(_, hidden):
+        return functional.scaled_dot_product_attention(hidden[:, None], text, text)[:, 0]
+
+    def program(attach):
+        hidden = tokens(1, 40).to(text).detach().requires_grad_()
+        with sdpa_kernel(getattr(SDPBackend, kernel)):
+            return train(attach(Mlp(attend).to(text)), hidden)
+
+    text = torch.randn(1, 1, 8, 4 * WIDTH).to(plain_cuda, torch.bfloat16)
+    assert "Mlp" in compare(program, tmp_path, tolerance=0.03).tiled

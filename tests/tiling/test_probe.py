@@ -1,5 +1,7 @@
 """A module is tiled only while it is proven token-wise, and the proof leaves no trace."""
 
+import collections
+import functools
 import gc
 import math
 import random
@@ -9,6 +11,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 
@@ -260,7 +263,7 @@ def test_the_probe_holds_one_set_of_gradients_at_a_time(tmp_path, monkeypatch):
     model, alive, most = Mlp(), [], []
     gradients_of = probe.gradients_of
 
-    def tracked(*arguments):
+    def tracked(*arguments, alive=alive, most=most):  # The probe would undo changes to a closure.
         most.append(sum(not reference.expired() for reference in alive))
         gradients = gradients_of(*arguments)
         alive.extend(StorageWeakRef(each.untyped_storage()) for each in gradients.values())
@@ -316,7 +319,117 @@ MIXING = [
     lambda h, vector, dim: h + shifted(h.movedim(dim, -2), h.shape[dim] - 1).movedim(-2, dim),
     lambda h, vector, dim: h / h.abs().amax(),
     lambda h, vector, dim: h * h.shape[dim],
+    lambda h, vector, dim: Penalty.apply(h, 1e-3 * h.square().mean()),
+    lambda h, vector, dim: Decay.apply(h, 1e-3),
+    lambda h, vector, dim: hooked(h, lambda gradient: gradient / gradient.norm()),
 ]
+
+
+class Penalty(torch.autograd.Function):
+    """Like Megatron's and DeepSeek's, it gives a loss a gradient of 1 that doesn't come from the output."""
+
+    @staticmethod
+    def forward(ctx, hidden, loss):
+        return hidden.view_as(hidden)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch.ones(())
+
+
+class Decay(torch.autograd.Function):
+    """Only its backward reads `rate`, and forward shows nothing of it."""
+
+    @staticmethod
+    def forward(ctx, hidden, rate):
+        ctx.rate = rate
+        return hidden * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + ctx.rate / gradient.numel(), None
+
+
+def hooked(hidden, hook):
+    hidden.register_hook(hook)
+    return hidden
+
+
+SWITCH = torch.zeros(())
+LATE_EFFECTS = {
+    "an injected loss": lambda h, switch: Penalty.apply(h, switch * h.square().mean()),
+    "a penalty in backward": Decay.apply,
+    "a flip": lambda h, switch: torch.where(switch > 0, h.flip(-2), h),
+    "a scale for the whole tensor": lambda h, switch: torch.where(switch > 0, quantized(h), h),
+    "a hook that clips": lambda h, switch: hooked(h, lambda g: g / (1e4 * switch * g.norm()).clamp(min=1)),
+}
+
+
+def train_with_a_late_effect(model, switch_on, first_step, hidden=tokens):
+    for step in range(first_step + 1):
+        if step == first_step:
+            switch_on()
+        model.zero_grad()
+        results = train(model, hidden())
+    return results
+
+
+@pytest.mark.parametrize("name", LATE_EFFECTS)
+@pytest.mark.parametrize("how", ["at once", "in place", "through data", "replaced", "global"])
+def test_what_a_tensor_switches_on_is_never_tiled(tmp_path, name, how):
+    def program(attach):
+        model = Mlp(lambda mlp, hidden: LATE_EFFECTS[name](hidden, SWITCH if how == "global" else mlp.switch))
+        model.register_buffer("switch", SWITCH.zero_().clone())
+        switch_on = {
+            "through data": lambda: model.switch.data.fill_(1),
+            "replaced": lambda: setattr(model, "switch", torch.ones(())),
+            "global": lambda: SWITCH.fill_(1),
+        }.get(how, lambda: model.switch.fill_(1))
+        results = train_with_a_late_effect(attach(model), switch_on, first_step=how != "at once")
+        assert not came_from_tiles(results[0])
+        return results
+
+    assert any(note.startswith("Mlp is not tiled") for note in compare(program, tmp_path, tolerance=0).notes)
+
+
+def test_a_switch_is_followed_both_ways(tmp_path, plain_cuda):
+    model = Mlp(lambda mlp, hidden: LATE_EFFECTS["a flip"](hidden, mlp.switch))
+    model.register_buffer("switch", torch.zeros(()))
+    attach(model.to(plain_cuda), tmp_path)
+    for value in (0, 1, 0):
+        model.switch.fill_(value)
+        assert came_from_tiles(model(tokens().to(plain_cuda))) != value
+
+
+@pytest.mark.parametrize("is_probed", [True, False], ids=["at once", "unseen by the probe"])
+def test_a_hook_on_the_input_fires_once(tmp_path, is_probed):
+    class Reversing(Mlp):
+        def forward(self, hidden):
+            if is_probed or hidden.shape[-2] in (8, 56):  # The last tile, and the whole input.
+                hidden.register_hook(lambda gradient: -0.5 * gradient)
+            return super().forward(hidden)
+
+    report = compare(lambda attach: train(attach(Reversing()), tokens(1, 56)), tmp_path, tolerance=0)
+    assert any("puts a hook on a tensor" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("transform", ["vmap", "jvp", "dual tensors"])
+def test_function_transforms_get_plain_results(tmp_path, transform):
+    def program(attach):
+        model, hidden = attach(Mlp()), tokens(2, 2, 40)
+        assert came_from_tiles(train(model)[0]) == ("forward" in vars(model))
+        model.zero_grad()
+        if transform == "vmap":
+            output = torch.vmap(model)(hidden)
+        elif transform == "jvp":
+            output = torch.func.jvp(model, (hidden,), (hidden.cos(),))[1]
+        else:
+            with forward_ad.dual_level():
+                output = forward_ad.unpack_dual(model(forward_ad.make_dual(hidden, hidden.cos()))).tangent
+        output.square().mean().backward()
+        return [output, hidden.grad, model.up.weight.grad]
+
+    assert_refused(compare(program, tmp_path, tolerance=0), "under vmap or jvp")
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -327,6 +440,7 @@ def test_random_modules_are_within_rounding_and_tiled_if_token_wise(tmp_path, se
     shape[choose.randrange(rank)] = choose.randint(17, 70)
     parts = choose.choices(TOKEN_WISE, k=choose.randint(1, 3)) + choose.choices(MIXING, k=seed % 2)
     choose.shuffle(parts)
+    first_step, memory_order = choose.randrange(3), choose.sample(range(rank + 1), rank + 1)
     dim, is_computed, recompute = (
         choose.randrange(rank),
         choose.random() < 0.5,
@@ -334,17 +448,28 @@ def test_random_modules_are_within_rounding_and_tiled_if_token_wise(tmp_path, se
     )
 
     def program(attach):
-        source = torch.randn(4 * WIDTH, requires_grad=True)
-        vector = source.cos() if is_computed else source
+        source, vectors = torch.randn(4 * WIDTH, requires_grad=True), collections.deque(maxlen=1)
 
-        def middle(_, hidden):
+        def middle(mlp, hidden):
             for part in parts:
-                hidden = part(hidden, vector, dim)
+                if mlp.has_begun or part in TOKEN_WISE:
+                    hidden = part(hidden, vectors[-1], dim)
             return hidden
 
-        return [*train(attach(Mlp(middle)), tokens(*shape)), source.grad]
+        def new_input():
+            vectors.append(source.cos() if is_computed else source)
+            values = tokens(*shape).detach()
+            return torch.empty_permuted(values.shape, memory_order).copy_(values).requires_grad_()
 
-    assert ("Mlp" in compare(program, tmp_path, recompute=recompute).tiled) == (seed % 2 == 0)
+        model = Mlp(middle)
+        model.has_begun = False
+        model.register_full_backward_hook(lambda _, inputs, __: (inputs[0] / inputs[0].norm(),))
+        model.up.weight.register_hook(lambda gradient: gradient / gradient.norm())
+        begin = functools.partial(setattr, attach(model), "has_begun", True)
+        return [*train_with_a_late_effect(model, begin, first_step, new_input), source.grad]
+
+    report = compare(program, tmp_path, recompute=recompute)
+    assert ("Mlp" in report.tiled) == (seed % 2 == 0)
 
 
 def test_other_peoples_garbage_is_not_taken_for_an_effect_of_the_module(tmp_path):
