@@ -31,7 +31,7 @@ from offload.options import (
 from offload.paths import Directories
 from offload.sizes import format_size
 from offload.stats import Stats
-from offload.tiling.trial import keeping_everything
+from offload.tiling.watcher import dropout_as_identity
 
 Step = Callable[[], torch.Tensor]
 Outcome = Literal["equal", "different", "nondeterministic", "nothing_offloaded", "tiles_differ"]
@@ -329,7 +329,7 @@ def _is_coarse(nodes: list[Node], loss: torch.Tensor) -> bool:
 
 
 def _without_dropout(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    result = keeping_everything(operator, args)
+    result = dropout_as_identity(operator, args)
     return operator(*args, **kwargs) if result is None else result
 
 

@@ -17,7 +17,7 @@ _ATTENTION = re.compile("attention|attn|mixer|rotary")
 
 
 def candidates_in(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
-    """The layers, their parts at any depth, and small modules beside them, such as a final norm.
+    """Returns the layers, their parts at any depth, and small modules beside them, such as a final norm.
 
     Whichever is outermost and token-wise is tiled: a whole MLP, or else the experts beside a router.
     """
@@ -41,7 +41,7 @@ def _with_parts(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def base_of(module: nn.Module) -> nn.Module:
-    """What PEFT's adapters wrap, or else the module itself."""
+    """Returns what PEFT's adapters wrap, or else the module itself."""
     base = dict(module.named_children()).get("base_layer")
     return module if base is None else base_of(base)
 
@@ -55,14 +55,14 @@ def _is_one_product_or_operator(module: nn.Module) -> bool:
 
 
 def output_layers(model: nn.Module) -> list[nn.Module]:
-    """Those of the transformers models in it."""
+    """Returns the output layers of the transformers models in `model`."""
     models: list[Any] = list(filter(is_pretrained_model, model.modules()))
     heads = (each.get_output_embeddings() for each in models)
     return list(dict.fromkeys(head for head in heads if isinstance(head, nn.Module)))
 
 
 def other_heads(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
-    """Linear layers outside the repeated ones, with an output for each word of an embedding."""
+    """Returns the Linear layers outside the repeated ones that have an output for each embedded word."""
     inside = {module for layer in layers for module in layer.modules()}
     outside = [module for module in model.modules() if module not in inside]
     vocabularies = {each.num_embeddings for each in outside if isinstance(each, nn.Embedding)}
@@ -80,7 +80,7 @@ def has_inline_mlp(layer: nn.Module) -> bool:
 
 
 def obstacle_in(module: nn.Module) -> str | None:
-    """It completes "not tiled, because"."""
+    """Returns the reason that rules the module out, if there is one."""
     parts = list(module.modules())[1:]
     if any(map(is_compiled, (module, *parts))):
         return "it is compiled"
@@ -92,14 +92,14 @@ def obstacle_in(module: nn.Module) -> str | None:
 
 
 def has_hooks(module: nn.Module | None) -> bool:
-    """For `None`, whether there are hooks on every module. Our own know about tiles."""
+    """Whether the module has hooks other than ours. `None` asks about the hooks on every module."""
     return not all(
         str(getattr(each, "__module__", "")).startswith("offload.") for each in module_hooks(module)
     )
 
 
 def _is_sharded(weight: nn.Parameter) -> bool:
-    """By DTensor, or by DeepSpeed's ZeRO-3, whose hooks gather it for each call."""
+    """Whether it is a DTensor, or DeepSpeed's ZeRO-3 gathers it for each call."""
     return hasattr(weight, "device_mesh") or hasattr(weight, "ds_id")
 
 
@@ -108,7 +108,7 @@ def _is_fsdp_unit(module: nn.Module) -> bool:
 
 
 def _is_fsdp1(module: nn.Module) -> bool:
-    """It gathers weights inside its forward. FSDP2 does so in hooks, which are outside the tiles."""
+    """FSDP1 gathers weights inside its forward. FSDP2 does so in hooks, which are outside the tiles."""
     return type(module).__name__ == "FullyShardedDataParallel"
 
 

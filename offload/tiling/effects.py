@@ -26,10 +26,7 @@ from offload.model.contents import (
 )
 from offload.model.generators import is_generator
 from offload.model.state import ModuleState
-from offload.tiling.graphs import CannotTile
-
-KEEPS_SOMETHING = "it keeps something from each call, such as a count or an auxiliary loss"
-DRAWS_NUMBERS = "it draws random numbers other than a dropout mask for each token"
+from offload.tiling.obstacles import DRAWS_NUMBERS, KEEPS_SOMETHING, CannotTile
 
 # What these keep between calls is their own caches.
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "triton", "offload"}

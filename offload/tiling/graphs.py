@@ -1,7 +1,17 @@
-"""Builds a tile's graph, finds every tensor that it leads to, and takes their gradients.
+"""Builds a tile's autograd graph, finds every tensor that it leads to, and takes their gradients.
 
-Autograd does the finding, so it doesn't matter how a module came by a tensor. The model keeps its own weights
-throughout.
+Besides its tokens, a tile uses *captured* tensors: the module's weights, and whatever else it reaches, such
+as an adapter that was patched in or a vector in a closure. Each must be an input of the tiled call's autograd
+function, or it would get no gradient. Walking the tile's graph finds them all, however the module came by
+them, and the model keeps its own weights throughout.
+
+A captured tensor may belong to the *outer graph*, which the rest of the model has built:
+
+    scale = embedding(timestep)      # It is computed outside the module,
+    mlp = lambda x: f(x) * scale     # and each tile uses it.
+
+A tile's backward must stop there, so each tile gets a detached leaf in its place. Swapping it in takes time
+for each operator, so that is done only for the modules that need it.
 """
 
 import contextlib
@@ -26,34 +36,28 @@ from offload._torch.autograd import (
 from offload._torch.runtime import is_any_autocast_enabled
 from offload.errors import OffloadError
 from offload.model.layer_call import current
+from offload.tiling.obstacles import CannotTile
 
-End = Tensor | GradientEdge
-"""Where a tile's graph ends: at a leaf, or at a tensor that was computed outside the tile."""
+GraphInput = Tensor | GradientEdge
+"""Where a tile's graph ends: at a leaf, or at a node of the outer graph."""
 
-# The sequence number of the nodes that accumulate a leaf's gradient.
+# This is the sequence number of the nodes that accumulate a leaf's gradient.
 _LEAF = 2**64 - 1
-# How many nodes are searched behind a tensor from outside.
+# At most so many nodes of the outer graph are searched.
 _LONGEST_SEARCH = 200
 
 
-HOOKS_TENSOR = "it puts a hook on a tensor, which must see the whole gradient"
-
-
-class CannotTile(Exception):
-    """Its message completes "not tiled, because"."""
-
-
-class NeedsStandIns(Exception):
-    """The tile has used a tensor that was computed outside it, and only `StandIns` can tell which."""
+class UsesOuterGraph(Exception):
+    """A tile has used a tensor of the outer graph, and must run again with `uses_outer_graph`."""
 
 
 class TileGraph(NamedTuple):
     output: Any
-    ends: list[End]
-    """Once for each use. Equal computations give them in the same order."""
+    inputs: list[GraphInput]
+    """There is one for each use. Equal computations give them in the same order."""
 
 
-class StandIns(TorchFunctionMode):
+class ReplacingTensors(TorchFunctionMode):
     """Hands each torch function `replace(tensor)` in place of a tensor."""
 
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
@@ -62,119 +66,119 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        keywords = {name: self._in(value) for name, value in kwargs.items()} if kwargs else {}
-        return func(*map(self._in, args), **keywords)
+        keywords = {name: self._replaced(value) for name, value in kwargs.items()} if kwargs else {}
+        return func(*map(self._replaced, args), **keywords)
 
-    def _in(self, value: Any) -> Any:
+    def _replaced(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._replace(value)
-        return type(value)(map(self._in, value)) if type(value) in (list, tuple) else value
+        return type(value)(map(self._replaced, value)) if type(value) in (list, tuple) else value
 
 
 class TileGraphs:
-    """For one pass over a call's tiles.
+    """Builds the graphs for one pass over a call's tiles.
 
-    With `stands_in`, a tile gets a leaf in place of each tensor that was computed outside it, such as a
-    conditioning vector, so that its backward ends there. That takes time for each operator, so it is only for
-    the modules that have such tensors.
+    Autograd numbers its nodes in the order that it makes them, which tells a tile's from the outer graph's.
     """
 
-    def __init__(self, stands_in: bool, known: Iterable[Tensor] = ()) -> None:
-        """`known` are from outside. Each thread numbers its own nodes, so those numbers can mislead."""
+    def __init__(self, uses_outer_graph: bool, outer_tensors: Iterable[Tensor] = ()) -> None:
+        """Each thread has its own numbers, so backward also needs to be told the `outer_tensors`."""
         self.captured: list[Tensor] = []
-        """What the tiles given to `number` have used, besides their tokens."""
-        self._mode = StandIns(self._stand_in_for) if stands_in else None
-        self._known = {tensor.grad_fn for tensor in known}
-        self._began = self._tile_began = next_sequence_number()
-        self._numbers: dict[int, int] = {}
-        self._stand_ins: dict[int, Tensor] = {}
+        """What the tiles that were given to `number` have used, besides their tokens."""
+        self._mode = ReplacingTensors(self._leaf_for) if uses_outer_graph else None
+        self._outer_nodes = {tensor.grad_fn for tensor in outer_tensors}
+        self._pass_began = self._tile_began = next_sequence_number()
+        self._positions: dict[int, int] = {}
+        """From the `id` of a captured tensor, or of its leaf, to its position in `captured`."""
+        self._leaves: dict[int, Tensor] = {}
         self._originals: dict[Any, Tensor] = {}
-        """By the `id` of the stand-in, and by the original's edge."""
+        """The outer graph's tensors, by the `id` of their leaves and by their edges."""
 
     def build(self, function: Callable[..., Any], *args: Any) -> TileGraph:
         output = self.compute(function, *args)
-        return TileGraph(output, self.ends_behind(output))
+        return TileGraph(output, self.inputs_of(output))
 
     def compute(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Begins a tile."""
+        """Runs a new tile, and returns its output."""
         self._tile_began = next_sequence_number()
         if self._mode is None:
             return function(*args)
         with self._mode:
             return function(*args)
 
-    def number(self, graph: TileGraph, tile: Sequence[Tensor]) -> list[int]:
-        """For each end, its place among the tile's tensors followed by the captured ones."""
-        own = {id(tensor): number for number, tensor in enumerate(tile)}
-        numbers = []
-        for end in graph.ends:
-            if (number := own.get(id(end))) is None:
-                number = len(tile) + self._capture(end, graph)
-            numbers.append(number)
-        return numbers
-
-    def _capture(self, end: End, graph: TileGraph) -> int:
-        if isinstance(end, Tensor):
-            tensor = self._originals.get(id(end), end)
-        else:
-            tensor = self._reached_directly(end, graph)
-        if id(tensor) not in self._numbers:
-            if tensor.grad_fn and self._began <= sequence_number_of(tensor.grad_fn) < self._tile_began:
-                raise CannotTile("it keeps a result from one call for the next")
-            self._numbers[id(tensor)] = len(self.captured)
-            self.captured.append(tensor)
-        return self._numbers[id(tensor)]
-
-    def _reached_directly(self, end: GradientEdge, graph: TileGraph) -> Tensor:
-        """A custom autograd function takes its arguments unseen by any mode, as Liger's do FSDP1's views."""
-        if self._mode is None:
-            raise NeedsStandIns
-        tensor = self._originals.get((end.node, end.output_nr))
-        if tensor is None or tensor.retains_grad or gradient_hooks_of(tensor) or _leads_to_others(end, graph):
-            raise CannotTile("it gives a custom autograd function a tensor that was computed outside it")
-        return tensor
-
-    def _is_from_outside(self, node: Any) -> bool:
-        return (
-            node in self._known or not self._tile_began <= sequence_number_of(node) < next_sequence_number()
-        )
-
-    def _stand_in_for(self, tensor: Tensor) -> Tensor:
-        if tensor.grad_fn is None or not self._is_from_outside(tensor.grad_fn):
-            return tensor
-        if id(tensor) not in self._stand_ins:
-            stand_in = self._stand_ins[id(tensor)] = tensor.detach().requires_grad_()
-            self._originals[id(stand_in)] = self._originals[tensor.grad_fn, tensor.output_nr] = tensor
-        return self._stand_ins[id(tensor)]
-
-    def ends_behind(self, output: Any) -> list[End]:
-        """Of the latest tile."""
-        if not (isinstance(output, Tensor) and output.requires_grad):
-            return []
-        if output.grad_fn is None:
-            return [output]
-        ends: list[End] = []
+    def inputs_of(self, *outputs: Any) -> list[GraphInput]:
+        """Walks the latest tile's graph back from its outputs."""
+        tracked = [each for each in outputs if isinstance(each, Tensor) and each.requires_grad]
+        inputs: list[GraphInput] = [each for each in tracked if each.grad_fn is None]
         seen: set[Node | None] = {None}
-        edges: list[tuple[Any, int]] = [(output.grad_fn, output.output_nr)]
-        inside = range(self._tile_began, next_sequence_number())
+        edges: list[tuple[Any, int]] = [(each.grad_fn, each.output_nr) for each in tracked]
+        first, end = self._tile_began, next_sequence_number()
         for node, output_nr in edges:
             if node in seen:
                 continue
             if (number := sequence_number_of(node)) == _LEAF:
-                ends.append(node.variable)
-            elif number in inside and node not in self._known:
+                inputs.append(node.variable)
+            elif first <= number < end and node not in self._outer_nodes:
                 seen.add(node)
                 edges += node.next_functions
             else:
-                ends.append(GradientEdge(node, output_nr))
-        return ends
+                inputs.append(GradientEdge(node, output_nr))
+        return inputs
+
+    def number(self, graph: TileGraph, tile: Sequence[Tensor]) -> list[int]:
+        """Returns each input's position among the tile's own tensors followed by the captured ones."""
+        own, numbers = {id(tensor): number for number, tensor in enumerate(tile)}, []
+        for each in graph.inputs:
+            if (position := self._positions.get(id(each))) is not None:
+                numbers.append(len(tile) + position)
+            else:
+                numbers.append(own[id(each)] if id(each) in own else len(tile) + self._capture(each, graph))
+        return numbers
+
+    def _capture(self, graph_input: GraphInput, graph: TileGraph) -> int:
+        if isinstance(graph_input, Tensor):
+            tensor = self._originals.get(id(graph_input), graph_input)
+        else:
+            tensor = self._used_unreplaced(graph_input, graph)
+        if id(tensor) not in self._positions:
+            if tensor.grad_fn and self._pass_began <= sequence_number_of(tensor.grad_fn) < self._tile_began:
+                raise CannotTile("it keeps a result from one call for the next")
+            self._positions[id(tensor)] = len(self.captured)
+            self.captured.append(tensor)
+        return self._positions[id(tensor)]
+
+    def _used_unreplaced(self, edge: GradientEdge, graph: TileGraph) -> Tensor:
+        """A custom autograd function takes its arguments unseen by any mode, as Liger's do FSDP1's views."""
+        if self._mode is None:
+            raise UsesOuterGraph
+        tensor = self._originals.get((edge.node, edge.output_nr))
+        if (
+            tensor is None
+            or tensor.retains_grad
+            or gradient_hooks_of(tensor)
+            or _leads_to_others(edge, graph)
+        ):
+            raise CannotTile("it gives a custom autograd function a tensor that was computed outside it")
+        return tensor
+
+    def _leaf_for(self, tensor: Tensor) -> Tensor:
+        """Returns the leaf that replaces a tensor of the outer graph, and any other tensor as it is."""
+        if (node := tensor.grad_fn) is None or (
+            node not in self._outer_nodes
+            and self._tile_began <= sequence_number_of(node) < next_sequence_number()
+        ):
+            return tensor
+        if id(tensor) not in self._leaves:
+            leaf = self._leaves[id(tensor)] = tensor.detach().requires_grad_()
+            self._originals[id(leaf)] = self._originals[node, tensor.output_nr] = tensor
+        return self._leaves[id(tensor)]
 
 
-def _leads_to_others(end: GradientEdge, graph: TileGraph) -> bool:
-    """Then each tile's backward would go on through it, and the other end would get that gradient twice."""
-    leaves = {id(each) for each in graph.ends}
-    others = {each.node for each in graph.ends if not isinstance(each, Tensor)}
-    behind: list[Any] = [end.node]
+def _leads_to_others(edge: GradientEdge, graph: TileGraph) -> bool:
+    """Whether the outer graph leads from this input to another, which would then get its gradient twice."""
+    leaves = {id(each) for each in graph.inputs}
+    others = {each.node for each in graph.inputs if not isinstance(each, Tensor)}
+    behind: list[Any] = [edge.node]
     for node in behind:
         for earlier, _ in node.next_functions:
             is_leaf = earlier is not None and sequence_number_of(earlier) == _LEAF
@@ -189,7 +193,7 @@ def _leads_to_others(end: GradientEdge, graph: TileGraph) -> bool:
 
 @contextlib.contextmanager
 def running_tiles() -> Iterator[None]:
-    """Tiles have a graph in forward too, so that they take the same path both times."""
+    """Sets the thread up for tiles. They build a graph in forward too, to run alike both times."""
     was_in_tile, caches_casts = current.in_tile, torch.is_autocast_cache_enabled()
     try:
         current.in_tile = True
@@ -204,7 +208,7 @@ def running_tiles() -> Iterator[None]:
 
 
 def saving_nothing() -> contextlib.AbstractContextManager[None]:
-    """For forward, where a tile's graph only shows what the tile has used."""
+    """Drops what autograd saves. In forward, a tile's graph only serves to show what the tile has used."""
 
     def refuse(_: int) -> Tensor:
         raise OffloadError(
@@ -216,32 +220,34 @@ def saving_nothing() -> contextlib.AbstractContextManager[None]:
 
 
 def saving_in_memory() -> contextlib.AbstractContextManager[None]:
-    """A tile's backward follows at once, so the offloader or a checkpoint has no use for its tensors."""
+    """Keeps saved tensors from the offloader or a checkpoint, as a tile's backward follows at once."""
     if innermost_hooks() is None:
         return contextlib.nullcontext()
     return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def gradients_of(output: Tensor, ends: Mapping[int, End], gradient: Tensor) -> dict[int, Tensor]:
-    """By the numbers of the ends. Nothing is accumulated, and no hook on a weight fires."""
-    if not ends:
+def gradients_of(output: Tensor, inputs: Mapping[int, GraphInput], gradient: Tensor) -> dict[int, Tensor]:
+    """Returns the inputs' gradients by number. Nothing is accumulated, and no hook on a weight fires."""
+    if not inputs:
         return {}
-    for end in ends.values():
-        if isinstance(end, Tensor) and gradient_hooks_of(end):
-            _keep_hooks_from_tiles(end)
-    if is_any_autocast_enabled() and not gradient.is_meta:
-        with torch.autocast(gradient.device.type, enabled=False):
-            parts = run_backward(output, tuple(ends.values()), gradient)
-    else:
-        parts = run_backward(output, tuple(ends.values()), gradient)
-    return {number: part for number, part in zip(ends, parts, strict=True) if part is not None}
+    for each in inputs.values():
+        if isinstance(each, Tensor) and gradient_hooks_of(each):
+            _keep_hooks_from_tiles(each)
+    # Forward's autocast has been restored for the tile, but backward runs without it.
+    has_autocast = is_any_autocast_enabled() and not gradient.is_meta
+    with torch.autocast(gradient.device.type, enabled=False) if has_autocast else contextlib.nullcontext():
+        parts = run_backward(output, tuple(inputs.values()), gradient)
+    return {number: part for number, part in zip(inputs, parts, strict=True) if part is not None}
 
 
 _guarded_hooks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _keep_hooks_from_tiles(weight: Tensor) -> None:
-    """The guard stays, since other threads may be in a tile. Outside of tiles it changes nothing."""
+    """Makes a weight's hooks skip each tile's own backward, so that they fire once, with the whole gradient.
+
+    The guard stays, since other threads may be in a tile. Outside of tiles it changes nothing.
+    """
 
     def guarded(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
         @functools.wraps(hook)

@@ -19,9 +19,7 @@ from torch import Tensor
 from offload._torch.dispatch import unobserved
 from offload._torch.operators import Operator, arguments_by_name, name_of
 from offload._torch.tensors import is_plain
-from offload.tiling.graphs import CannotTile
-
-INDEXES_TOKENS = "it has indices or lengths that may refer to all of its tokens"
+from offload.tiling.obstacles import INDEXES_TOKENS, CannotTile
 
 
 def is_index_tensor(value: object) -> bool:

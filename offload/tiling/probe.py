@@ -1,105 +1,90 @@
-"""Proves on a sample of a call's own tokens that a module treats each token alone."""
+"""Proves on a sample of a call's own tokens that a module is token-wise, and measures its memory.
+
+No single check is enough, since real weights and inputs can hide mixing: a branch that starts at zero, or a
+shift that reaches further than the sample. So the probe combines checks of values, which are here, with
+checks of the operators and their sizes, which are in `watcher.py`.
+"""
 
 import contextlib
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from offload._torch.dispatch import dispatch_modes_off
-from offload.model.state import ModuleState, TensorValues
+from offload.model.state import ModuleState
 from offload.model.wrapping import Forward
-from offload.tiling.effects import DRAWS_NUMBERS, KEEPS_SOMETHING, Effects, Variables, settings_in
-from offload.tiling.graphs import CannotTile, TileGraph, TileGraphs, gradients_of, running_tiles
-from offload.tiling.indices import INDEXES_TOKENS, IndexGuard, wrapped_around
-from offload.tiling.switches import switch_values
-from offload.tiling.tiles import NO_ROWS, has_a_row_for_each
-from offload.tiling.tokens import TokenCall
-from offload.tiling.trial import MIXES, Trial
+from offload.tiling.effects import Effects, Variables, settings_in
+from offload.tiling.graphs import TileGraph, TileGraphs, gradients_of
+from offload.tiling.indices import IndexGuard, wrapped_around
+from offload.tiling.obstacles import (
+    INDEXES_TOKENS,
+    INJECTS_GRADIENT,
+    KEEPS_SOMETHING,
+    MIXES,
+    NO_ROWS,
+    CannotTile,
+)
+from offload.tiling.sampling import (
+    EXACT,
+    GRADIENT_TOLERANCE,
+    OUTPUT_TOLERANCE,
+    Projector,
+    expect_close,
+    finite_norm,
+    leaving_no_trace,
+)
+from offload.tiling.switches import Switches
+from offload.tiling.tokens import TokenCall, has_a_row_for_each
+from offload.tiling.watcher import OperatorWatcher
 
-# Relative to a result's norm: in float32 and above, and in half precision. A gradient gets more, since
-# rounding can put a ReLU's input on the other side of zero.
-_OUTPUT_TOLERANCE, _GRADIENT_TOLERANCE = (1e-3, 0.03), (1e-2, 0.1)
 _OUTLIER = 100.0
 
-INJECTS_GRADIENT = "it adds a gradient of its own in backward, such as that of an auxiliary loss"
-
-
 _Edit = Callable[[Tensor], object]
+"""Changes a matrix with a row for each token, in place."""
 
 
-class Verdict(NamedTuple):
-    obstacle: str | None
-    """It completes "not tiled, because"."""
-    saved_per_token: float = 0
-    """Bytes that the module saves beyond its input and weights."""
-    temporaries_per_token: float = 0
-    """Bytes that it allocates besides its output."""
-    output_per_token: int = 0
-    """Elements."""
-    has_dropout: bool = False
-    is_exact: bool = False
-    stands_in: bool = False
-    rebound: frozenset[int] = frozenset()
-    settings_after: int | None = None
-    """If it sets itself up in a first call, whatever the tokens: its settings after that."""
-    switches: tuple[weakref.ref[Tensor], ...] = ()
-    """The small tensors that it has read, wherever it found them."""
-    switch_values: tuple[str, ...] = ()
-
-    def still_holds(self) -> bool:
-        """Whether no switch has been changed in place since the probe."""
-        alive = [(ref(), values) for ref, values in zip(self.switches, self.switch_values, strict=True)]
-        return all(each is None or switch_values([each]) == (values,) for each, values in alive)
+class ProbeResult(NamedTuple):
+    saved_per_token: float
+    """The bytes that the module saves for backward, besides its input and weights."""
+    temporaries_per_token: float
+    """The bytes that it allocates, besides its output."""
+    output_per_token: int
+    """The elements of its output."""
+    has_dropout: bool
+    is_exact: bool
+    """Whether two runs give the same bits."""
+    uses_outer_graph: bool
+    bumped_versions: frozenset[int]
+    """The `id`s of weights whose version it bumps with no write."""
+    settings_after: Hashable
+    """If it sets itself up in its first call, whatever the tokens, these are its settings after that."""
 
 
 def probe(
     forward: Forward,
     call: TokenCall,
-    box: Sequence[int],
     state: ModuleState,
     variables: Variables,
-    compares: bool,
-) -> Verdict:
-    """Tries the module on a corner of the tokens that has the shape `box`. It leaves no trace.
+    switches: Switches,
+    sample_shape: Sequence[int],
+    proves: bool,
+) -> ProbeResult:
+    """Tries the module on the first tokens along each dimension, and raises CannotTile if it fails.
 
-    Without `compares` it only watches the operators, which gives the bytes and proves nothing.
+    Without `proves` it only watches the operators, which is enough to measure the bytes.
     """
-    if not all(isinstance(each, torch.Generator) for each in state.generators):
-        return Verdict(DRAWS_NUMBERS)
-    effects, is_out_of_memory = Effects(state, variables), False
-    try:
-        # No generator needs rewinding, since a trial lets nothing draw from one.
-        with (
-            dispatch_modes_off(),  # Whoever counts or times operators shouldn't see these.
-            TensorValues(state.small_buffers).rewound(),
-            torch.autograd.set_detect_anomaly(False),
-            running_tiles(),
-        ):
-            return _Probe(forward, call, box, state, variables, effects).run(compares)
-    except CannotTile as obstacle:
-        return Verdict(str(obstacle))
-    except Exception as error:  # Any module's code, on a shape that it may never have met.
-        is_out_of_memory = _is_out_of_memory(error)
-        if is_out_of_memory:
-            raise
-        return Verdict("it needs inputs of one particular shape")
-    finally:
-        # The program's own call fails with that error, and a failed call doesn't take back what it did.
-        effects.undo(outside=not is_out_of_memory)
+    with leaving_no_trace(state, variables) as effects:
+        return _Probe(forward, call, sample_shape, state, variables, switches, effects).run(proves)
 
 
-class _Result(NamedTuple):
-    """Tensors are projected along their last dimension, so that two runs needn't fit in memory together."""
-
-    trial: Trial
+class _SampleRun(NamedTuple):
+    watcher: OperatorWatcher
     output: Tensor
-    """A number for each token."""
+    """It is projected to a number for each token."""
     gradients: dict[int, Tensor]
-    """The same for the tokens' tensors, and a number for each row of the captured ones."""
+    """They are projected too, and numbered as by `TileGraphs.number`."""
 
 
 class _Probe:
@@ -107,244 +92,182 @@ class _Probe:
         self,
         forward: Forward,
         call: TokenCall,
-        box: Sequence[int],
+        sample_shape: Sequence[int],
         state: ModuleState,
         variables: Variables,
+        switches: Switches,
         effects: Effects,
     ) -> None:
         self._forward = forward
         self._call = call
-        self._box = tuple(box)
+        self._shape = tuple(sample_shape)
         self._state = state
         self._variables = variables
+        self._switches = switches
         self._effects = effects
-        self._count = math.prod(box)
-        corner = tuple(map(slice, box))
-        self._split = self._count // 3 + 1
-        shortest = max(1, min(self._split, self._count - self._split))
-        self._rows = [
-            wrapped_around(each.detach()[corner].flatten(0, len(box) - 1), shortest) for each in call.tensors
-        ]
+        self._count = math.prod(sample_shape)
+        split = self._count // 3 + 1
+        self._tiles = slice(0, split), slice(split, self._count)
+        shortest = max(1, min(split, self._count - split))
+        corners = [each.detach()[tuple(map(slice, sample_shape))] for each in call.tensors]
+        self._rows = [wrapped_around(each.flatten(0, len(sample_shape) - 1), shortest) for each in corners]
         self._guard = IndexGuard(shortest, call.count, [*state.weights, *state.buffers, self._rows[0][0]])
-        self._device = self._rows[0].device
-        self._graphs = TileGraphs(stands_in=True)
+        self._projector = Projector(self._rows[0].device)
+        self._token_weights = self._projector.direction(self._count + 1)[1:]
+        self._graphs = TileGraphs(uses_outer_graph=True)
         self._has_run = False
-        self._directions: dict[int, Tensor] = {}
-        self._token_weights = self._direction(self._count + 1)[1:].float()
 
-    def run(self, compares: bool) -> Verdict:
+    def run(self, proves: bool) -> ProbeResult:
         if self._call.has_length_argument():
             raise CannotTile(INDEXES_TOKENS)
         for tensor in (*self._call.shared_tensors(), *self._state.buffers):
             self._guard.check(tensor)
+
         # A kernel tunes itself at its first launch, so that launch gets the whole sample. Tuning allocates
-        # memory, so the first run at each length isn't measured.
-        # These runs have no backward: it could free the graph of something that the module has kept.
-        split = self._split
+        # memory, so the first run at each length isn't measured. These runs have no backward, which could
+        # free the graph of something that the module has kept.
         self._run(None, backward=False)
-        settings = settings_in(self._state.containers) if self._effects.any() else None
+        settings_after = settings_in(self._state.containers) if self._effects.any() else None
         self._effects.undo()
-        self._run(slice(0, split), backward=False)
-        if settings is not None and settings != settings_in(self._state.containers):
+        self._run(self._tiles[0], backward=False)
+        if settings_after is not None and settings_after != settings_in(self._state.containers):
             raise CannotTile(KEEPS_SOMETHING)
-        short = self._run(slice(0, split), backward=False)
-        whole = self._run(None, backward=compares)
-        self._check_sizes(short.trial, whole.trial)
-        if compares:
-            later = Effects(self._state, self._variables)
+
+        short, whole = self._run(self._tiles[0], backward=False), self._run(None, backward=proves)
+        whole.watcher.expect_proportional_to(short.watcher)
+        is_exact = self._rows[0].is_cpu and not whole.watcher.may_round_differently
+        if proves:
+            later_effects = Effects(self._state, self._variables)
             self._check_zero_gradient()
-            self._check_split(whole, split)
-            self._check_changed_tokens(whole)
-            if later.any():
+            self._check_tiles(whole)
+            self._check_changed_token(whole, is_exact)
+            if later_effects.any():
                 raise CannotTile(KEEPS_SOMETHING)
-        more, trial = max(1, self._count - split), whole.trial
-        return Verdict(
-            None,
-            saved_per_token=max(0, trial.saved_bytes - short.trial.saved_bytes) / more,
-            temporaries_per_token=max(
-                0, (trial.made_bytes - short.trial.made_bytes) / more - self._output_bytes
-            ),
+
+        # The difference between two lengths leaves out what doesn't grow with the tokens.
+        more_tokens = max(1, whole.watcher.tokens - short.watcher.tokens)
+        made = (whole.watcher.made_bytes - short.watcher.made_bytes) / more_tokens
+        return ProbeResult(
+            saved_per_token=max(0, whole.watcher.saved_bytes - short.watcher.saved_bytes) / more_tokens,
+            temporaries_per_token=max(0, made - self._output_bytes),
             output_per_token=self._output_elements,
-            has_dropout=trial.has_dropout,
-            is_exact=self._is_exact(trial),
-            stands_in=not all(each.is_leaf for each in self._graphs.captured),
-            rebound=frozenset(trial.rebound),
-            settings_after=settings,
-            switches=tuple(map(weakref.ref, trial.switches.values())),
-            switch_values=switch_values(trial.switches.values()),
+            has_dropout=whole.watcher.has_dropout,
+            is_exact=is_exact,
+            uses_outer_graph=not all(each.is_leaf for each in self._graphs.captured),
+            bumped_versions=frozenset(whole.watcher.bumped_versions),
+            settings_after=settings_after,
         )
-
-    def _check_sizes(self, short: Trial, whole: Trial) -> None:
-        """Each result is either of one size, or of one size for each token.
-
-        This sees what no values could: a shift that reaches further than the sample, or positions that
-        only matter beyond it.
-        """
-        if self._call.has_indices:
-            return
-        scaled = {size * whole.tokens / short.tokens for size in short.sizes}
-        if not whole.sizes <= short.sizes | scaled or whole.position_counts != short.position_counts:
-            raise CannotTile(MIXES)
-        # A mean or a maximum over the tokens counts even while a switch keeps it from the output.
-        if not whole.sizes_from_tokens <= {
-            size * whole.tokens / short.tokens for size in short.sizes_from_tokens
-        }:
-            raise CannotTile(MIXES)
 
     def _check_zero_gradient(self) -> None:
         """A gradient that doesn't come from the output's would be added once for each tile."""
-        gradients = self._run(None, edit_gradient=Tensor.zero_).gradients
-        if any(each.nan_to_num(0, 0, 0).any() for each in gradients.values()):
+        if any(map(finite_norm, self._run(None, edit_gradient=Tensor.zero_).gradients.values())):
             raise CannotTile(INJECTS_GRADIENT)
 
-    def _check_split(self, whole: _Result, split: int) -> None:
-        """Gradients too, since a branch that starts at zero hides nothing from them."""
-        pieces = [self._run(place) for place in (slice(0, split), slice(split, self._count))]
-        self._expect_close(whole.output, torch.cat([each.output for each in pieces]), whole.trial)
-        norms = [float(each.nan_to_num(0, 0, 0).norm()) for each in whole.gradients.values()]
+    def _check_tiles(self, whole: _SampleRun) -> None:
+        """Compares two tiles with the whole sample. Gradients also show a branch that starts at zero."""
+        tiles, epsilon = list(map(self._run, self._tiles)), whole.watcher.epsilon
+        expect_close(whole.output, torch.cat([each.output for each in tiles]), OUTPUT_TOLERANCE, epsilon)
         # A gradient that should be zero, such as that of a bias before a softmax, is all rounding.
-        noise = 8 * whole.trial.rounding * max(norms, default=0)
-        for number in set().union(*(each.gradients for each in (whole, *pieces))):
-            parts = [each.gradients[number] for each in pieces if number in each.gradients]
+        noise = 8 * epsilon * max(map(finite_norm, whole.gradients.values()), default=0)
+        for number in set().union(*(each.gradients for each in (whole, *tiles))):
+            parts = [each.gradients[number] for each in tiles if number in each.gradients]
             if number not in whole.gradients or not parts:
                 raise CannotTile(MIXES)
             joined = torch.cat(parts) if number < len(self._rows) else torch.stack(parts).sum(0)
-            self._expect_close(whole.gradients[number], joined, whole.trial, _GRADIENT_TOLERANCE, noise)
+            expect_close(whole.gradients[number], joined, GRADIENT_TOLERANCE, epsilon, noise)
 
-    def _check_changed_tokens(self, whole: _Result) -> None:
+    def _check_changed_token(self, whole: _SampleRun, is_exact: bool) -> None:
         """At the same shape the same kernels run, so changing one token moves no bit of another."""
-        middle = self._count // 2
-        others = torch.arange(self._count, device=self._device) != middle
+        middle, epsilon = self._count // 2, whole.watcher.epsilon
+        others = torch.arange(self._count, device=whole.output.device) != middle
 
-        def change(how: Callable[[Tensor], Tensor], backward: bool) -> None:
+        def change_to(new_row: Callable[[Tensor], Tensor], backward: bool = False) -> None:
             def edit(rows: Tensor) -> None:
                 if rows.is_floating_point():
-                    rows[middle] = how(rows)
+                    rows[middle] = new_row(rows)
 
             changed = self._run(None, backward, edit, edit)
-            pairs = [(whole.output, changed.output)]
-            pairs += [
-                (whole.gradients[n], each) for n, each in changed.gradients.items() if n < len(self._rows)
-            ]
-            for position, (before, after) in enumerate(pairs):
-                tolerance = _GRADIENT_TOLERANCE if position else _OUTPUT_TOLERANCE
-                is_exact = position == 0 and self._is_exact(whole.trial)
-                self._expect_close(
-                    before[others], after[others], whole.trial, (0, 0) if is_exact else tolerance
-                )
+            tolerance = EXACT if is_exact else OUTPUT_TOLERANCE
+            expect_close(whole.output[others], changed.output[others], tolerance, epsilon)
+            for number in changed.gradients.keys() & range(len(self._rows)):
+                before, after = whole.gradients[number], changed.gradients[number]
+                expect_close(before[others], after[others], GRADIENT_TOLERANCE, epsilon)
 
-        if whole.trial.makes_indices:  # One that is out of range would end a GPU's whole process.
-            change(lambda rows: rows[0], backward=False)
+        if whole.watcher.makes_indices:  # One that is out of range would end a GPU's whole process.
+            change_to(lambda rows: rows[0])
         else:
             # A NaN passes through a weight of zero, and an outlier through a comparison.
-            change(lambda rows: rows[middle] * math.nan, backward=True)
-            change(lambda rows: rows[middle].sign().add(0.5) * rows.abs().max() * _OUTLIER, backward=False)
+            change_to(lambda rows: rows[middle] * math.nan, backward=True)
+            change_to(lambda rows: outlier_for(rows[middle], rows))
         if self._call.has_indices:
             # If all tokens go to the same experts, a limit on how many each takes must show.
             same = self._run(None, False, lambda rows: rows.copy_(rows[0].clone())).output
-            self._expect_close(same[:1].expand_as(same), same, whole.trial)
-
-    def _expect_close(
-        self,
-        expected: Tensor,
-        actual: Tensor,
-        trial: Trial,
-        tolerances: tuple[float, float] = _OUTPUT_TOLERANCE,
-        noise: float = 0,
-    ) -> None:
-        # Gradient scaling lets a step with infinities go by. They must only be in the same places.
-        if expected.shape != actual.shape or not torch.equal(expected.isfinite(), actual.isfinite()):
-            raise CannotTile(MIXES)
-        expected, actual = expected.nan_to_num(0, 0, 0), actual.nan_to_num(0, 0, 0)
-        tolerance = tolerances[trial.rounding > torch.finfo(torch.float32).eps]
-        if not (expected - actual).norm() <= tolerance * expected.norm() + noise:
-            raise CannotTile(MIXES)
+            expect_close(same[:1].expand_as(same), same, OUTPUT_TOLERANCE, epsilon)
 
     def _run(
         self,
-        place: slice | None,
+        tile: slice | None,
         backward: bool = True,
-        edit: _Edit | None = None,
+        edit_input: _Edit | None = None,
         edit_gradient: _Edit | None = None,
-    ) -> _Result:
-        """A tile of the sample, or for `None` all of it in its own shape."""
-        result = self._run_and_let_go(place, backward, edit, edit_gradient)
-        if result.trial.let_tensors_out():
+    ) -> _SampleRun:
+        """Runs one tile of the sample, or for `None` all of it in its own shape."""
+        result = self._run_and_let_go(tile, backward, edit_input, edit_gradient)
+        if result.watcher.tensors_escaped():
             raise CannotTile(KEEPS_SOMETHING)
         return result
 
     def _run_and_let_go(
-        self, place: slice | None, backward: bool, edit: _Edit | None, edit_gradient: _Edit | None
-    ) -> _Result:
-        rows = [
-            each[place or slice(None)].clone(memory_format=torch.contiguous_format) for each in self._rows
-        ]
-        for each in rows if edit else ():
-            edit(each)  # type: ignore[misc]
-        tokens, rank = len(rows[0]), len(self._box)
-        shape = self._box if place is None else (*[1] * (rank - 1), tokens)
+        self, tile: slice | None, backward: bool, edit_input: _Edit | None, edit_gradient: _Edit | None
+    ) -> _SampleRun:
+        rows = [each[tile or slice(None)].clone(memory_format=torch.contiguous_format) for each in self._rows]
+        if edit_input:
+            for each in rows:
+                edit_input(each)
+        tokens = len(rows[0])
+        shape = self._shape if tile is None else (*[1] * (len(self._shape) - 1), tokens)
         sample = [
             each.view(*shape, *each.shape[1:]).requires_grad_(each.is_floating_point()) for each in rows
         ]
-        trial = Trial(sample, tokens, self._call.has_indices, self._guard)
-        graph: TileGraph = trial.forward(lambda: self._graphs.build(self._call_module, sample))
+        watcher = OperatorWatcher(sample, tokens, self._guard, self._switches, self._call.has_indices)
+        with watcher.forward():
+            graph = self._graphs.build(self._call_module, sample)
         if not has_a_row_for_each(graph.output, shape):
             raise CannotTile(NO_ROWS)
-        ends = dict(zip(self._graphs.number(graph, sample), graph.ends, strict=True))
-        output = graph.output.detach()
-        self._output_elements, self._output_bytes = output.numel() // tokens, output.nbytes // tokens
-        projected = self._project(output.reshape(tokens, -1))
-        gradients: dict[int, Tensor] = {}
-        if backward:
-            weights, direction = (
-                self._token_weights[place or slice(None)],
-                self._direction(self._output_elements),
-            )
+        self._output_elements, self._output_bytes = (
+            graph.output.numel() // tokens,
+            graph.output.nbytes // tokens,
+        )
+        output = self._projector.project(graph.output.reshape(tokens, -1))
+        inputs = dict(zip(self._graphs.number(graph, sample), graph.inputs, strict=True))
+        if not backward:
+            return _SampleRun(watcher, output, {})
 
-            def differentiate() -> dict[int, Tensor]:
-                # A new gradient for each run, since Liger's norms write theirs into it.
-                gradient = (weights[:, None] * direction).to(output.dtype)
-                if edit_gradient:
-                    edit_gradient(gradient)
-                return gradients_of(graph.output, ends, gradient.view(output.shape))
-
-            # Watching takes time, and one backward shows what it writes to.
-            if place is None and not edit_gradient:
-                with self._effects.finding_variables():
-                    gradients = trial.backward(differentiate)
-            else:
-                gradients = differentiate()
+        with contextlib.ExitStack() as watching:
+            if tile is None and not edit_gradient:  # Watching takes time, and one backward shows enough.
+                watching.enter_context(self._effects.finding_variables())
+                watching.enter_context(watcher.backward())
+            gradients = gradients_of(graph.output, inputs, self._gradient_for(graph, tile, edit_gradient))
         for number, part in gradients.items():
-            gradients[number] = self._project(part.reshape(tokens, -1) if number < len(sample) else part)
-        return _Result(trial, projected, gradients)
+            gradients[number] = self._projector.project(
+                part.reshape(tokens, -1) if number < len(rows) else part
+            )
+        return _SampleRun(watcher, output, gradients)
+
+    def _gradient_for(self, graph: TileGraph, tile: slice | None, edit: _Edit | None) -> Tensor:
+        """Each run gets a new one, since Liger's norms write into the gradient that they are given."""
+        direction = self._projector.direction(self._output_elements)
+        gradient = (self._token_weights[tile or slice(None), None] * direction).to(graph.output.dtype)
+        if edit:
+            edit(gradient)
+        return gradient.view(graph.output.shape)
 
     def _call_module(self, sample: Sequence[Tensor]) -> object:
         is_first, self._has_run = not self._has_run, True
         with self._effects.finding_variables() if is_first else contextlib.nullcontext():
             return self._call.run(self._forward, sample)
 
-    def _project(self, tensor: Tensor) -> Tensor:
-        matrix: Tensor = torch.atleast_2d(tensor.to_dense().real).flatten(0, -2)
-        direction = self._direction(matrix.shape[1])
-        if matrix.is_meta:
-            return direction
-        with torch.autocast(self._device.type, enabled=False):
-            return matrix.float() @ direction
 
-    def _direction(self, length: int) -> Tensor:
-        if length not in self._directions:
-            generator = torch.Generator().manual_seed(length)
-            values = torch.randn(length, generator=generator, device="cpu", dtype=torch.float32)
-            self._directions[length] = values.to(self._device)
-        return self._directions[length]
-
-    def _is_exact(self, trial: Trial) -> bool:
-        return self._device.type == "cpu" and not trial.may_round_differently
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator and cuBLAS raise a bare RuntimeError."""
-    words = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        each in str(error) for each in words
-    )
+def outlier_for(values: Tensor, tensor: Tensor) -> Tensor:
+    """Returns values in place of these that are far larger than any in the tensor."""
+    return values.sign().add(0.5) * tensor.abs().max() * _OUTLIER

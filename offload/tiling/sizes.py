@@ -1,4 +1,4 @@
-"""How many tokens a tile has when the user leaves that to us."""
+"""Chooses how many tokens a tile has, when the user leaves that to us."""
 
 import torch
 
@@ -29,7 +29,10 @@ def tokens_to_measure(tokens: int, device: torch.device) -> int:
 
 
 def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device: torch.device) -> int:
-    """A power of two, for an eighth of the tokens or fewer. It may be all of them, for a short input."""
+    """Returns a power of two that is an eighth of the tokens or fewer, as their temporaries allow.
+
+    A light module gets more, so that each tile is worth its launches. For a short input that may be all.
+    """
     least, most = _BYTES_ON_CPU if device.type == "cpu" else _BYTES_ON_GPU
     # Every tile reads all of the weights, and makes gradients of their size.
     most = max(most, 2 * weight_bytes)
@@ -39,7 +42,7 @@ def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device
 
 
 def rows_for_loss(shape: torch.Size) -> int:
-    """For `tiled_loss`, whose function isn't probed. A row of a batch of sequences has many tokens."""
+    """Returns the rows in a tile of `tiled_loss`, whose function isn't probed. A row may be a sequence."""
     tokens_in_row = max(1, shape[1:-1].numel())
     tokens = min(max(shape[0] * tokens_in_row // _FEWEST_TILES, SMALLEST_TILE), _LARGEST_LOSS_TILE)
     return max(1, tokens // tokens_in_row)

@@ -1,4 +1,8 @@
-"""Sums a function over tiles. A sum's gradients are known up to a factor, so nothing has to run twice."""
+"""Sums a function over tiles, for `tiled_loss`.
+
+A sum's gradients are known up to a factor. So each tile takes its gradients in forward, backward only scales
+them, and nothing has to run twice.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +13,16 @@ from torch import Tensor
 from offload._torch.autograd import keeps_graph
 from offload._torch.dispatch import never_compiled
 from offload.errors import ConfigError, OffloadError
-from offload.tiling.cut import Cut, GradientSums
 from offload.tiling.graphs import (
-    CannotTile,
     TileGraphs,
     gradients_of,
     running_tiles,
     saving_in_memory,
 )
+from offload.tiling.obstacles import CannotTile
 from offload.tiling.sizes import rows_for_loss
-from offload.tiling.tiles import NO_DOUBLE_BACKWARD
+from offload.tiling.split import GradientSums, TokenSplit
+from offload.tiling.tiled_call import check_backward
 
 
 @never_compiled
@@ -27,19 +31,23 @@ def tiled_sum(function: Callable[..., Tensor], tensors: Sequence[Tensor], tile: 
     if count <= tile:
         return _checked(function(*tensors)).sum()
     takes_gradients = torch.is_grad_enabled()
-    cut = Cut((count,), tile)
-    graphs, sums, totals = TileGraphs(stands_in=True), GradientSums(cut, tensors, [False] * len(tensors)), []
+    split = TokenSplit((count,), tile)
+    graphs, sums, totals = (
+        TileGraphs(uses_outer_graph=True),
+        GradientSums(split, tensors, [False] * len(tensors)),
+        [],
+    )
     with running_tiles(), torch.set_grad_enabled(takes_gradients), saving_in_memory():
-        for index, parts in cut.tiles_of(tensors):
+        for index, parts in split.tiles_of(tensors):
             graph = graphs.build(function, *parts)
             losses = _checked(graph.output).detach()
             totals.append(losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32)))
             try:
-                ends = dict(zip(graphs.number(graph, parts), graph.ends, strict=True))
+                graph_inputs = dict(zip(graphs.number(graph, parts), graph.inputs, strict=True))
             except CannotTile as obstacle:
                 raise OffloadError(f"tiled_loss can't tile fn, because {obstacle}.") from None
-            sums.add(index, gradients_of(graph.output, ends, torch.ones_like(losses)))
-            del graph, ends
+            sums.add(index, gradients_of(graph.output, graph_inputs, torch.ones_like(losses)))
+            del graph, graph_inputs
     inputs = [*tensors, *graphs.captured]
     gradients = [sums.take(number) for number in range(len(inputs))]
     used = [None if gradient is None else each for each, gradient in zip(inputs, gradients, strict=True)]
@@ -62,12 +70,7 @@ class _WithGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.gradients is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Specify retain_graph=True."
-            )
-        if torch.is_grad_enabled():
-            raise OffloadError(NO_DOUBLE_BACKWARD)
+        check_backward(is_released=ctx.gradients is None)
         gradients = ctx.gradients
         if keeps_graph():
             gradients = [None if each is None else each.clone() for each in gradients]

@@ -4,6 +4,7 @@ In `torch.where(self.quantize, quantized(x), x)`, a buffer chooses between a res
 that doesn't, and the module runs the same operators either way.
 """
 
+import weakref
 from collections.abc import Iterable
 
 import torch
@@ -20,7 +21,23 @@ _read_from_gpu = WeakIdKeyDictionary()
 """For each tensor, its version and its values when they were last read."""
 
 
-def could_be_switch(tensor: Tensor) -> bool:
+class Switches:
+    """Holds the switches that a probe has seen the module read, wherever it found them."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[weakref.ref[Tensor], str]] = {}
+
+    def add(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._seen and _could_be_switch(tensor):
+            self._seen[id(tensor)] = weakref.ref(tensor), _values_of(tensor)
+
+    def are_unchanged(self) -> bool:
+        return all(
+            (each := ref()) is None or _values_of(each) == values for ref, values in self._seen.values()
+        )
+
+
+def _could_be_switch(tensor: Tensor) -> bool:
     """Whether it is a vector of flags or a few numbers. What trains changes in every step, so it is none."""
     if tensor.requires_grad or not is_plain(tensor) or tensor.is_meta or tensor.is_inference():
         return False
@@ -29,7 +46,7 @@ def could_be_switch(tensor: Tensor) -> bool:
 
 def switch_values(tensors: Iterable[Tensor]) -> tuple[str, ...]:
     """Returns the values of those tensors that could be switches."""
-    return tuple([_values_of(each) for each in tensors if could_be_switch(each)])
+    return tuple([_values_of(each) for each in tensors if _could_be_switch(each)])
 
 
 def _values_of(tensor: Tensor) -> str:

@@ -1,4 +1,4 @@
-"""A call's tokens: which arguments have a row for each, and which are the same for all."""
+"""Finds a call's tokens: which arguments have a row for each, and which are the same for all."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -15,10 +15,10 @@ _SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 class TokenCall:
-    """The first floating-point tensor has the tokens, in all dimensions but its last.
+    """A module's arguments, of which the first floating-point tensor has the tokens.
 
-    Other tensors that begin with the same dimensions, such as a residual or experts' indices, are cut with
-    it. The rest of the arguments go to every tile as they are.
+    They are in all of its dimensions but the last. Other tensors that begin with the same dimensions, such as
+    a residual or experts' indices, are split with it. The other arguments go to every tile as they are.
     """
 
     def __init__(self, call: Call) -> None:
@@ -26,11 +26,11 @@ class TokenCall:
         self._values = [*call[0], *call[1].values()]
         hidden = next(filter(_could_be_tokens, self._values), None)
         self.shape = torch.Size() if hidden is None else hidden.shape[:-1]
-        """Of the tokens. It is empty if the call has none."""
+        """The shape of the tokens. It is empty if the call has none."""
         self.count = self.shape.numel() if self.shape else 0
         found = {id(each): each for each in (hidden, *self._values) if self.shape and self._has_rows(each)}
         self.tensors: list[Any] = list(found.values())
-        """Each once, with the hidden states first."""
+        """The tensors that have a row for each token: each once, with the hidden states first."""
         order = list(found)
         self._places = [
             (at, order.index(id(each))) for at, each in enumerate(self._values) if id(each) in found
@@ -55,7 +55,7 @@ class TokenCall:
         return all(isinstance(each, Tensor) or _is_setting(each) for each in self._values)
 
     def kind(self) -> Hashable:
-        """It is equal for calls that differ only in their values, and in how many tokens they have."""
+        """Returns a key that is equal for calls that differ only in their values and numbers of tokens."""
         rank = len(self.shape)
         described = (
             (each.dtype, each.device, self._has_rows(each), each.shape[rank * self._has_rows(each) :])
@@ -66,32 +66,37 @@ class TokenCall:
         return *described, *self.call[1], *(size > 1 for size in self.shape)
 
     def first_token(self) -> list[Tensor]:
-        """The tensors, cut down to it."""
+        """Returns the first token's part of each tensor."""
         index = (slice(1),) * len(self.shape)
         return [each.detach()[index].requires_grad_(each.requires_grad) for each in self.tensors]
 
     def run(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
         """Makes the call with `tensors` in the places of its own."""
-        if len(self._values) == len(self.call[0]) == 1:  # As for most modules, and this runs for every tile.
+        if len(self._values) == len(self.call[0]) == 1:  # This shortcut serves most modules, for every tile.
             return function(tensors[0])
         values, positional = self._values.copy(), len(self.call[0])
         for at, number in self._places:
             values[at] = tensors[number]
         return function(*values[:positional], **dict(zip(self.call[1], values[positional:], strict=True)))
 
-    def small_box(self) -> tuple[int, ...]:
-        """The shape of a sample with a few tokens along every dimension."""
+    def sample_across_rows(self) -> tuple[int, ...]:
+        """Returns the shape of a sample with a few tokens along every dimension."""
         return *(min(size, 2) for size in self.shape[:-1]), min(self.shape[-1], 13)
 
-    def long_box(self, tokens: int) -> tuple[int, ...]:
-        """The shape of a sample of up to so many consecutive tokens."""
-        box: list[int] = []
+    def long_sample(self, tokens: int) -> tuple[int, ...]:
+        """Returns the shape of a sample of up to so many consecutive tokens."""
+        sample: list[int] = []
         for size in reversed(self.shape):
-            box.insert(0, min(size, max(1, tokens // math.prod(box))))
-        return tuple(box)
+            sample.insert(0, min(size, max(1, tokens // math.prod(sample))))
+        return tuple(sample)
 
     def _has_rows(self, value: object) -> bool:
         return type(value) is Tensor and not value.is_nested and value.shape[: len(self.shape)] == self.shape
+
+
+def has_a_row_for_each(output: object, tokens: Sequence[int]) -> bool:
+    """Whether a module's output is one tensor that begins with the tokens' shape."""
+    return type(output) is Tensor and output.is_floating_point() and output.shape[: len(tokens)] == tokens
 
 
 def _could_be_tokens(value: object) -> bool:

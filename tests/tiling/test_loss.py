@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import offload
-from offload.tiling import cut
+from offload.tiling import split
 from tests.harness.tiling import TILE, WIDTH, Mlp, assert_within_rounding, tokens
 
 
@@ -98,13 +98,13 @@ def test_the_report_names_it_for_a_head_that_is_out_of_reach(tmp_path, is_tiled)
     ids=["lost", "off"],
 )
 def test_verify_is_false_if_tiles_spoil_a_gradient(tmp_path, monkeypatch, spoil, text):
-    model, hidden, take = Mlp(), tokens(), cut.GradientSums.take
+    model, hidden, take = Mlp(), tokens(), split.GradientSums.take
 
     def faulty(sums, number):
         total = take(sums, number)
         return spoil(total) if total.shape == model.down.bias.shape else total
 
-    monkeypatch.setattr(cut.GradientSums, "take", faulty)
+    monkeypatch.setattr(split.GradientSums, "take", faulty)
     result = offload.verify(lambda: model(hidden.sin()).square().mean(), tmp_path, tile=TILE, layers=[Mlp])
     assert (bool(result), result.outcome, result.first_difference) == (False, "tiles_differ", "down.bias")
     assert text in str(result)

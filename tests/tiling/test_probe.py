@@ -506,6 +506,6 @@ def test_a_closure_over_a_local_variable_is_proven_once(tmp_path, monkeypatch):
     attach(model, tmp_path)
     assert came_from_tiles(train(model)[0])
     train(model)
-    monkeypatch.setattr(tiler, "probe", lambda *args: probes.append(args) or probe.probe(*args))
+    monkeypatch.setattr(tiler, "probe", lambda *args, **_: probes.append(args))
     assert came_from_tiles(train(model)[0])
     assert not probes

@@ -14,10 +14,10 @@ from offload.errors import OffloadError
 from offload.model.checksums import Checksums, expect_same
 from offload.model.model_call import ModelCall
 from offload.model.wrapping import Forward
-from offload.tiling.cut import Cut, JoinedTiles
 from offload.tiling.effects import Effects, Variables
-from offload.tiling.graphs import NeedsStandIns, StandIns, running_tiles, saving_nothing
-from offload.tiling.tiles import TiledCall, Tiling, run_in_tiles
+from offload.tiling.graphs import ReplacingTensors, UsesOuterGraph, running_tiles, saving_nothing
+from offload.tiling.split import JoinedTiles, TokenSplit
+from offload.tiling.tiled_call import TiledCall, TilePlan, run_in_tiles
 from offload.tiling.tokens import TokenCall
 
 Step = Callable[[Tensor], Tensor]
@@ -26,7 +26,7 @@ Step = Callable[[Tensor], Tensor]
 class Head:
     def __init__(
         self,
-        tiling: Tiling,
+        tiling: TilePlan,
         forward: Forward,
         variables: Variables,
         model_call: ModelCall,
@@ -42,12 +42,12 @@ class Head:
     def call(self, call: TokenCall, placeholder: Callable[[Tensor], Tensor]) -> Tensor:
         """Computes the logits of one token, and returns `placeholder` of those as a part of the graph."""
         tiled = TiledCall(self._tiling, self._forward, call)
-        self._conditions, (self._hidden,) = tiled.conditions, call.tensors
+        self._conditions, (self._hidden,) = tiled.snapshot, call.tensors
         try:
             sample = tiled.run_sample(call)
-        except NeedsStandIns:
-            self._tiling = self._tiling._replace(stands_in=True)
-            sample = tiled.run_with_stand_ins(call)
+        except UsesOuterGraph:
+            self._tiling = self._tiling._replace(uses_outer_graph=True)
+            sample = tiled.run_cut_from_outer_graph(call)
         self._checksums = self._checksums_of(sample)
         self._effects = Effects(self._conditions.state, self._variables)
         self._weights = self._conditions.state.large_tensors
@@ -72,11 +72,11 @@ class Head:
         if (before is None and not self._is_intact()) or version_of(self._hidden) != self._hidden_version:
             raise _changed()
         self._on_whole()
-        cut = Cut(hidden.shape[:-1], self._tiling.tokens)
+        cut = TokenSplit(hidden.shape[:-1], self._tiling.tokens)
         output = JoinedTiles(cut)
         with (
             self._conditions.restored(),
-            StandIns(lambda each: before.get(id(each), each)) if before else contextlib.nullcontext(),
+            ReplacingTensors(lambda each: before.get(id(each), each)) if before else contextlib.nullcontext(),
         ):
             self._check_sample()
             with running_tiles(), torch.no_grad():

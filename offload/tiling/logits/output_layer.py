@@ -13,9 +13,9 @@ from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall, refuse_compiling
 from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
-from offload.tiling.graphs import CannotTile
 from offload.tiling.logits.head import Head
 from offload.tiling.logits.lazy import lazy_logits
+from offload.tiling.obstacles import CannotTile
 from offload.tiling.tokens import TokenCall
 
 if TYPE_CHECKING:
