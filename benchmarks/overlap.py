@@ -8,9 +8,9 @@ Run it from the repository's root:
 """
 
 import copy
-import gc
 import math
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -21,10 +21,12 @@ from torch import Tensor, nn
 
 import offload
 from offload._native import CHUNK_BYTES
-from offload.benchmark.rounds import Estimate, caption
+from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.cli.arguments import run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.devices import CudaDevice
+from offload.engine.machine import require_space
+from offload.paths import resolve_directories
 from offload.sizes import format_size
 from tests.harness import standin
 from tests.harness.standin.shell import replace_process
@@ -161,38 +163,51 @@ class Step(NamedTuple):
     bytes_read: int
 
 
-def train(pattern: Pattern, directories: list[str] | None, rounds: int, **options: Any) -> list[Step]:
-    """Returns the steps after the first, which inspects the layers and measures their memory."""
-    layer, steps = pattern.layer, []
-    model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(pattern.layers)))
-    with mock.patch.object(CudaDevice, "window", CudaDevice.window // layer.scale):
-        handle = offload.attach(model, directories, **layer.options, **options)
-        for _ in range(1 + rounds):
-            hidden = torch.empty(layer.hidden_bytes // 4, device="cuda", requires_grad=True)
-            torch.cuda.reset_peak_memory_stats()
-            before, began = handle.stats, time.perf_counter()
-            model(hidden).sum().backward()
-            torch.cuda.synchronize()
-            seconds, after = time.perf_counter() - began, handle.stats
-            stall, read = after.stall_seconds - before.stall_seconds, after.bytes_read - before.bytes_read
-            steps.append(Step(seconds, stall, torch.cuda.max_memory_allocated(), read))
-    handle.remove()
-    del handle
-    gc.collect()  # A later run with equal options would share this one's engine, and so its window.
-    return steps[1:]
+class Trainer:
+    """A model with the pattern's layers. Each call trains and measures one step."""
+
+    def __init__(self, pattern: Pattern, directory: str, **options: Any) -> None:
+        self._layer = layer = pattern.layer
+        self._model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(pattern.layers)))
+        self._handle = offload.attach(self._model, directory, **layer.options, **options)
+        self()  # The first step inspects the layers and measures their memory.
+
+    def __call__(self) -> Step:
+        hidden = torch.empty(self._layer.hidden_bytes // 4, device="cuda", requires_grad=True)
+        torch.cuda.reset_peak_memory_stats()
+        before, began = self._handle.stats, time.perf_counter()
+        self._model(hidden).sum().backward()
+        torch.cuda.synchronize()
+        seconds, after = time.perf_counter() - began, self._handle.stats
+        stall, read = after.stall_seconds - before.stall_seconds, after.bytes_read - before.bytes_read
+        return Step(seconds, stall, torch.cuda.max_memory_allocated(), read)
 
 
-def measure(name: str, directories: list[str] | None, rounds: int) -> Iterator[tuple[list[str], bool]]:
-    """Yields a row of the table and whether it met the target. Llama gets a second row, with `memory`."""
+def train_in_turns(pattern: Pattern, directory: str, rounds: int) -> dict[int | str | None, list[Step]]:
+    """Returns the steps that keep everything, those without `memory`, and for Llama those with it."""
+    trainers = {"resident": Trainer(pattern, directory, keep="1TiB"), None: Trainer(pattern, directory)}
+    if isinstance(pattern.layer, LlamaLayer):
+        memory = int(MEMORY_MARGIN * trainers[None]().peak_bytes)
+        trainers[memory] = Trainer(pattern, directory, memory=memory)
+    steps = {memory: [] for memory in trainers}
+    for memory in take_turns(list(trainers), rounds):
+        steps[memory].append(trainers[memory]())
+    return steps
+
+
+def measure(name: str, directory: str, rounds: int) -> Iterator[tuple[list[str], bool]]:
+    """Yields each of the pattern's rows of the table, and whether it met the target."""
     pattern = PATTERNS[name]
     layer = pattern.layer
     copies = sum(math.ceil(nbytes / CHUNK_BYTES) for nbytes in layer.stored_sizes)
     standin.slow_down_side_streams(layer.seconds / copies / SPARE_BANDWIDTH)
-    resident = train(pattern, directories, rounds, keep="1TiB")
-    runs = {None: train(pattern, directories, rounds)}
-    if isinstance(layer, LlamaLayer):
-        target = int(MEMORY_MARGIN * max(step.peak_bytes for step in runs[None]))
-        runs[target] = train(pattern, directories, rounds, memory=target)
+    # A folder of its own gives the pattern a new engine, and so its own window.
+    with (
+        tempfile.TemporaryDirectory(dir=directory) as folder,
+        mock.patch.object(CudaDevice, "window", CudaDevice.window // layer.scale),
+    ):
+        runs = train_in_turns(pattern, folder, rounds)
+    resident = runs.pop("resident")
     for memory, steps in runs.items():
         idle = Estimate.of(step.stall_seconds / step.seconds for step in steps)
         slowdown = Estimate.of_ratios((step.seconds for step in steps), (step.seconds for step in resident))
@@ -213,8 +228,9 @@ def main() -> int:
     if not standin.is_loaded():
         replace_process([sys.executable, *sys.orig_argv[1:]])
 
-    names = arguments.names or PATTERNS
-    results = [each for name in names for each in measure(name, arguments.directories, arguments.rounds)]
+    names, directory = arguments.names or PATTERNS, resolve_directories(arguments.directories)[0]
+    require_space([directory], 2 << 30)
+    results = [each for name in names for each in measure(name, directory, arguments.rounds)]
     say(f"The drive is {SPARE_BANDWIDTH} times as fast as forward needs: {caption(arguments.rounds)}")
     headers = ["", "memory", "Peak", "Read back", "GPU idle", "Step over keeping all", ""]
     print_table(headers, [row for row, _ in results])
