@@ -77,6 +77,23 @@ def test_finetuning_a_model_in_a_folder(run_example, model_folder):
     assert_offloaded_with_identical_losses(output, steps=2)
 
 
+@pytest.mark.slow
+def test_finetuning_with_every_option_on_cuda(run_example, model_folder, plain_cuda, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.setenv("OFFLOAD_MIN_BYTES", "0")
+    flags = "--dtype bfloat16 --default-kernels --lora 4 --recompute auto --tile 16 --stream-weights"
+    sizes = "--length", 32, "--steps", 2
+    output = run_example("finetune_smollm2.py", "--model", model_folder, *flags.split(), *sizes, on_cuda=True)
+    assert re.search(r"The losses are (identical|equal up to rounding).* on cuda", output)
+    assert re.search(r"weights +[1-9].* written, [1-9].* read", output)
+    assert re.search(r"tiled +[1-9]", output)
+
+
+def test_finetuning_fails_if_an_option_did_nothing(run_example, model_folder):
+    with pytest.raises(SystemExit, match="Nothing was tiled"):
+        run_example("finetune_smollm2.py", "--model", model_folder, "--steps", 1, "--tile", 4096)
+
+
 def test_finetuning_to_a_memory_target(run_example, model_folder):
     with pytest.warns(offload.OffloadWarning, match="can't be reached"):
         output = run_example("memory_target.py", "--model", model_folder, "--memory", "8MiB", "--steps", 2)
