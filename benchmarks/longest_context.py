@@ -12,8 +12,8 @@ from dataclasses import replace
 
 import torch
 
+from benchmarks.workloads import Llama
 from offload.benchmark.trainer import Setup, Trainer
-from offload.benchmark.workloads import Llama
 from offload.cli.arguments import available_device, positive_count, positive_size, run_script, script_parser
 from offload.cli.output import print_table, say
 from offload.engine.machine import describe_device, require_space

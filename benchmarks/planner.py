@@ -20,9 +20,10 @@ from dataclasses import replace
 import torch
 
 import offload
-from offload.benchmark import probes
+from benchmarks.workloads import Llama
+from offload.benchmark import measurements
 from offload.benchmark.rounds import Estimate, caption
-from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Llama, Task, Workload
+from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, TrainingTask, Workload
 from offload.cli.arguments import available_device, positive_count, run_script, script_parser
 from offload.cli.output import format_seconds, print_table, progress, say
 from offload.engine.devices import open_device
@@ -49,19 +50,19 @@ BYTES_TOLERANCE, TIME_TOLERANCE = 0.05, 0.15
 COSTS = ["Written", "Plan's error", "Step", "Plan's error"]
 
 
-def measure_level(task: Task, batch: torch.Tensor, rounds: int, **options: object) -> list[float]:
+def measure_level(task: TrainingTask, batch: torch.Tensor, rounds: int, **options: object) -> list[float]:
     """As a plan has them: the growth of the worst step, and the bytes and seconds of a typical later one."""
     device, samples = batch.device, []
     with offload.attach(task.model, **options) as handle:
         for _ in range(1 + rounds):
             task.model.zero_grad()
             open_device(device).reclaim_freed_memory()
-            probes.reset_peak_memory(device)
-            before, written = probes.memory_in_use(device), handle.stats.bytes_written
+            measurements.reset_peak_memory(device)
+            before, written = open_device(device).usage().now, handle.stats.bytes_written
             began = time.perf_counter()
             task.loss(batch).backward()
             synchronize(device)
-            seconds, growth = time.perf_counter() - began, probes.peak_memory(device) - before
+            seconds, growth = time.perf_counter() - began, open_device(device).usage().peak - before
             samples.append((growth, handle.stats.bytes_written - written, seconds))
     growths, writes, times = zip(*samples, strict=True)
     return [max(growths), statistics.median(writes[1:]), statistics.median(times[1:])]
@@ -69,7 +70,7 @@ def measure_level(task: Task, batch: torch.Tensor, rounds: int, **options: objec
 
 def compare_levels(model: Llama, config: Config, device: torch.device, rounds: int) -> Iterator[list[str]]:
     """Peaks are compared without the weights, which would flatter the plan."""
-    task = model.build(checkpointed=False)
+    task = model.build()
     task.model.to(device)
     batch = task.draw_batch()[0].to(device)
     for tile in (False, batch.numel() // 4):
@@ -89,7 +90,9 @@ def compare_levels(model: Llama, config: Config, device: torch.device, rounds: i
             yield row
 
 
-def measure_offloaded(step: Callable[[], torch.Tensor], task: Task, config: Config) -> tuple[int, float]:
+def measure_offloaded(
+    step: Callable[[], torch.Tensor], task: TrainingTask, config: Config
+) -> tuple[int, float]:
     task.model.zero_grad()
     began = time.perf_counter()
     with offload.to_ssd(config.directories, keep=0) as ssd:
@@ -110,7 +113,7 @@ def compare_drives(model: str, config: Config, rounds: int) -> Iterator[list[str
     In each round the planner studies the step afresh, on the unlimited drive, and then sees only the speed
     that it measures under each limit. A plan is compared with the run after it, as a machine's speed drifts.
     """
-    task = WORKLOADS[model].build(checkpointed=False)
+    task = WORKLOADS[model].build()
     batch = task.draw_batch()
 
     def step() -> torch.Tensor:

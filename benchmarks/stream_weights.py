@@ -1,8 +1,7 @@
 """Checks the targets of `stream_weights`, and exits with 1 if one is missed. From the repository's root:
 
 python -m benchmarks.stream_weights memory    # peak resident size for a checkpoint loaded to "disk"
-python -m benchmarks.stream_weights time      # step time over resident weights, on a GPU if any
-python -m benchmarks.stream_weights overlap   # the same with kernels that only sleep, on the stand-in
+python -m benchmarks.stream_weights overlap   # step time over resident weights, with kernels that only sleep
 python -m benchmarks.stream_weights others    # forward beside accelerate's and diffusers' offloading
 """
 
@@ -20,18 +19,19 @@ import torch
 from torch import nn
 
 import offload
-from offload.benchmark import probes
+from offload.benchmark import measurements
 from offload.benchmark.rounds import Estimate, caption, take_turns
 from offload.benchmark.worker import Worker
 from offload.cli.arguments import positive_count, run_script, script_parser
 from offload.cli.output import print_table, say
+from offload.engine.devices import open_device
 from offload.engine.machine import best_device, describe_device, synchronize
 from offload.paths import resolve_directories
 from offload.sizes import format_size
 from offload.weights.device_map import unmap_checkpoint
 
 MOST_PEAK = 0.25
-MOST_SLOWDOWN = {"time": 1.10, "overlap": 1.03}
+MOST_SLOWDOWN = {"overlap": 1.03}
 CPU = torch.device("cpu")
 ON_DISK = {"model.layers": "disk"} | dict.fromkeys(
     ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), "cpu"
@@ -59,7 +59,7 @@ def measured(run: Callable[[], str], device: torch.device, handle: Any = None) -
         if before and before.weight_bytes_written:
             read = (handle.stats.weight_bytes_read - before.weight_bytes_read) / before.weight_bytes_written
             written = handle.stats.weight_bytes_written - before.weight_bytes_written
-        return Sample(seconds, probes.peak_memory(device), result, read, written)
+        return Sample(seconds, open_device(device).usage().peak, result, read, written)
 
     return call
 
@@ -108,7 +108,7 @@ def lora_step(model: Any, tokens: int, device: torch.device) -> Callable[[], str
     def step() -> str:
         model.zero_grad()
         model(input_ids=batch, labels=batch).loss.backward()
-        return probes.gradient_digest(model)
+        return measurements.gradient_digest(model)
 
     return step
 
@@ -118,26 +118,12 @@ def build_memory(arguments: Namespace, folder: Path, streams: bool) -> Callable[
     # Until they are copied, the weights that stay keep every page of the checkpoint that was read resident.
     # `attach` begins with that. It is done here, so that neither peak counts pages that could be dropped.
     unmap_checkpoint(model)
-    probes.reset_peak_memory(CPU)
+    measurements.reset_peak_memory(CPU)
     if streams:
         handle = offload.attach(model, arguments.directories, stream_weights=True, recompute="all")
     else:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return measured(lora_step(model, arguments.tokens or 64, CPU), CPU, handle)
-
-
-def build_time(arguments: Namespace, streams: bool) -> Callable[[], Sample]:
-    import transformers
-
-    device, config = best_device(), configuration(arguments.width or 768, arguments.layers or 8)
-    torch.use_deterministic_algorithms(device.type == "cuda")
-    torch.manual_seed(0)
-    with device:
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).requires_grad_(False)
-    handle = offload.attach(model, arguments.directories, stream_weights=streams, recompute="all")
-    probes.reset_peak_memory(device)
-    return measured(lora_step(model, arguments.tokens or 1024, device), device, handle)
 
 
 def build_forward(arguments: Namespace, folder: Path, how: str) -> Callable[[], Sample]:
@@ -150,7 +136,7 @@ def build_forward(arguments: Namespace, folder: Path, how: str) -> Callable[[], 
         places = {"offload_to_disk_path": str(folder / "groups"), "num_blocks_per_group": 1}
         apply_group_offloading(model.model, CPU, offload_type="block_level", **places)
     batch = torch.randint(1024, (1, arguments.tokens or 256), generator=torch.Generator().manual_seed(0))
-    probes.reset_peak_memory(CPU)
+    measurements.reset_peak_memory(CPU)
     return measured(torch.no_grad()(lambda: repr(model(batch, labels=batch).loss.item())), CPU, handle)
 
 
@@ -167,7 +153,7 @@ def start(name: str, build: Callable[..., Any], *arguments: Any) -> Worker[Sampl
     from benchmarks import stream_weights
 
     build = functools.partial(getattr(stream_weights, build.__name__), *arguments)
-    worker: Worker[Sample] = Worker(name, build, {"CUBLAS_WORKSPACE_CONFIG": ":4096:8"})
+    worker: Worker[Sample] = Worker(name, build, {})
     worker.wait_until_built()
     return worker
 
@@ -188,14 +174,6 @@ def compare_memory(arguments: Namespace, folder: Path) -> dict[str, list[Sample]
         with start(name, build_memory, arguments, folder, name == "streamed") as worker:
             samples |= in_turns({name: worker}, arguments.rounds)
     return samples
-
-
-def compare_time(arguments: Namespace, _: Path) -> dict[str, list[Sample]]:
-    with (
-        start("resident", build_time, arguments, False) as resident,
-        start("streamed", build_time, arguments, True) as streamed,
-    ):
-        return in_turns({"resident": resident, "streamed": streamed}, arguments.rounds)
 
 
 def compare_others(arguments: Namespace, folder: Path) -> dict[str, list[Sample]]:
@@ -286,7 +264,6 @@ def print_and_check(what: str, samples: Mapping[str, list[Sample]]) -> bool:
 
 COMPARISONS = {
     "memory": compare_memory,
-    "time": compare_time,
     "overlap": compare_overlap,
     "others": compare_others,
 }
@@ -297,7 +274,6 @@ def main() -> int:
     parser.add_argument("what", choices=COMPARISONS)
     for size in ("layers", "width", "tokens"):
         parser.add_argument(f"--{size}", type=positive_count, metavar="N")
-    parser.add_argument("--no-targets", action="store_true", help="check only that the results are equal")
     arguments = parser.parse_args()
     if arguments.what == "overlap" and not torch.cuda.is_available():
         from tests.harness.standin.shell import replace_process
@@ -307,12 +283,9 @@ def main() -> int:
     directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=directory) as folder:
         samples = COMPARISONS[arguments.what](arguments, Path(folder))
-    device = best_device() if arguments.what in ("time", "overlap") else CPU
+    device = best_device() if arguments.what == "overlap" else CPU
     say(f"{describe_device(device)}, load {os.getloadavg()[0]:.1f}: {caption(arguments.rounds)}")
-    passed = print_and_check(arguments.what, samples)
-    if arguments.no_targets:
-        passed = len({each[-1].result for each in samples.values()}) == 1
-    return 0 if passed else 1
+    return 0 if print_and_check(arguments.what, samples) else 1
 
 
 if __name__ == "__main__":

@@ -3,29 +3,32 @@
 #
 #   scripts/gpu_check.sh [--only STAGE]... [--toy] OUT_DIR
 #
-# OUT_DIR gets summary.txt, five logs and two plots. A stage that fails doesn't stop the others, but makes the
-# exit status 1. --toy runs at tiny sizes, to test this script. Set OFFLOAD_DIR to a folder on the drive to
-# test, and PYTHON to the interpreter.
+# OUT_DIR gets summary.txt with the figures, five logs and two plots. A stage that fails doesn't stop the others,
+# but makes the exit status 1. --toy runs at tiny sizes, to test this script. Set OFFLOAD_DIR to a folder on the
+# drive to test, and PYTHON to the interpreter.
 set -uo pipefail
 
 # All stages end within this many seconds of the start.
 deadline=580
 # Each stage's name, the seconds that are set aside for it, and its log. A stage may also use what those before
-# it have left, which is why the tests come late. The stage with no seconds runs only if there is time.
+# it have left, which is why the tests come late. An optional stage runs only if its seconds are left.
 stages=(
+  # These have 290 seconds between them, so the main figures come within five minutes.
   "build 40 build"
-  "gpudirect 35 training"
+  "readme 45 training"
+  "disk 25 benchmarks"
+  "compare-ram 110 long-context"
+  "compare-disk 70 long-context"
+
   "finetune 40 training"
-  "recompute 65 long-context"
-  "longest 100 long-context"
-  "weights 30 long-context"
-  "bench-io 30 benchmarks"
-  "bench-train 50 benchmarks"
-  "hook-time 20 benchmarks"
-  "tests 160 tests"
-  "recompute-64k 0 long-context"
+  "weights 45 long-context"
+  "gpudirect 20 training"
+  "longest 60 long-context"
+  "hook-time 15 benchmarks"
+  "tests 100 tests"
+  "bench-train 60 benchmarks optional"
+  "compare-64k 130 long-context optional"
 )
-seconds_for_64k=130
 names=$(printf '%s\n' "${stages[@]}" | cut -d' ' -f1 | xargs)
 
 usage() {
@@ -71,9 +74,20 @@ is_chosen() { [[ -z $only || $only == *" $1 "* ]]; }
 # How check_gpudirect.py says that this machine lacks something. That is no failure.
 unavailable=3
 
-recompute() {
-  OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" benchmarks/long_context_gpu.py --length "$1" \
-    $(sized "--rounds 2" "--rounds 1 --layers 4 --width 128")
+# What a stage prints through this goes to summary.txt as well as to its log.
+figures() { tee -a "$work/figures"; }
+
+# Runs a case of benchmarks/cases.py.
+compare() {
+  OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" -m benchmarks.training "$@" \
+    $(sized "" "--rounds 1 --length 64 --layers 4 --width 128") | figures
+}
+
+# SmolLM2's architecture in bfloat16, with torch's default kernels, against plain PyTorch's losses.
+finetune() {
+  OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" examples/finetune_smollm2.py "$@" \
+    --random-weights --dtype bfloat16 --default-kernels \
+    $(sized "--length 2048 --steps 4" "--length 8 --steps 2 --layers 4")
 }
 
 run_stage() {
@@ -92,30 +106,35 @@ run_stage() {
       if [ ! -e /etc/cufile.json ]; then
         export CUFILE_ENV_PATH_JSON=${CUFILE_ENV_PATH_JSON:-$PWD/tests/harness/standin/cufile/cufile.json}
       fi
-      "$python" scripts/check_gpudirect.py | tee -a "$out/summary.txt" ;;
+      "$python" scripts/check_gpudirect.py | figures ;;
+    readme)
+      finetune --memory 20GiB --recompute auto ;;
     finetune)
-      "$python" examples/finetune_smollm2.py --random-weights --checkpointing \
-        $(sized "--length 2048 --steps 5" "--length 128 --steps 2 --layers 4") ;;
-    recompute)
-      recompute $(sized 32768 256) ;;
-    recompute-64k)
-      recompute 65536 ;;
-    weights)
-      OFFLOAD_MIN_BYTES=$(sized 256KiB 0) "$python" -m benchmarks.stream_weights time --no-targets \
-        $(sized "--width 2048 --tokens 16384 --rounds 2" "--width 128 --layers 4 --tokens 16 --rounds 1") ;;
-    longest)
-      "$python" benchmarks/longest_context.py $(sized "--seconds 80" "--toy") ;;
-    bench-io)
+      finetune --lora 16 --recompute auto --tile $(sized 512 4) --stream-weights ;;
+    disk)
       if has matplotlib; then options=(--plot "$out/io.png"); fi
-      "$python" -m offload bench io --device cuda "${options[@]}" \
-        $(sized "--rounds 3" "--rounds 1 --size 1MiB") ;;
+      "$python" -m offload bench io --device cuda --backend native "${options[@]}" \
+        $(sized "--rounds 2 --size 2MiB --size 128MiB" "--rounds 1 --size 16MiB") | figures ;;
+    compare-ram)
+      # Each variant is a process, so with --toy it takes one of each kind.
+      compare gpu-ram $(sized "" "--variant checkpoint+transformers-offload --variant recompute=all,host=enough") ;;
+    compare-disk)
+      # To hide, this needs about 15 GB/s. It is kept short, so that it ends in time on a slow disk too.
+      compare gpu-disk --variant checkpoint --variant recompute=all_but_attention --layers 8 --rounds 1 ;;
+    compare-64k)
+      compare gpu-ram --length 65536 --rounds 2 --variant checkpoint --variant checkpoint+transformers-offload \
+        --variant recompute=all_but_attention,tile=true,host=enough ;;
+    weights)
+      compare gpu-weights $(sized "--rounds 2" "--variant recompute=all --variant recompute=all,stream_weights=true") ;;
+    longest)
+      "$python" -m benchmarks.longest_context $(sized "--seconds 50" "--toy") | figures ;;
     bench-train)
       if has matplotlib; then options=(--plot "$out/train.png"); fi
       "$python" -m offload bench train --device cuda "${options[@]}" \
         $(sized "--dtype bfloat16 --rounds 3 --batch 1 --length $((free_gib < 20 ? 2048 : 8192)) --width 512" \
           "--rounds 1 --batch 1 --length 64 --width 64 --layers 2 --variant plain --variant offload") ;;
     hook-time)
-      "$python" benchmarks/hook_time.py --device cuda $(sized "--tensors 200 --rounds 4" "--tensors 5 --rounds 1") ;;
+      "$python" -m benchmarks.hook_time --device cuda $(sized "--tensors 200 --rounds 4" "--tensors 5 --rounds 1") ;;
   esac
 }
 
@@ -136,24 +155,24 @@ conclude() { printf '%-14s %4d s  %s\n' "$name" $((SECONDS - began)) "$1" | tee 
 
 set_aside=0
 for stage in "${stages[@]}"; do
-  read -r name seconds _ <<<"$stage"
-  if is_chosen "$name"; then set_aside=$((set_aside + seconds)); fi
+  read -r name seconds _ optional <<<"$stage"
+  if is_chosen "$name" && [ -z "$optional" ]; then set_aside=$((set_aside + seconds)); fi
 done
 
 failed=0
 for stage in "${stages[@]}"; do
-  read -r name seconds log <<<"$stage"
+  read -r name seconds log optional <<<"$stage"
   is_chosen "$name" || continue
-  set_aside=$((set_aside - seconds))
+  [ -n "$optional" ] || set_aside=$((set_aside - seconds))
   limit=$((deadline - SECONDS - set_aside))
   limit=$(sized $((limit > 10 ? limit : 10)) 300) # The stand-in is slow.
   began=$SECONDS
-  # The two variants that use the drive hold 15 GiB between them.
-  if [[ $name == recompute-64k && (-n $toy || $limit -lt $seconds_for_64k || $free_gib -lt 20) ]]; then
-    conclude "skipped: needs $seconds_for_64k s and 20 GiB at full size; try --only $name"
+  # With --toy, an optional stage would only repeat what others and the tests have run.
+  if [[ -n $optional && ($limit -lt $seconds || (-n $toy && -z $only)) ]]; then
+    conclude "skipped: needs $seconds s at full size; try --only $name"
     continue
   fi
-  rm -f "$work/late"
+  rm -f "$work/late" "$work/figures"
   echo "== $name" >>"$out/$log.log"
   set -m # Each job gets a process group, so that signals reach all that it starts.
   run_stage "$name" >>"$out/$log.log" 2>&1 </dev/null &
@@ -176,5 +195,6 @@ for stage in "${stages[@]}"; do
   kill -- "-$watchdog" 2>/dev/null
   [[ $result != FAILED* ]] || failed=1
   conclude "$result"
+  if [ -e "$work/figures" ]; then tee -a "$out/summary.txt" <"$work/figures"; fi
 done
 exit $failed

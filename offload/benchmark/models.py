@@ -1,23 +1,11 @@
-"""The built-in models."""
+"""The two small models that `offload demo` and `offload bench train` can build with torch alone."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 HEAD_WIDTH = 64
 CLASSES = 10
-
-
-class Layers(nn.Sequential):
-    """A sequence in which each layer can be checkpointed."""
-
-    checkpointed = False
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        for layer in self:
-            hidden = checkpoint(layer, hidden, use_reentrant=False) if self.checkpointed else layer(hidden)
-        return hidden
 
 
 class Transformer(nn.Module):
@@ -27,7 +15,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(0.1 * torch.randn(length, width))
-        self.layers = Layers(*(_DecoderLayer(width) for _ in range(layers)))
+        self.layers = nn.Sequential(*(_DecoderLayer(width) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
     def forward(self, tokens: Tensor, with_head: bool = True) -> Tensor:
@@ -41,7 +29,7 @@ class Cnn(nn.Module):
     def __init__(self, layers: int, width: int) -> None:
         super().__init__()
         self.stem = nn.Conv2d(3, width, kernel_size=4, stride=2, padding=1)
-        self.layers = Layers(*(_ResidualLayer(width) for _ in range(layers)))
+        self.layers = nn.Sequential(*(_ResidualLayer(width) for _ in range(layers)))
         self.head = nn.Linear(width, CLASSES)
 
     def forward(self, images: Tensor) -> Tensor:

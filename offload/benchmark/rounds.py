@@ -1,23 +1,23 @@
-"""Taking turns, and summing up what was measured."""
+"""Interleaves the things that are compared, and summarizes their noisy samples."""
 
 import math
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-_Contestant = TypeVar("_Contestant")
+_Item = TypeVar("_Item")
 
 _CONFIDENCE = 0.95
 
 
-def take_turns(contestants: Sequence[_Contestant], rounds: int) -> Iterator[_Contestant]:
-    """Every other round runs backwards, so that a machine's drift, and going first, favour nobody."""
+def take_turns(items: Sequence[_Item], rounds: int) -> Iterator[_Item]:
+    """Yields each item once a round. Every other round runs backwards, so that drift favours none of them."""
     for index in range(rounds):
-        yield from reversed(contestants) if index % 2 else contestants
+        yield from reversed(items) if index % 2 else items
 
 
 class Estimate(NamedTuple):
-    """A median and its 95% confidence interval. With fewer than 9 samples, their whole range."""
+    """A median and its 95% confidence interval. With fewer than 9 samples, the interval is their range."""
 
     median: float
     low: float
@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 
     @classmethod
     def of_ratios(cls, samples: Iterable[float], baselines: Iterable[float]) -> "Estimate":
-        """Each sample over the baseline of its own round, which ran under much the same conditions."""
+        """Divides each sample by the baseline of its own round, which ran under much the same conditions."""
         return cls.of(sample / baseline for sample, baseline in zip(samples, baselines, strict=True))
 
     def format(self, spec: str = ".2f", unit: float = 1) -> str:
@@ -40,18 +40,22 @@ class Estimate(NamedTuple):
 
 
 def caption(rounds: int) -> str:
+    """Says what the figures and brackets of a table mean."""
     # Even the whole range of a few samples holds their median less often than that.
     spread = f"{_CONFIDENCE:.0%} interval" if 2 / 2**rounds <= 1 - _CONFIDENCE else "range"
     return f"medians of {rounds} round{'s' * (rounds > 1)} [{spread}]"
 
 
 def summarize(samples: Sequence[float]) -> dict[str, object]:
-    """For a JSON report."""
+    """Returns the estimate and the samples, for a JSON report."""
     return {**Estimate.of(samples)._asdict(), "samples": list(samples)}
 
 
 def _samples_outside(count: int) -> int:
-    """How many to drop at each end. Whatever the distribution, those below its median are binomial."""
+    """Returns how many samples lie outside the interval at each end.
+
+    Whatever the distribution, the number of samples below its median is binomial.
+    """
     outside, ways_to_miss = 0, 1 + count
     while 2 * ways_to_miss / 2**count <= 1 - _CONFIDENCE:
         outside += 1

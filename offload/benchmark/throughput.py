@@ -1,4 +1,4 @@
-"""Throughput and latency for each tensor size and each route to the disk."""
+"""Measures the drives' throughput and latency for `offload bench io`, with no autograd in between."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +11,15 @@ from offload.engine.drive_speed import BackendTimer, random_storages
 from offload.errors import OffloadError
 from offload.options import Config
 
-# A round moves this much, so that the queues fill, in no more than so many tensors, so that it ends.
+# A round moves enough bytes to fill the queues. The limit on tensors keeps a round of tiny ones short.
 _ROUND_BYTES = 256 << 20
 _ROUND_TENSORS = 256
 
 
 @dataclass(frozen=True)
-class Route:
+class IoSetup:
+    """One combination of backend, device, number of drives and checksums."""
+
     timer: BackendTimer
     device: torch.device
     drives: int
@@ -30,9 +32,9 @@ class Route:
 
 @dataclass
 class Measurement:
-    """One sample a round. Rates are in bytes a second, and a latency is that of one tensor on its own."""
+    """Each list gets one sample a round. Rates are in bytes a second, and latencies are of a lone tensor."""
 
-    route: Route
+    io_setup: IoSetup
     size: int
     write_rates: list[float] = field(default_factory=list)
     read_rates: list[float] = field(default_factory=list)
@@ -40,39 +42,39 @@ class Measurement:
     read_latencies: list[float] = field(default_factory=list)
 
 
-def open_routes(
+def open_io_setups(
     directories: Sequence[str], backend: str, device: torch.device, checksum: bool
-) -> list[Route]:
-    """Over the first directory, the first two, and so on."""
-    routes = []
+) -> list[IoSetup]:
+    """Returns one setup for the first directory, one for the first two, and so on."""
+    io_setups = []
     for drives in range(1, len(directories) + 1):
         config = Config(tuple(directories[:drives]), backend=backend, checksum=checksum)
-        routes.append(Route(BackendTimer(config, device), device, drives, checksum))
-    return routes
+        io_setups.append(IoSetup(BackendTimer(config, device), device, drives, checksum))
+    return io_setups
 
 
 def tensors_per_round(size: int) -> int:
     return max(1, min(_ROUND_TENSORS, _ROUND_BYTES // size))
 
 
-def count_turns(routes: Sequence[Route], sizes: Sequence[int], rounds: int) -> int:
-    return len(routes) * len(sizes) * (1 + rounds)
+def count_turns(io_setups: Sequence[IoSetup], sizes: Sequence[int], rounds: int) -> int:
+    return len(io_setups) * len(sizes) * (1 + rounds)
 
 
 def measure(
-    routes: Sequence[Route], size: int, rounds: int, advance: Callable[[str], None]
+    io_setups: Sequence[IoSetup], size: int, rounds: int, advance: Callable[[str], None]
 ) -> list[Measurement]:
-    sources = {device: _sources(size, device) for device in {route.device for route in routes}}
-    for route in routes:
+    sources = {device: _sources(size, device) for device in {io_setup.device for io_setup in io_setups}}
+    for io_setup in io_setups:
         # This also grows the scratch files, which in training only the first step does.
-        route.timer.round_trip(sources[route.device], verify=True)
-        advance(f"{route}: bytes verified")
-    measurements = [Measurement(route, size) for route in routes]
+        io_setup.timer.round_trip(sources[io_setup.device], verify=True)
+        advance(f"{io_setup}: bytes verified")
+    measurements = [Measurement(io_setup, size) for io_setup in io_setups]
     for measurement in take_turns(measurements, rounds):
-        _sample(measurement, sources[measurement.route.device])
-        advance(str(measurement.route))
-    for route in routes:
-        route.timer.release_buffers()
+        _sample(measurement, sources[measurement.io_setup.device])
+        advance(str(measurement.io_setup))
+    for io_setup in io_setups:
+        io_setup.timer.release_buffers()
     return measurements
 
 
@@ -84,7 +86,7 @@ def _sources(size: int, device: torch.device) -> list[UntypedStorage]:
 
 
 def _sample(measurement: Measurement, sources: Sequence[UntypedStorage]) -> None:
-    timer = measurement.route.timer
+    timer = measurement.io_setup.timer
     writing, reading = timer.round_trip(sources)
     measurement.write_rates.append(len(sources) * measurement.size / writing)
     measurement.read_rates.append(len(sources) * measurement.size / reading)

@@ -1,7 +1,6 @@
-"""The ways of keeping activations that are compared."""
+"""A variant is one way to train: where saved activations go, and what is recomputed. Each has a name."""
 
 import contextlib
-import functools
 import os
 import re
 import resource
@@ -13,20 +12,21 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
 
 from offload.api.attachment import Attachment, attach
 from offload.api.offloader import Offloader, shared_offloader
+from offload.benchmark.workloads import checkpoint_layers, enable_checkpointing
 from offload.errors import ConfigError
 from offload.model.layers import find_layers
 from offload.options import OPTIONS, Config, ModelConfig, parse_with_model
+from offload.stats import Reason
 
-Saver = contextlib.AbstractContextManager[object]
-"""Entered around one forward pass."""
+ForwardContext = contextlib.AbstractContextManager[object]
+"""A context manager that is entered around each forward pass."""
 
 
 class _SavedFile:
-    """Closed when autograd lets go of it."""
+    """A temporary file, which is closed when autograd drops this object."""
 
     def __init__(self, directory: str) -> None:
         self.file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115
@@ -76,45 +76,47 @@ def _drop_pages(file: IO[bytes]) -> None:
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _in_memory(config: Config, model: nn.Module) -> Saver:
+def _in_memory(config: Config, model: nn.Module) -> ForwardContext:
     return contextlib.nullcontext()
 
 
-def _on_cpu(config: Config, model: nn.Module) -> Saver:
+def _on_cpu(config: Config, model: nn.Module) -> ForwardContext:
     return save_on_cpu(pin_memory=True)
 
 
-def _to_ssd(config: Config, model: nn.Module) -> Saver:
+def _to_ssd(config: Config, model: nn.Module) -> ForwardContext:
     return shared_offloader(config)
 
 
 class Variant(NamedTuple):
-    saver: Callable[[Config, nn.Module], Saver]
+    forward_context: Callable[[Config, nn.Module], ForwardContext]
     checkpointed: bool = False
     options: Mapping[str, str] | None = None
-    """For `attach`, which then does the offloading."""
+    """If given, `attach` is called with these options, and does the offloading."""
     checkpointed_layers: int = 0
-    """Only so many layers are checkpointed, from the first."""
+    """If given, only this many layers are checkpointed, from the first on."""
+    transformers_offload: bool = False
+    """Whether transformers' checkpointing gets `offload=True`, which copies the layers' inputs to RAM."""
 
     @property
     def needs_gpu(self) -> bool:
-        return self.saver is _on_cpu
+        return self.forward_context is _on_cpu or self.transformers_offload
 
     @property
-    def is_ours(self) -> bool:
-        return self.saver is _to_ssd or self.options is not None
+    def uses_offload(self) -> bool:
+        return self.forward_context is _to_ssd or self.options is not None
 
     @property
     def uses_disk(self) -> bool:
-        return self.is_ours or self.saver is TorchSave
+        return self.uses_offload or self.forward_context is TorchSave
 
     @property
-    def has_target(self) -> bool:
-        """It writes only what it must, which may be nothing."""
+    def has_memory_target(self) -> bool:
+        """Such a variant writes only what doesn't fit, which may be nothing."""
         return self.options is not None and ("memory" in self.options or "auto" in self.options.values())
 
-    def for_model(self, config: Config) -> ModelConfig:
-        """Raises ConfigError if an option is wrong."""
+    def model_options(self, config: Config) -> ModelConfig:
+        """Returns what `attach` will do to the model. Raises ConfigError if an option is wrong."""
         if self.options is None:
             return ModelConfig()
         return parse_with_model(config.directories, self._all_options(config))[1]
@@ -124,19 +126,20 @@ class Variant(NamedTuple):
             None if self.options is None else attach(model, config.directories, **self._all_options(config))
         )
 
-    def checkpoint_layers_of(self, model: nn.Module) -> None:
+    def apply_checkpointing(self, model: nn.Module) -> None:
+        if self.checkpointed:
+            enable_checkpointing(model, **({"offload": True} if self.transformers_offload else {}))
         layers = find_layers(model) if self.checkpointed_layers else []
         if self.checkpointed_layers > len(layers):
             raise ConfigError(f"checkpoint={self.checkpointed_layers}: the model has {len(layers)} layers")
-        for layer in layers[: self.checkpointed_layers]:
-            layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        checkpoint_layers(layers[: self.checkpointed_layers])
 
     def _all_options(self, config: Config) -> dict[str, Any]:
         defaults = Config(config.directories)
         shared = {
             name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(defaults, name)
         }
-        # The name says all that is done to the model, whatever the environment has.
+        # Only the variant's name decides what is done to the model, and no OFFLOAD_* variable does.
         return {"recompute": "none", "tile": False, "stream_weights": False, **shared, **(self.options or {})}
 
 
@@ -146,13 +149,14 @@ VARIANTS = {
     "torch-save": Variant(TorchSave),
     "save-on-cpu": Variant(_on_cpu),
     "checkpoint+save-on-cpu": Variant(_on_cpu, checkpointed=True),
+    "checkpoint+transformers-offload": Variant(_in_memory, checkpointed=True, transformers_offload=True),
     "offload": Variant(_to_ssd),
     "checkpoint+offload": Variant(_to_ssd, checkpointed=True),
 }
 
 
 def variant_named(name: str) -> Variant:
-    """One of `VARIANTS`, "checkpoint=N", or options of `attach`, such as "recompute=auto,memory=2GiB"."""
+    """`name` is in `VARIANTS`, or "checkpoint=N", or options of `attach`: "recompute=auto,memory=2GiB"."""
     if name in VARIANTS:
         return VARIANTS[name]
     if some := re.fullmatch(r"checkpoint=([1-9][0-9]{0,5})", name):
@@ -166,22 +170,27 @@ def variant_named(name: str) -> Variant:
     return Variant(_in_memory, options={key.strip(): value.strip() for key, _, value in pairs})
 
 
-class Moved(NamedTuple):
-    """`None` where a variant keeps no such count."""
+class Traffic(NamedTuple):
+    """The bytes that a variant has moved, by its own count, and how long computation has waited for them."""
 
     bytes_written: int = 0
     bytes_read: int = 0
     stall_seconds: float | None = None
+    """Only offload measures this."""
+    bytes_to_ram: int = 0
+    """Activations that offload moved from a GPU to `host`."""
 
-    def since(self, before: "Moved") -> "Moved":
-        stall = None if self.stall_seconds is None else self.stall_seconds - (before.stall_seconds or 0)
-        return Moved(self.bytes_written - before.bytes_written, self.bytes_read - before.bytes_read, stall)
+    def since(self, before: "Traffic") -> "Traffic":
+        return Traffic._make(
+            now if now is None else now - (then or 0) for now, then in zip(self, before, strict=True)
+        )
 
 
-def moved_by(saver: Saver | Attachment) -> Moved:
-    if isinstance(saver, Offloader | Attachment):
-        stats = saver.stats
-        return Moved(stats.bytes_written, stats.bytes_read + stats.weight_bytes_read, stats.stall_seconds)
-    if isinstance(saver, TorchSave):
-        return Moved(saver.bytes_written, saver.bytes_read)
-    return Moved()
+def traffic_of(offloader: ForwardContext | Attachment | None) -> Traffic:
+    if isinstance(offloader, Offloader | Attachment):
+        stats = offloader.stats
+        bytes_read, to_ram = stats.bytes_read + stats.weight_bytes_read, stats.bytes_kept.get(Reason.HOST, 0)
+        return Traffic(stats.bytes_written, bytes_read, stats.stall_seconds, to_ram)
+    if isinstance(offloader, TorchSave):
+        return Traffic(offloader.bytes_written, offloader.bytes_read)
+    return Traffic()

@@ -1,4 +1,4 @@
-"""A callable that lives in a process of its own, so that its heap and its peak memory are its alone."""
+"""Runs a callable in a process of its own, so that nothing else affects its heap or its peak memory."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ class OutOfMemory(OffloadError):
 
 
 class Worker(Generic[_Result]):
-    """Calls `build()` in a new process, and then the result of that whenever it is called itself.
+    """Calls `build()` in a new process. Each call of the worker then calls what `build` returned, there.
 
     `build` and the results must be picklable. Between calls the process sleeps. Leaving the `with` ends it.
     """
@@ -56,7 +56,7 @@ class Worker(Generic[_Result]):
         self._connection.close()
 
     def wait_until_built(self) -> None:
-        """Comes once, before the first call. It is separate so that workers can start side by side."""
+        """Call this once, before the first call. It is separate so that workers can start in parallel."""
         self._receive()
 
     def __call__(self) -> _Result:
@@ -97,7 +97,7 @@ def _serve(parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    # Under its real name, so that the parent can unpickle the errors that are defined here.
+    # The parent can unpickle the errors that are defined here only under this module's real name.
     from offload.benchmark import worker
 
     worker._serve(Connection(int(sys.argv[1])))

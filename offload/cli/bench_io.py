@@ -9,11 +9,11 @@ import torch
 
 from offload.benchmark.rounds import Estimate, caption, summarize
 from offload.benchmark.throughput import (
+    IoSetup,
     Measurement,
-    Route,
     count_turns,
     measure,
-    open_routes,
+    open_io_setups,
     tensors_per_round,
 )
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds, available_device, positive_size, require_memory
@@ -59,10 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
     require_space(directories, max(size * tensors_per_round(size) for size in sizes))
     for warning in filter(None, map(location_warning, directories)):
         print(warning, file=sys.stderr)
-    routes, unavailable = _find_routes(directories, arguments.backend, devices)
+    io_setups, unavailable = _find_io_setups(directories, arguments.backend, devices)
 
-    with progress("Writing and reading", count_turns(routes, sizes, arguments.rounds)) as advance:
-        measurements = [each for size in sizes for each in measure(routes, size, arguments.rounds, advance)]
+    with progress("Writing and reading", count_turns(io_setups, sizes, arguments.rounds)) as advance:
+        measurements = [
+            each for size in sizes for each in measure(io_setups, size, arguments.rounds, advance)
+        ]
 
     title = f"{', '.join(directories)}: {caption(arguments.rounds)}"
     if arguments.json:
@@ -71,41 +73,41 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(_SCHEMA, {"machine": describe_machine(devices), "settings": settings, **results})
     else:
         say(f"{title}\n")
-        _print_tables(routes, measurements)
+        _print_tables(io_setups, measurements)
         for missing in unavailable:
             checksum = "on" if missing["checksum"] else "off"
-            route = f"{missing['backend']}, {missing['device']}, checksum {checksum}"
-            say(f"Not run: {route}: {missing['reason']}")
+            io_setup = f"{missing['backend']}, {missing['device']}, checksum {checksum}"
+            say(f"Not run: {io_setup}: {missing['reason']}")
     if arguments.plot:
         plot_throughput(measurements, title, arguments.plot)
     return 0
 
 
-def _find_routes(
+def _find_io_setups(
     directories: Sequence[str], named: Sequence[str] | None, devices: Sequence[torch.device]
-) -> tuple[list[Route], list[dict[str, object]]]:
+) -> tuple[list[IoSetup], list[dict[str, object]]]:
     """Also what can't run, and why. A backend that was named must run in one way at least."""
-    routes: list[Route] = []
+    io_setups: list[IoSetup] = []
     unavailable: list[dict[str, object]] = []
     for backend in dict.fromkeys(named or (name for name in BACKENDS if name != "auto")):
-        found_before = len(routes)
+        found_before = len(io_setups)
         for device, checksum in itertools.product(devices, (True, False)):
             try:
-                routes += open_routes(directories, backend, device, checksum)
+                io_setups += open_io_setups(directories, backend, device, checksum)
             except OffloadError as error:
                 unavailable.append(
                     {"backend": backend, "device": str(device), "checksum": checksum, "reason": str(error)}
                 )
-        if len(routes) == found_before and (named or backend == "native"):
+        if len(io_setups) == found_before and (named or backend == "native"):
             raise OffloadError(unavailable[-1]["reason"])
-    return routes, unavailable
+    return io_setups, unavailable
 
 
-def _print_tables(routes: Sequence[Route], measurements: Sequence[Measurement]) -> None:
+def _print_tables(io_setups: Sequence[IoSetup], measurements: Sequence[Measurement]) -> None:
     headers = ["Size", "Write GB/s", "Read GB/s", "Write latency ms", "Read latency ms"]
-    for route in routes:
-        say(str(route), style="bold")
-        print_table(headers, [_as_row(each) for each in measurements if each.route == route])
+    for io_setup in io_setups:
+        say(str(io_setup), style="bold")
+        print_table(headers, [_as_row(each) for each in measurements if each.io_setup == io_setup])
 
 
 def _as_row(measurement: Measurement) -> list[str]:
@@ -119,12 +121,12 @@ def _as_row(measurement: Measurement) -> list[str]:
 
 
 def _as_json(measurement: Measurement) -> dict[str, object]:
-    route = measurement.route
+    io_setup = measurement.io_setup
     return {
-        "backend": route.timer.name,
-        "device": str(route.device),
-        "drives": route.drives,
-        "checksum": route.checksum,
+        "backend": io_setup.timer.name,
+        "device": str(io_setup.device),
+        "drives": io_setup.drives,
+        "checksum": io_setup.checksum,
         "tensor_bytes": measurement.size,
         "tensors_per_round": tensors_per_round(measurement.size),
         "write_bytes_per_second": summarize(measurement.write_rates),

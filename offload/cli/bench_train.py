@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from offload.benchmark.footprint import scratch_needed
+from offload.benchmark.disk_space import scratch_needed
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import allocator_settings, targets_between
 from offload.benchmark.variants import VARIANTS, variant_named
@@ -61,7 +61,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="NAME",
         help=f"{', '.join(VARIANTS)}, checkpoint=N for the first N layers, or options of attach, such as "
-        f"{_DEFAULT_VARIANT}; may be repeated; the first is the baseline (default: all but checkpoint=N)",
+        f"{_DEFAULT_VARIANT}; may be repeated; the first is the baseline "
+        "(default: all that can run, but checkpoint=N)",
     )
     for name in ("recompute", "memory"):
         parser.add_argument(f"--{name}", action="append", help=f"{help_for(name)}; each adds a variant")
@@ -86,13 +87,13 @@ def run(arguments: argparse.Namespace) -> int:
     title = ", ".join([arguments.model, *(f"{name} {n}" for name, n in sizes.items()), arguments.dtype])
     require_memory(device, workload.least_elements() * setup.dtype.itemsize, title)
     variants = _choose_variants(arguments, setup)
-    if any(variant_named(name).for_model(config).stream_weights for name in variants):
+    if any(variant_named(name).model_options(config).stream_weights for name in variants):
         setup, title = dataclasses.replace(setup, frozen=True), f"{title}, the layers' matrices frozen"
     check_backend(config)
     require_space(config.directories, 0)  # An unusable directory should fail before a model is loaded.
     if arguments.plot and not (arguments.variant or _variants_from_flags(arguments) or config.keep):
         variants += _variants_for_curve(setup)
-    if any(variant_named(name).has_target for name in variants):
+    if any(variant_named(name).has_memory_target for name in variants):
         setup = dataclasses.replace(setup, untimed_steps=2)  # They measure in their first step.
     with progress("Checking for disk space", 1) as advance:
         require_space(config.directories, scratch_needed(setup, variants) // len(config.directories))
@@ -133,15 +134,16 @@ def _choose_workload(arguments: argparse.Namespace) -> Any:
 
 def _choose_variants(arguments: argparse.Namespace, setup: Setup) -> list[str]:
     has_gpu, asked = setup.device.type == "cuda", _variants_from_flags(arguments)
-    everything = [
-        *(name for name, each in VARIANTS.items() if has_gpu or not each.needs_gpu),
-        _DEFAULT_VARIANT,
-    ]
+    is_hugging_face = isinstance(setup.workload, Pretrained)
+    possible = (name for name, each in VARIANTS.items() if is_hugging_face or not each.transformers_offload)
+    everything = [*(name for name in possible if has_gpu or not VARIANTS[name].needs_gpu), _DEFAULT_VARIANT]
     names = [*(arguments.variant or (["plain", "checkpoint"] if asked else everything)), *asked]
     for name in names:
-        variant_named(name).for_model(setup.config)
+        variant_named(name).model_options(setup.config)
         if variant_named(name).needs_gpu and not has_gpu:
             raise ConfigError(f"--variant {name} needs a GPU: on the CPU it frees nothing")
+        if variant_named(name).transformers_offload and not is_hugging_face:
+            raise ConfigError(f"--variant {name} needs a Hugging Face model, which --model names")
     return list(dict.fromkeys(names))
 
 

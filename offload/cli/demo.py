@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping
 
 from offload.benchmark.trainer import Setup
-from offload.benchmark.training import Run, allocator_settings
+from offload.benchmark.training import VariantResult, allocator_settings
 from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli.arguments import DIRECTORY_HELP, add_rounds
 from offload.cli.comparison import train
@@ -74,16 +74,16 @@ def _introduce(subject: str, setup: Setup) -> None:
         say("In all four, glibc is set to reuse freed blocks.")
 
 
-def _figures(run: Run) -> list[str]:
+def _figures(run: VariantResult) -> list[str]:
     return [
         f"{run.steps[-1].loss:.7f}",
         format_size(run.growth_bytes),
         format_seconds(statistics.median(run.seconds)),
-        format_size(run.bytes_written_per_step),
+        format_size(run.traffic_per_step.bytes_written),
     ]
 
 
-def _compare(run: Run, plain: Run) -> str:
+def _compare(run: VariantResult, plain: VariantResult) -> str:
     losses = [(step.loss, exact.loss) for step, exact in zip(run.steps, plain.steps, strict=True)]
     if run.has_gradients_of(plain) and all(loss == exact for loss, exact in losses):
         return _IDENTICAL
@@ -91,18 +91,19 @@ def _compare(run: Run, plain: Run) -> str:
     return _ROUNDED if is_close and run.gradient_error(plain) <= _TOLERANCE else _DIFFERENT
 
 
-def _check(runs: Mapping[str, Run], results: Mapping[str, str]) -> None:
+def _check(runs: Mapping[str, VariantResult], results: Mapping[str, str]) -> None:
     if results[_EXACT] != _IDENTICAL:
         raise OffloadError(f"the losses or gradients of {_EXACT!r} are not those of plain training")
     if results[_TILED] == _DIFFERENT:
         raise OffloadError(f"the losses or gradients of {_TILED!r} differ by more than rounding")
     if not all(
-        runs[name].bytes_written_per_step and runs[name].bytes_read_per_step for name in (_EXACT, _TILED)
+        runs[name].traffic_per_step.bytes_written and runs[name].traffic_per_step.bytes_read
+        for name in (_EXACT, _TILED)
     ):
         raise OffloadError("nothing was offloaded: see any warning above, and check the OFFLOAD_* variables")
 
 
-def _conclude(runs: Mapping[str, Run], results: Mapping[str, str]) -> None:
+def _conclude(runs: Mapping[str, VariantResult], results: Mapping[str, str]) -> None:
     plain, checkpointed = runs[_PLAIN], runs[_CHECKPOINTING]
     memory = {name: run.growth_bytes / checkpointed.growth_bytes for name, run in runs.items()}
     time = {name: run.time_over(checkpointed).median for name, run in runs.items()}

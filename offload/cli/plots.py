@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.throughput import Measurement
-from offload.benchmark.training import Run
+from offload.benchmark.training import VariantResult
 from offload.benchmark.variants import variant_named
 from offload.errors import ConfigError, OffloadError
 from offload.planning import Plan
@@ -41,11 +41,11 @@ def check_plot(path: Path) -> None:
         raise ConfigError(f"--plot {path}: can't write a file there")
 
 
-def plot_demo(runs: Mapping[str, Run], title: str, path: Path) -> None:
+def plot_demo(runs: Mapping[str, VariantResult], title: str, path: Path) -> None:
     """A bar for each run's memory, and one for its time. `runs` are by their labels."""
     figure = _figure(9, 3.2)
     memory, time = figure.subplots(1, 2, sharey=True)
-    colours = ["C0" if variant_named(run.variant).is_ours else "0.65" for run in runs.values()]
+    colours = ["C0" if variant_named(run.variant).uses_offload else "0.65" for run in runs.values()]
     mebibytes = [run.growth_bytes / 2**20 for run in runs.values()]
     seconds = [Estimate.of(run.seconds).median for run in runs.values()]
     for axes, heading, values, form in (
@@ -62,11 +62,11 @@ def plot_demo(runs: Mapping[str, Run], title: str, path: Path) -> None:
     _save(figure, path)
 
 
-def plot_training(runs: Sequence[Run], title: str, path: Path) -> None:
+def plot_training(runs: Sequence[VariantResult], title: str, path: Path) -> None:
     """Step time against memory. Runs that differ only in `memory` or `checkpoint=N` make one curve."""
     figure = _figure(9, 4.5)
     axes = figure.subplots()
-    lines: defaultdict[str, list[Run]] = defaultdict(list)
+    lines: defaultdict[str, list[VariantResult]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.growth_bytes, reverse=True):
         lines[re.sub(r"(memory|checkpoint)=[^,]+", r"\1=…", run.variant)].append(run)
     baseline = runs[0]
@@ -84,10 +84,12 @@ def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path)
     figure = _figure(12, 7)
     (write_rate, read_rate), (write_latency, read_latency) = figure.subplots(2, 2, sharex=True, sharey="row")
     colors: dict[object, int] = {}
-    for route in dict.fromkeys(measurement.route for measurement in measurements):
-        line = sorted((each for each in measurements if each.route == route), key=lambda each: each.size)
-        color = colors.setdefault((route.timer.name, route.device, route.drives), len(colors))
-        style = f"C{color % 10}o{'-' if route.checksum else '--'}"
+    for io_setup in dict.fromkeys(measurement.io_setup for measurement in measurements):
+        line = sorted(
+            (each for each in measurements if each.io_setup == io_setup), key=lambda each: each.size
+        )
+        color = colors.setdefault((io_setup.timer.name, io_setup.device, io_setup.drives), len(colors))
+        style = f"C{color % 10}o{'-' if io_setup.checksum else '--'}"
         for axes, unit, samples in (
             (write_rate, 1e9, [each.write_rates for each in line]),
             (read_rate, 1e9, [each.read_rates for each in line]),
@@ -96,7 +98,7 @@ def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path)
         ):
             points = [Estimate.of(sample / unit for sample in point) for point in samples]
             sizes, medians = [each.size for each in line], [point.median for point in points]
-            axes.errorbar(sizes, medians, _bars(points), fmt=style, ms=4, capsize=3, label=str(route))
+            axes.errorbar(sizes, medians, _bars(points), fmt=style, ms=4, capsize=3, label=str(io_setup))
     write_rate.set(title="Write", ylabel="Throughput (GB/s)", ylim=(0, None))
     read_rate.set(title="Read")
     write_latency.set(ylabel="Latency of one tensor (ms)", yscale="log")

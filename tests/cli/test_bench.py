@@ -13,18 +13,19 @@ import subprocess
 import sys
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from offload import OffloadError
-from offload.benchmark import probes, throughput
+from offload.benchmark import measurements, throughput
 from offload.benchmark.rounds import Estimate, caption, take_turns
-from offload.benchmark.trainer import Setup, Step
-from offload.benchmark.training import Run
-from offload.benchmark.variants import Moved
+from offload.benchmark.trainer import Setup, StepResult
+from offload.benchmark.training import VariantResult
+from offload.benchmark.variants import Traffic
 from offload.benchmark.worker import OutOfMemory, Worker
-from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained
+from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, Pretrained, enable_checkpointing
 from offload.cli import main
 from offload.cli.comparison import Comparison
 from offload.engine.drive_speed import BackendTimer, random_storages
@@ -51,7 +52,7 @@ def bench(capsys, tmp_path, monkeypatch):
     return run
 
 
-def test_contestants_take_turns_in_alternating_order():
+def test_variants_take_turns_in_alternating_order():
     assert "".join(take_turns("abc", 3)) == "abccbaabc"
 
 
@@ -74,9 +75,9 @@ def test_paired_ratios_cancel_drift():
 def test_the_digest_sees_the_sign_of_a_zero():
     model = torch.nn.Linear(2, 2, dtype=torch.bfloat16)
     model.weight.grad = torch.zeros_like(model.weight)
-    before = probes.gradient_digest(model)
+    before = measurements.gradient_digest(model)
     model.weight.grad[1, 1] = -0.0
-    assert probes.gradient_digest(model) != before
+    assert measurements.gradient_digest(model) != before
 
 
 def test_the_data_is_incompressible():
@@ -159,7 +160,7 @@ class InProcess(contextlib.nullcontext):
 @pytest.fixture
 def in_process(monkeypatch):
     """The tests of Ctrl-C and of the demo have real workers."""
-    for module in ("training", "footprint"):
+    for module in ("training", "disk_space"):
         monkeypatch.setattr(f"offload.benchmark.{module}.Worker", InProcess)
     monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
     # Forward waits for its writes, so that no count depends on how fast the drive is.
@@ -227,7 +228,7 @@ def test_only_some_layers_can_be_checkpointed(tiny_train, tmp_path, monkeypatch)
 @pytest.mark.filterwarnings("ignore:memory=.* can't be reached")
 def test_the_plot_has_a_curve_of_memory_targets(tiny_train, tmp_path, monkeypatch):
     peaks = {"plain": 9 << 30, "recompute=all": 5 << 30}
-    monkeypatch.setattr(Run, "peak_bytes", property(lambda run: peaks.get(run.variant, 0)))
+    monkeypatch.setattr(VariantResult, "peak_bytes", property(lambda run: peaks.get(run.variant, 0)))
     results = tiny_train("--plot", tmp_path / "train.svg")
     targets = [parse_size(name.rpartition("=")[2]) for name in results if name.startswith("recompute=auto")]
     assert targets == pytest.approx([size * 1.03 * 2**30 for size in range(5, 10)], rel=0.001)
@@ -268,8 +269,8 @@ def test_a_worker_reports_running_out_of_memory():
 
 
 def run_with(variant, gradients):
-    step = Step(1.0, gradients, 0.5, 2048, 1024, Moved(512, 512, 0.0), probes.DiskTraffic(0, 0))
-    return Run(variant, Setup(BuiltInCnn(), Config(("unused",)), CPU), [step, step])
+    step = StepResult(1.0, gradients, 0.5, 2048, 1024, Traffic(512, 512, 0.0), measurements.DiskTraffic(0, 0))
+    return VariantResult(variant, Setup(BuiltInCnn(), Config(("unused",)), CPU), [step, step])
 
 
 def test_wrong_gradients_fail_the_comparison(capsys):
@@ -294,19 +295,43 @@ def test_a_variant_that_runs_out_of_memory_is_a_result(capsys):
     assert comparison.as_json()["baseline"] == "offload"
 
 
+def test_bytes_that_went_to_ram_get_a_column_and_no_warning(capsys):
+    in_ram = run_with("recompute=all,host=1GiB", "a")
+    in_ram.steps = [dataclasses.replace(step, traffic=Traffic(0, 0, 0.0, 3 << 20)) for step in in_ram.steps]
+    comparison = Comparison([run_with("plain", "a"), in_ram])
+    comparison.print()
+    output = capsys.readouterr().out
+    assert re.search(r"To RAM.*host=1GiB[^\n]* 3.0 MiB", output, re.DOTALL)
+    assert "wrote nothing" not in output
+    assert comparison.as_json()["results"][1]["bytes_to_ram"] == 3 << 20
+
+
+def test_transformers_own_offloading_is_a_variant(bench, in_process, plain_cuda, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=16, **sizes)).save_pretrained(tmp_path)
+    copies = mock.Mock(wraps=torch.autograd.graph.save_on_cpu)
+    monkeypatch.setattr("transformers.modeling_utils.save_on_cpu", copies)
+    flags = ["train", "--variant", "checkpoint+transformers-offload", "--length", 8, "--rounds", 1]
+    assert bench(*flags, "--model", tmp_path)[0] == 0
+    assert copies.call_count == 3 * 2  # Three steps of two layers.
+    assert "needs a Hugging Face model" in bench(*flags)[2]
+
+
 def test_a_hugging_face_folder_is_a_workload(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    task = Pretrained(str(tmp_path), length=8).build(checkpointed=True)
+    task = Pretrained(str(tmp_path), length=8).build()
+    enable_checkpointing(task.model)
     assert task.model.transformer.h[0].gradient_checkpointing
     assert task.loss(*task.draw_batch()).requires_grad
     with pytest.raises(OffloadError, match="takes at most 8 tokens"):
-        Pretrained(str(tmp_path), length=9).build(checkpointed=False)
+        Pretrained(str(tmp_path), length=9).build()
     with pytest.raises(OffloadError, match="can't load a causal language model"):
-        Pretrained(str(tmp_path.parent)).build(checkpointed=False)
+        Pretrained(str(tmp_path.parent)).build()
     with pytest.raises(OffloadError, match="no such folder"):
-        Pretrained(str(tmp_path / "missing")).build(checkpointed=False)
+        Pretrained(str(tmp_path / "missing")).build()
 
 
 @pytest.mark.parametrize(
@@ -338,7 +363,7 @@ def test_bad_input_is_named(bench, arguments, message):
 
 @pytest.fixture
 def nothing_may_start(monkeypatch):
-    for name in ("training.Worker", "footprint.Worker", "throughput.random_storages"):
+    for name in ("training.Worker", "disk_space.Worker", "throughput.random_storages"):
         monkeypatch.setattr(f"offload.benchmark.{name}", lambda *_: pytest.fail("it was not refused at once"))
 
 
@@ -377,7 +402,7 @@ def test_sizes_that_cannot_fit_are_refused_at_once(bench, command):
 @pytest.mark.parametrize("kind", [BuiltInTransformer, BuiltInCnn])
 def test_no_size_that_fits_is_refused(kind):
     workload = kind(batch=8, length=32, layers=2, width=64)
-    task = workload.build(checkpointed=False)
+    task = workload.build()
     first_layer_saves = {}
 
     def count(tensor):

@@ -64,7 +64,7 @@ def test_demo_compares_four_ways_to_train(small_demo, tmp_path, capsys):
 
 
 def test_the_tiled_loss_never_has_all_the_logits():
-    task, rows = BuiltInTransformer(length=512, layers=1, width=64, words=128).build(checkpointed=False), []
+    task, rows = BuiltInTransformer(length=512, layers=1, width=64, words=128).build(), []
     task.model.head.register_forward_hook(lambda _, args, logits: rows.append(logits.shape[:-1].numel()))
     batch = task.draw_batch()
     torch.testing.assert_close(task.loss_in_tiles(*batch), task.loss(*batch))
@@ -79,8 +79,8 @@ def with_one_gradient_times(factor):
     ("variant", "index", "spoil", "message"),
     [
         (2, 1, lambda step: {"loss": step.loss + 1e-7}, "not those of plain training"),
-        (2, 1, lambda step: {"gradients": "other"}, "not those of plain training"),
-        (2, 1, lambda step: {"moved": step.moved._replace(bytes_written=0)}, "nothing was offloaded"),
+        (2, 1, lambda step: {"gradient_digest": "other"}, "not those of plain training"),
+        (2, 1, lambda step: {"traffic": step.traffic._replace(bytes_written=0)}, "nothing was offloaded"),
         (3, 1, lambda step: {"loss": step.loss * 1.001}, "by more than rounding"),
         (3, 0, with_one_gradient_times(1.001), "by more than rounding"),
         (3, 0, with_one_gradient_times(float("nan")), "by more than rounding"),

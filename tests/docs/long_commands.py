@@ -6,7 +6,6 @@
 import dataclasses
 import importlib
 import itertools
-import math
 import os
 import re
 import subprocess
@@ -28,11 +27,12 @@ from tests.harness.scripts import run_python
 pytestmark = pytest.mark.timeout(900)
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGEST = {"layers": 4, "batch": 16, "tokens": 4096}
+LARGEST = {"layers": 4, "batch": 16}
 KINDS = {
-    "compares": r"offload (demo|bench train)|python -m benchmarks\.(recompute|targets|tiles|tiled_models) ",
+    "compares": r"offload (demo|bench train)|python -m benchmarks\.(training|memory_targets) ",
     "recomputes": r"python -m benchmarks\.(thread_time|second_run)",
     "transfers": r"offload bench io|python -m benchmarks\.(compare_io|hook_time)",
+    "overlaps": r"python -m benchmarks\.overlap",
     "plans": r"offload plan",
     "exports": r"export ",
     "finetunes": r".* examples/finetune_smollm2\.py",
@@ -90,8 +90,7 @@ def assert_compares(run, monkeypatch):
 
     monkeypatch.setattr(comparison, "compare", compare_smaller)
     # Its many processes would each import transformers.
-    monkeypatch.setattr("benchmarks.recompute.SHORT_ROWS", BuiltInTransformer(layers=3))
-    monkeypatch.setattr("benchmarks.tiled_models.TARGET", math.inf)  # It is for the full size.
+    monkeypatch.setattr("benchmarks.memory_targets.MODEL", BuiltInTransformer(layers=3))
 
     def check(words):
         if HUB_MODEL in words:
@@ -100,7 +99,7 @@ def assert_compares(run, monkeypatch):
             )
             transformers.LlamaForCausalLM(config).save_pretrained(HUB_MODEL)  # A folder of that name wins.
         run(words)
-        assert any(step.moved.bytes_read for each in runs for step in each.steps), "offloading did nothing"
+        assert any(step.traffic.bytes_read for each in runs for step in each.steps), "offloading did nothing"
 
     return check
 
@@ -133,6 +132,14 @@ def test_a_transfer_is_measured(words, run):
         [*(word.replace("1GiB", "64MiB") for word in words), *smaller.get(words[2], ()), "--rounds", "1"]
     )
     assert re.search(r"offloaded +[1-9]\d*%|Read +GB/s|Read GB/s", output)
+
+
+@commands_that("overlaps")
+def test_the_overlap_is_measured(words, tmp_path):
+    """Whether it meets its target depends on the machine's load."""
+    command = [sys.executable, *words[1:4], "--rounds", "1", "--dir", tmp_path]
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False).stdout
+    assert len(re.findall(r"MiB +[5-9]\d% +[\d.]+% ", output)) == 2  # Bytes came back, in both rows.
 
 
 @commands_that("plans")

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import offload
-from offload.benchmark.probes import disk_traffic
+from offload.benchmark.measurements import disk_traffic
 from tests.harness.functions import Save
 from tests.harness.leaks import scratch_files
 from tests.harness.parity import KIB, MIB, assert_parity, assert_same_bits, chain, gradients, leaf

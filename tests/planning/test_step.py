@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import offload
-from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer
+from offload.benchmark.workloads import BuiltInCnn, BuiltInTransformer, enable_checkpointing
 from offload.planning import plan
 from offload.planning.bandwidth import Bandwidth
 from tests.harness.parity import MIB, assert_same_bits, chain, leaf, settle
@@ -22,7 +22,9 @@ pytestmark = pytest.mark.usefixtures("search_only_tests")
 
 
 def build(workload, checkpointed=False):
-    task = workload.build(checkpointed)
+    task = workload.build()
+    if checkpointed:
+        enable_checkpointing(task.model)
     batch = task.draw_batch()
     return task.model, lambda: task.loss(*batch)
 

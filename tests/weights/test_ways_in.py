@@ -74,8 +74,8 @@ def test_bench_train_freezes_the_layers_in_every_variant(tmp_path, monkeypatch, 
     def train_here(setup, variants, *_, **__):
         """Worker processes would take ten seconds to start."""
         plain, streamed = (Trainer(setup, variant)() for variant in variants)
-        assert streamed.gradients == plain.gradients
-        assert streamed.moved.bytes_read > 0 == streamed.moved.bytes_written
+        assert streamed.gradient_digest == plain.gradient_digest
+        assert streamed.traffic.bytes_read > 0 == streamed.traffic.bytes_written
         raise offload.OffloadError("compared")
 
     monkeypatch.setattr("offload.cli.bench_train.train", train_here)
