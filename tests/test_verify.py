@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import offload
 from tests.harness.parity import KIB, assert_same_bits, chain, leaf
+from tests.harness.training import attach_flushing, tower
 
 pytestmark = pytest.mark.usefixtures("search_only_tests")
 
@@ -150,3 +151,13 @@ def test_it_does_not_pass_when_a_hook_consumes_the_gradients(tmp_path):
     x.register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
     with pytest.raises(offload.OffloadError, match="no gradient"):
         offload.verify(lambda: chain(x, 2), tmp_path)
+
+
+def test_the_stats_leave_out_the_untiled_run(tmp_path):
+    model, batch = tower(), torch.randn(4, 64, 32)
+    report = offload.verify(lambda: model(batch).sum(), tmp_path, tile=32)
+
+    handle = attach_flushing(model, tmp_path, tile=32)
+    model(batch).sum().backward()
+    assert report
+    assert report.stats.bytes_written == pytest.approx(handle.stats.bytes_written, rel=0.1)

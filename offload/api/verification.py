@@ -182,7 +182,8 @@ def verify(
                 break
     distance = None
     if for_model.tile:
-        furthest = _furthest(run(ssd, ModelConfig(), keep_values=True), plain)
+        # The untiled step is offloaded so that it fits, and has counters of its own to stay out of `stats`.
+        furthest = _furthest(run(Offloader(config, ssd._run), ModelConfig(), keep_values=True), plain)
         if not furthest.is_rounding:  # Tiles draw other masks, which is no fault.
             with intercepted_by(_without_dropout):
                 untiled = run(no_offloading, ModelConfig(), keep_values=True)
