@@ -1,4 +1,4 @@
-"""The package's errors and warnings."""
+"""The package's errors, and the queue that gives each warning once."""
 
 import os
 import sys
@@ -14,11 +14,11 @@ _LIBRARIES = (_PACKAGE, "<frozen", *(sysconfig.get_path(name) for name in ("stdl
 
 
 class OffloadError(RuntimeError):
-    """Root of every error that offload raises."""
+    """The base class of every error that offload raises."""
 
 
 class OffloadWarning(UserWarning):
-    """Root of every warning that offload gives. Results stay exact; memory or speed may suffer."""
+    """The class of every warning that offload gives. Results stay exact, but memory or speed may suffer."""
 
 
 class ConfigError(OffloadError, ValueError):
@@ -26,7 +26,7 @@ class ConfigError(OffloadError, ValueError):
 
 
 class UnknownOptionError(ConfigError, TypeError):
-    """Also a TypeError, as for any unexpected keyword argument."""
+    """A misspelt option. It is also a TypeError, as for any unexpected keyword argument."""
 
 
 class _Line(NamedTuple):
@@ -36,6 +36,7 @@ class _Line(NamedTuple):
 
 
 def _innermost_line_outside(folders: tuple[str, ...]) -> _Line | None:
+    """Returns the innermost line on this thread's stack whose file is in none of these folders."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename.startswith(folders):
         frame = frame.f_back
@@ -45,15 +46,16 @@ def _innermost_line_outside(folders: tuple[str, ...]) -> _Line | None:
 
 
 class PendingWarnings:
-    """Warnings to be given once each, at the line of the user's code that is running.
+    """Queues warnings, and gives one for each topic, attributed to the line of user code that is running.
 
-    They are queued first, because a warning can raise or run user code, and neither belongs under a lock.
+    Giving a warning can raise or run user code, which must not happen under a lock. So code that holds a lock
+    only calls `add`, and `emit` is called later.
     """
 
     def __init__(self) -> None:
         self.queued: deque[tuple[Hashable, str]] = deque()
         self._seen: set[Hashable] = set()
-        # For a GPU's backward, whose thread has none of the user's code on its stack.
+        # A GPU's backward thread has no user code on its stack, so its warnings are attributed to this line.
         self._created_at = _innermost_line_outside(_LIBRARIES) or _innermost_line_outside((_PACKAGE,))
 
     def add(self, topic: Hashable, message: str) -> None:
@@ -62,7 +64,9 @@ class PendingWarnings:
             self.queued.append((topic, message))
 
     def take_over(self, shared: "PendingWarnings") -> None:
-        """Moves its queue here. It forgets those warnings, so that whoever meets them next is told too."""
+        """Moves another queue's warnings here. That queue forgets them, so the next run to share it is told
+        too.
+        """
         while warning := shared._next():
             shared._seen.discard(warning[0])
             self.add(*warning)

@@ -1,6 +1,7 @@
-"""Every option, declared once: those of `to_ssd`, and those that need the model.
+"""Declares and parses every option: those of `to_ssd` in `Config`, and the rest in `ModelConfig`.
 
-The flags and `$OFFLOAD_*` come from here. A test holds the signatures, trainers and reference to it.
+The command-line flags and the `$OFFLOAD_*` variables are generated from these declarations. The signatures,
+the trainers' fields and the reference are written by hand, and a test checks that they agree.
 """
 
 import difflib
@@ -22,14 +23,14 @@ BACKENDS = ("auto", "native", "kvikio", "dali")
 _ON = ("true", "yes", "on", "1")
 _OFF = ("false", "no", "off", "0")
 
-# Tokens in a tile. More would not lower any peak, and is likelier to be a slip.
+# A tile of more tokens than this would not lower any peak, and is probably a mistake.
 _MAX_TILE = 1 << 24
 _QUOTED_LENGTH = 200
 
 _Value = TypeVar("_Value")
 _Parameters = ParamSpec("_Parameters")
 
-# As users write them. `None` means not given.
+# These are the types that users may pass. `None` means that the option is not given.
 Size = int | float | str | None
 Switch = bool | str | None
 File = str | os.PathLike[str] | None
@@ -37,7 +38,9 @@ Layers = str | type | Iterable[object] | None
 
 
 class Level(StrEnum):
-    """What a layer computes again in backward, from the least to the most."""
+    """A level of recomputation, which says what a layer computes again in backward. Later ones recompute
+    more.
+    """
 
     NONE = "none"
     CHEAP = "cheap"
@@ -67,7 +70,7 @@ def _parse_keep(value: object) -> int | Literal["auto"]:
 
 
 def parse_memory(value: object) -> int | str:
-    """Bytes, `"auto"`, or a share such as `"90%"`. Raises ValueError with the reason."""
+    """Returns bytes, `"auto"`, or a share such as `"90%"`. Raises ValueError with the reason."""
     text = str(value).strip().lower() if isinstance(value, str | float) else ""
     if text == "auto":
         return "auto"
@@ -94,7 +97,7 @@ def _parse_recompute(value: object) -> str:
 
 def _parse_tile(value: object) -> bool | int:
     word = quote(value) if isinstance(value, int) else str(value).strip().lower()
-    # 1 is a switch as in other options: tiles of one token are of no use.
+    # 1 means true, as in other options, since tiles of one token are of no use.
     if word.lower() in (*_ON, *_OFF, "none"):
         return word.lower() in _ON
     if not re.fullmatch(r"\d{1,9}k?", word) or not 0 < parse_size(word) <= _MAX_TILE:
@@ -103,7 +106,7 @@ def _parse_tile(value: object) -> bool | int:
 
 
 def _parse_layers(value: object) -> tuple[object, ...]:
-    """Modules, classes or the names of classes. Text can list several, with commas."""
+    """Returns modules, classes or the names of classes. A string can list several names, with commas."""
     if isinstance(value, str):
         value = re.findall(r"[\w.]+", value)
     # A ModuleList is a list too.
@@ -132,10 +135,12 @@ def _parse_rate(value: object) -> int:
 
 
 class Option(NamedTuple):
-    """What the flags, the trainers' fields and `$OFFLOAD_<NAME>` need of an option."""
+    """The parser and the help text of an option, for the flags, the trainers' fields and
+    `$OFFLOAD_<NAME>`.
+    """
 
     parse: Callable[[object], Any]
-    """Raises ValueError with the reason."""
+    """Converts what the user gave, or raises ValueError with the reason."""
     help: str
 
 
@@ -148,7 +153,7 @@ class Config:
     """The settings of `to_ssd`, parsed and checked."""
 
     directories: tuple[str, ...]
-    """Where scratch files go: one absolute path per drive."""
+    """The folders for scratch files, as one absolute path for each drive."""
 
     min_bytes: int = _option(256 << 10, parse_size, "Smaller storages stay in memory.")
     keep: int | Literal["auto"] = _option(
@@ -171,7 +176,9 @@ class Config:
 
     @classmethod
     def parse(cls, path: Directories, options: Mapping[str, object]) -> "Config":
-        """An option that is missing or `None` comes from `$OFFLOAD_<NAME>`, else from its default."""
+        """Checks and converts options. One that is missing or `None` comes from `$OFFLOAD_<NAME>` or its
+        default.
+        """
         _refuse_unknown(options, OPTIONS)
         values = _parse_each(OPTIONS, options)
         if "memory" in values and "keep" in values:
@@ -209,12 +216,12 @@ ALL_OPTIONS = {**OPTIONS, **MODEL_OPTIONS}
 
 
 def given_options(arguments: Mapping[str, object]) -> dict[str, object]:
-    """The options among a function's `locals()`, without those left at `None`."""
+    """Picks the options out of a function's `locals()`, without those left at `None`."""
     return {name: value for name in ALL_OPTIONS if (value := arguments.get(name)) is not None}
 
 
 def explains_unknown_keywords(function: Callable[_Parameters, _Value]) -> Callable[_Parameters, _Value]:
-    """A misspelt keyword raises a ConfigError with a suggestion, where Python would give a bare TypeError."""
+    """Makes a misspelt keyword raise a ConfigError with a suggestion, instead of Python's bare TypeError."""
     known = inspect.signature(function).parameters
 
     @functools.wraps(function)
@@ -236,7 +243,7 @@ def _refuse_unknown(options: Mapping[str, object], known: Container[str]) -> Non
 
 
 def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[Config, ModelConfig]:
-    """Like `Config.parse`, for all the options of `attach`."""
+    """Parses all the options of `attach`, as `Config.parse` does those of `to_ssd`."""
     for_model = ModelConfig(**_parse_each(MODEL_OPTIONS, options))
     if for_model.layers is not None and not for_model.changes_model:
         raise ConfigError("layers has no effect without recompute or tile, or stream_weights")
@@ -256,15 +263,23 @@ def _parse_each(declared: Mapping[str, Option], options: Mapping[str, object]) -
             source = f"OFFLOAD_{name.upper()}"
             value = os.environ.get(source) or None
         if value is not None:
-            try:
-                values[name] = option.parse(value)
-            except ValueError as error:
-                raise ConfigError(f"{source}={quote(value)}: {error}") from None
+            values[name] = parse_named(source, value, option.parse)
     return values
 
 
+def parse_named(name: str, value: object, parse: Callable[[object], _Value]) -> _Value | None:
+    """Parses a value, unless it is `None`. The parser's ValueError becomes a ConfigError that names it."""
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}={quote(value)}: {error}") from None
+
+
 def misspelt_variables() -> Iterator[str]:
-    """A message for each near miss. Other software has variables that begin with OFFLOAD_ too."""
+    """Yields a warning for each `$OFFLOAD_*` variable that is close to one of ours.
+
+    Other software has variables with that prefix too, so the rest are ignored.
+    """
     known = ["DIR", *map(str.upper, ALL_OPTIONS)]
     for variable in os.environ:
         name = variable.removeprefix("OFFLOAD_")
@@ -273,7 +288,9 @@ def misspelt_variables() -> Iterator[str]:
 
 
 def quote(value: object) -> str:
-    """For a message. Python refuses to print an integer of thousands of digits."""
+    """Formats a value for an error message, cut short. Python refuses to print an integer of thousands of
+    digits.
+    """
     if isinstance(value, int) and value.bit_length() > 128:
         return "a huge number"
     return repr(

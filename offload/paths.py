@@ -1,4 +1,4 @@
-"""From what the user wrote to the absolute paths of the scratch directories."""
+"""Turns the `path` that the user gave into the absolute paths of the scratch directories."""
 
 import os
 import re
@@ -15,13 +15,13 @@ _ROOT = r"(?:[/~$]|\.\.?/)"
 _SEPARATOR = re.compile(rf"[\s,:;]+(?={_ROOT})")
 _FIELD = re.compile(r"\{\{|\}\}|\$\{(?P<braced>\w+)\}|\$(?P<bare>[A-Za-z_]\w*)|\{[^{}/]*\}?|\}")
 
-# As torchrun, Slurm and Open MPI set them.
+# These are set by torchrun, Slurm and Open MPI, in that order.
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK")
 
 
 def resolve_directories(path: Directories) -> tuple[str, ...]:
-    """Absolute paths without duplicates. Nothing is created yet."""
+    """Returns absolute paths without duplicates, and creates nothing. Raises ConfigError for a bad path."""
     if path is None:
         return _from_environment()
     listed = [path] if isinstance(path, str | bytes | os.PathLike) else path
@@ -37,7 +37,10 @@ def resolve_directories(path: Directories) -> tuple[str, ...]:
 
 
 def resolve_path(path: object) -> str:
-    """Absolute, with `~`, `$NAME`, `{rank}` and `{local_rank}` filled in. Raises ValueError with a reason."""
+    """Returns an absolute path with `~`, `$NAME`, `{rank}` and `{local_rank}` filled in.
+
+    Raises ValueError.
+    """
     if not isinstance(path, str | bytes | os.PathLike):
         raise ValueError("expected a path")
     name = _FIELD.sub(_fill_in, os.fsdecode(path))
@@ -57,14 +60,15 @@ def _from_environment() -> tuple[str, ...]:
     listed = [part for part in re.split(":(?!//)", os.environ.get("OFFLOAD_DIR", "")) if part]
     if listed:
         return resolve_directories(listed)
-    # Not the temporary directory, which is often RAM.
+    # The temporary directory would be a poor default, since it is often in RAM.
     return resolve_directories(os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "offload"))
 
 
 def _split(text: str) -> list[str]:
-    """The directories in one string: `/a`, `/a,/b`, `/a:/b`, `/a /b` or `[a, b]`.
+    """Splits a string that lists directories, such as `/a,/b`, `/a:/b`, `/a /b` or `[a, b]`.
 
-    Names can hold those separators too, as in `/runs/lr=1,seed=2`, so they count only between whole paths.
+    A name can hold those characters too, as in `/runs/lr=1,seed=2`, so they separate only where the next part
+    starts like a path.
     """
     text = text.strip().rstrip(",")
     if text.startswith("[") and text.endswith("]"):

@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Parses and formats sizes in bytes, such as `8GiB`."""
 
 import math
 import numbers
@@ -18,7 +18,7 @@ _SIZE = re.compile(
 
 
 def parse_size(value: object) -> int:
-    """Bytes in a number or in text such as `8GiB`, `8 gb`, `1.5G` or `8e9`.
+    """Returns the bytes in a number, or in text such as `8GiB`, `8 gb`, `1.5G` or `8e9`.
 
     GB is decimal. GiB is binary, and so is a bare G, as in `du` and Slurm. Raises ValueError with the reason.
     """
@@ -32,7 +32,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_large_size(value: object) -> int:
-    """For a device's memory or a drive's speed, where a small number of bytes means a forgotten unit."""
+    """Parses a device's memory or a drive's speed, where a small number means that the unit was forgotten."""
     text = value.strip().lower().removesuffix("/s") if isinstance(value, str) else value
     nbytes = parse_size(text)
     if nbytes == 0:

@@ -1,4 +1,4 @@
-"""What an offloader has done."""
+"""`Stats`, the counters that `ssd.stats` and `handle.stats` return."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from offload.sizes import format_size
 
 
 class Reason(StrEnum):
-    """Why saved bytes stayed in memory. docs/reference.md explains each."""
+    """A reason why saved bytes stayed in memory. docs/reference.md explains each."""
 
     PARAMETER = "parameter"
     SMALL = "small"
@@ -51,7 +51,7 @@ class Stats:
     """Storages whose read had not been started when backward asked for them."""
 
     backend: str
-    """What carries the bytes."""
+    """The name of the I/O backend that moves the bytes."""
 
     weight_bytes_written: int = 0
     """Streamed weights that were written to the disk. `bytes_written` counts only activations."""
@@ -78,7 +78,7 @@ class Stats:
 
 
 class FrozenCounts(dict[str, int]):
-    """Unlike a mapping proxy, it can be pickled, copied and dumped as JSON."""
+    """A read-only dictionary. Unlike a mapping proxy, it can be pickled, copied and dumped as JSON."""
 
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("stats are a frozen snapshot")

@@ -1,4 +1,7 @@
-"""Notices an attached model that is trained without a call of its `forward`."""
+"""Warns about an attached model that is trained although its `forward` is never called.
+
+`attach` wraps `forward`, so a loop that calls only `model.forward_features(x)` would offload nothing.
+"""
 
 from torch import Tensor, nn
 
@@ -7,7 +10,7 @@ from offload.weights.evicted import is_evicted
 
 
 class BypassAlarm:
-    """Warns if a weight gets a gradient before `disarm` is called."""
+    """Warns if a weight gets a gradient before `disarm` is called, which the first wrapped forward does."""
 
     def __init__(self, module: nn.Module, listener: ModelListener) -> None:
         self._listener = listener

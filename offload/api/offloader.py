@@ -1,4 +1,8 @@
-"""`to_ssd` and the context manager that it returns."""
+"""`to_ssd`, and the context manager that it returns.
+
+Entering an `Offloader` installs the saved-tensor hooks of `autograd/hooks.py`. It tells its `Run` where each
+forward pass begins and ends, and has counters of its own. `attach` enters one around each call of the model.
+"""
 
 import os
 import sys
@@ -76,7 +80,7 @@ class Offloader:
 
     @property
     def report(self) -> Report | None:
-        """What the peak of the first steps was made of, and what would help. `None` before a backward."""
+        """The report on the first steps' peak and what would lower it, or `None` before any backward."""
         return self._run.report if self._run else None
 
     def __repr__(self) -> str:
@@ -87,7 +91,11 @@ class Offloader:
 
 
 def _hooks_to_install(run: Run, counters: Counters) -> tuple[Hook, Hook]:
-    """Only the innermost hooks see a saved tensor, so ours hide any that are in force."""
+    """Returns the pack and unpack hooks for a `with` block, and warns if they hide someone else's.
+
+    Autograd calls only the innermost pair of hooks. The hooks of `allow_mutation_on_saved_tensors` stay in
+    charge, since results depend on them (https://github.com/pytorch/pytorch/pull/79056).
+    """
     ours, outer = Hooks(run, counters), innermost_hooks()
     if outer is None or isinstance(getattr(outer[0], "__self__", None), Hooks):
         return ours.pack, ours.unpack
@@ -161,10 +169,13 @@ def to_ssd(
 
 
 def shared_offloader(config: Config) -> Offloader:
-    """Part of the one run that all `to_ssd` blocks with these settings share. Pickles name this function."""
+    """Returns an offloader in the run that all `to_ssd` blocks with these settings share.
+
+    Pickles refer to this function by name.
+    """
     return Offloader(config, shared_run(config) if config.enabled else None)
 
 
 def open_offloader(config: Config, for_model: ModelConfig | None = None) -> Offloader:
-    """With a run of its own: its own steps, report and warnings."""
+    """Returns an offloader in a new run, which has its own steps, report and warnings."""
     return Offloader(config, Run(config, for_model) if config.enabled else None)

@@ -1,4 +1,8 @@
-"""`verify`: shows that offloading leaves the gradients of a user's own step as they are."""
+"""`verify` checks on a user's own training step that offloading leaves the loss and gradients unchanged.
+
+It runs the step plainly and then offloaded, from the same state, and compares digests of the results. Tiles
+reorder sums, so they are compared with untiled training separately, within a tolerance.
+"""
 
 import hashlib
 import math
@@ -16,7 +20,7 @@ from offload._torch.operators import Operator
 from offload._torch.tensors import local_part_of
 from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import patching
-from offload.errors import OffloadError
+from offload.errors import ConfigError, OffloadError
 from offload.model.reachable import Reachable
 from offload.options import (
     File,
@@ -33,35 +37,38 @@ from offload.sizes import format_size
 from offload.stats import Stats
 from offload.tiling.watcher import dropout_as_identity
 
-Step = Callable[[], torch.Tensor]
+StepFunction = Callable[[], torch.Tensor]
+"""A function that runs a training step's forward pass on a fixed batch, and returns the loss."""
+
 Outcome = Literal["equal", "different", "nondeterministic", "nothing_offloaded", "tiles_differ"]
 
-# Before offloading is blamed, the step must repeat itself this often without it.
+# Offloading is blamed for a difference only if this many further plain runs give the same result.
 _REPEATS = 3
 
-# How far rounding can move a result, relative to its norm. And the share of the largest gradient's norm that
-# counts as the least, since a gradient that should be zero, such as that of a key's bias, is all rounding.
+# Each pair has the largest difference that rounding explains, relative to a result's norm, and a floor for
+# that norm, as a share of the largest gradient's. The floor is for a gradient that should be zero, such as
+# that of a key's bias, which consists of rounding errors alone.
 _ROUNDING, _ROUNDING_IN_HALF = (1e-3, 1e-3), (0.1, 0.03)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What `verify` found. True only if bytes came back from the disk and every gradient was equal."""
+    """The result of `verify`. It is true only if bytes came back from disk and all gradients were equal."""
 
     outcome: Outcome
-    """`"different"` is a fault of offloading. `"nondeterministic"`: the step differs from itself.
+    """`"different"` is a fault of offloading, and `"nondeterministic"` means that plain runs already differ.
 
-    `"tiles_differ"`: tiles lose a gradient, or are further from untiled training than rounding explains.
+    `"tiles_differ"` means that tiles lose a gradient, or move one further than rounding explains.
     """
 
     first_difference: str | None
     """`"the loss"`, or the name of the parameter nearest to the loss whose gradient differs."""
 
     gradients: int
-    """How many were compared."""
+    """The number of gradients that were compared."""
 
     stats: Stats
-    """Of the offloaded run."""
+    """The counters of the offloaded run."""
 
     distance_from_untiled: float | None = None
     """With `tile`: the largest difference in the loss or a gradient, relative to its norm.
@@ -113,7 +120,7 @@ class Verification:
 
 @explains_unknown_keywords
 def verify(
-    step: Step,
+    step: StepFunction,
     path: Directories = None,
     *,
     memory: Size = None,
@@ -163,15 +170,19 @@ def verify(
     reachable = Reachable(step)
     only_tiles = replace(for_model, recompute="none", stream_weights=False)
 
+    def results(offloader: Offloader, keep_values: bool = False) -> list[_Result]:
+        with reachable.undone():
+            return _results_of(step, reachable, offloader, keep_values)
+
     def run(offloader: Offloader, settings: ModelConfig, keep_values: bool = False) -> list[_Result]:
         with patching(reachable.models, settings, offloader._run):
-            return _run(step, reachable, offloader, keep_values)
+            return results(offloader, keep_values)
 
     plain = run(no_offloading, only_tiles, keep_values=bool(for_model.tile))
     with patching(reachable.models, for_model, ssd._run, ssd._counters):
-        difference = _first_difference(plain, _run(step, reachable, ssd))
+        difference = _first_difference(plain, results(ssd))
         if for_model.recompute == "auto":  # The first step only measures.
-            difference = difference or _first_difference(plain, _run(step, reachable, ssd))
+            difference = difference or _first_difference(plain, results(ssd))
 
     outcome: Outcome = "equal" if ssd.stats.bytes_read or ssd.stats.weight_bytes_read else "nothing_offloaded"
     if difference:
@@ -183,14 +194,16 @@ def verify(
     distance = None
     if for_model.tile:
         # The untiled step is offloaded so that it fits, and has counters of its own to stay out of `stats`.
-        furthest = _furthest(run(Offloader(config, ssd._run), ModelConfig(), keep_values=True), plain)
-        if not furthest.is_rounding:  # Tiles draw other masks, which is no fault.
+        largest = _largest_difference(
+            run(Offloader(config, ssd._run), ModelConfig(), keep_values=True), plain
+        )
+        if not largest.is_rounding:  # Dropout draws other masks in tiles, which is no fault.
             with intercepted_by(_without_dropout):
                 untiled = run(no_offloading, ModelConfig(), keep_values=True)
-                furthest = _furthest(untiled, run(no_offloading, only_tiles, keep_values=True))
-        distance = furthest.distance
-        if not furthest.is_rounding and outcome in ("equal", "nothing_offloaded"):
-            outcome, difference = "tiles_differ", furthest.name
+                largest = _largest_difference(untiled, run(no_offloading, only_tiles, keep_values=True))
+        distance = largest.distance
+        if not largest.is_rounding and outcome in ("equal", "nothing_offloaded"):
+            outcome, difference = "tiles_differ", largest.name
     return Verification(
         outcome=outcome,
         first_difference=difference,
@@ -201,29 +214,29 @@ def verify(
 
 
 class _Result(NamedTuple):
-    """A digest, so that no second set of gradients has to fit in memory."""
+    """The loss or one gradient.
+
+    It is kept as a digest, so that two sets of gradients needn't fit in memory.
+    """
 
     name: str
     digest: bytes
     values: torch.Tensor | None
-    """On the CPU, and only where asked for."""
-    is_coarse: bool = False
-    """For the loss, where values are asked for: whether the step computes anything below float32."""
+    """A copy on the CPU, for the comparison with untiled training."""
+    is_low_precision: bool = False
+    """Whether the step computes anything below float32. Only the loss's result says so."""
 
 
-def _run(step: Step, reachable: Reachable, ssd: Offloader, keep_values: bool = False) -> list[_Result]:
-    with reachable.undone():
-        return _results_of(step, reachable, ssd, keep_values)
+def _results_of(step: StepFunction, reachable: Reachable, ssd: Offloader, keep_values: bool) -> list[_Result]:
+    """Runs forward and backward.
 
-
-def _results_of(step: Step, reachable: Reachable, ssd: Offloader, keep_values: bool) -> list[_Result]:
-    """The loss, then the gradients, nearest to the loss first."""
+    Returns the loss, and then the gradients from the last layer to the first.
+    """
     nodes: list[Node] = []
     loss: Any
     try:
         with torch.enable_grad(), ssd:
-            loss = step()
-        _check_loss(loss)
+            loss = checked_loss(step())
         nodes = _nodes_behind(loss)
         in_graph = [node.variable for node in nodes if node.name() == "torch::autograd::AccumulateGrad"]  # type: ignore[attr-defined]
         for leaf in in_graph:
@@ -241,8 +254,11 @@ def _results_of(step: Step, reachable: Reachable, ssd: Offloader, keep_values: b
         ]
         if not gradients:
             raise OffloadError("Backward left no gradient to compare. Does a hook consume them?")
-        is_coarse = keep_values and _is_coarse(nodes, loss)
-        return [_result("the loss", loss, keep_values)._replace(is_coarse=is_coarse), *gradients]
+        is_low_precision = keep_values and _is_low_precision(nodes, loss)
+        return [
+            _result("the loss", loss, keep_values)._replace(is_low_precision=is_low_precision),
+            *gradients,
+        ]
     finally:
         # Nodes that Python has seen free each other recursively, so a long graph must go newest first.
         nodes.sort(key=sequence_number_of)
@@ -251,16 +267,23 @@ def _results_of(step: Step, reachable: Reachable, ssd: Offloader, keep_values: b
             nodes.pop()
 
 
-def _check_loss(loss: object) -> None:
-    if not isinstance(loss, torch.Tensor):
-        raise OffloadError(f"step() must return the loss as a tensor, not {type(loss).__name__}")
-    if loss.numel() != 1:
-        raise OffloadError(f"step() must return a loss with one element, not of shape {list(loss.shape)}")
+def checked_loss(loss: object) -> torch.Tensor:
+    """Returns what a step function returned, or raises ConfigError if backward can't start from it."""
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        found = (
+            f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        )
+        raise ConfigError(f"step() must return the loss, a tensor with one element, not {found}")
     if not loss.requires_grad:
-        raise OffloadError("step() returned a loss that doesn't require a gradient")
+        raise ConfigError(
+            "step() returned a loss that doesn't require a gradient: is the model frozen, or step() under "
+            "torch.no_grad()?"
+        )
+    return loss
 
 
 def _nodes_behind(loss: torch.Tensor) -> list[Node]:
+    """Returns the nodes of the autograd graph, breadth first from the loss."""
     nodes = [loss.grad_fn] if loss.grad_fn else []
     seen = set(nodes)
     for node in nodes:
@@ -280,51 +303,56 @@ def _result(name: str, tensor: torch.Tensor, keep_values: bool) -> _Result:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the CPU. Unlike values, bytes tell -0.0 from 0.0 and make NaN equal to itself."""
+    """Copies a tensor's bytes to the CPU. Unlike values, bytes tell -0.0 from 0.0 and make NaN
+    equal itself.
+    """
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
     return dense.view(-1).view(torch.uint8)
 
 
-class _Furthest(NamedTuple):
+class _LargestDifference(NamedTuple):
     distance: float
     name: str
     is_rounding: bool
 
 
-def _furthest(untiled: list[_Result], tiled: list[_Result]) -> _Furthest:
+def _largest_difference(untiled: list[_Result], tiled: list[_Result]) -> _LargestDifference:
+    """Finds the result that tiles moved furthest, relative to its norm, and whether rounding
+    explains that.
+    """
     counts = Counter(each.name for each in untiled)
     counts.subtract(each.name for each in tiled)
     if missing := next((name for name, count in counts.items() if count), None):
-        return _Furthest(math.inf, missing, False)
-    tolerance, least_share = _ROUNDING_IN_HALF if untiled[0].is_coarse else _ROUNDING
-    least_norm = least_share * max(_norm(each.values) for each in untiled[1:])
-    by_name = defaultdict(list)  # Tensors that are no model's are named by their shape, so some share a name.
+        return _LargestDifference(math.inf, missing, False)
+    tolerance, floor_share = _ROUNDING_IN_HALF if untiled[0].is_low_precision else _ROUNDING
+    norm_floor = floor_share * max(_norm(each.values) for each in untiled[1:])
+    by_name = defaultdict(list)  # A tensor outside any model is named by its shape, so names can repeat.
     for each in tiled:
         by_name[each.name].append(each.values)
     distance, name = max(
         (
             min(
-                _distance(each.values, got, least_norm * (each is not untiled[0]))
+                _distance(each.values, got, norm_floor * (each is not untiled[0]))
                 for got in by_name[each.name]
             ),
             each.name,
         )
         for each in untiled
     )
-    return _Furthest(distance, name, distance <= tolerance)
+    return _LargestDifference(distance, name, distance <= tolerance)
 
 
-def _distance(expected: Any, actual: Any, least_norm: float) -> float:
+def _distance(expected: Any, actual: Any, norm_floor: float) -> float:
     if expected.shape != actual.shape or not torch.equal(expected.isfinite(), actual.isfinite()):
         return math.inf
-    return _norm(actual - expected) / max(_norm(expected), least_norm, 1e-30)
+    return _norm(actual - expected) / max(_norm(expected), norm_floor, 1e-30)
 
 
 def _norm(values: Any) -> float:
     return float(values.abs().nan_to_num(0, 0, 0).double().norm())
 
 
-def _is_coarse(nodes: list[Node], loss: torch.Tensor) -> bool:
+def _is_low_precision(nodes: list[Node], loss: torch.Tensor) -> bool:
     uses_tf32 = loss.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return uses_tf32 or any(gradient_dtypes_of(node) & {torch.bfloat16, torch.float16} for node in nodes)
 
@@ -335,7 +363,8 @@ def _without_dropout(operator: Operator, args: Sequence[Any], kwargs: Mapping[st
 
 
 def _first_difference(expected: list[_Result], actual: list[_Result]) -> str | None:
-    # Tiles and checkpoints reorder the graph, so results are matched by what they are.
+    """Returns the name of the first result that has no bitwise equal in the other list, if there is one."""
+    # Tiles and checkpoints reorder the graph, so results are matched by name and not by position.
     unmatched = Counter((result.name, result.digest) for result in actual)
     for name, digest, *_ in expected:
         if not unmatched[name, digest]:

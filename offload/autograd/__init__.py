@@ -1,1 +1,1 @@
-"""The saved-tensor hooks, what they give autograd to hold, and warnings about a step."""
+"""The saved-tensor hooks, and the objects that autograd holds in place of the saved tensors."""

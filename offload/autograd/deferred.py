@@ -1,7 +1,9 @@
-"""Saved tensors that the engine isn't told of, in a step that has room for all of them.
+"""Holds saved tensors without telling the engine, in a step that is expected to fit under its target.
 
-A block costs the training thread several times as much as simply holding the tensor. If the step turns out to
-need more than was expected, the engine gets them after all, and can move them.
+Registering a tensor with the engine costs the training thread several times as much as holding it. For a
+Llama layer with LoRA in which every tensor is large enough to move, that is 9.0 ms against 5.2, where plain
+PyTorch takes 3.1. If the step turns out to need more memory than expected, the engine gets the tensors after
+all, and can move them.
 """
 
 import weakref
@@ -15,12 +17,16 @@ from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.stats import Reason
 
-# An attribute of a storage, so that it is counted once for all of its views.
+# This attribute marks a storage that has been counted, so that its other views don't count it again.
 _COUNTED_IN = "_offload_counted_in"
 _KEEP = Reason.KEEP
 
 
 class DeferredTensor:
+    """A saved tensor that is held as a `KeptTensor` until it is given to the engine, and then as a
+    `SavedView`.
+    """
+
     __slots__ = ("__weakref__", "counted_bytes", "counters", "device", "nbytes", "origin", "saved")
 
     def __init__(self, saved: KeptTensor, device: torch.device, nbytes: int, counters: Counters) -> None:
@@ -29,26 +35,26 @@ class DeferredTensor:
         self.origin = saved.origin
         self.counted_bytes = 0
 
-    def hand_over(self, engine: Engine) -> None:
+    def give_to(self, engine: Engine) -> None:
         kept = self.saved
         assert isinstance(kept, KeptTensor)
-        tensor = kept.if_unchanged()  # Any other stays as it is, and raises in backward.
+        tensor = kept.if_unchanged()  # One that was modified in place stays, and raises in backward.
         if tensor is None or (dense := as_dense(tensor)) is None or not tensor.untyped_storage().nbytes():
             return
         block = engine.save(tensor.untyped_storage(), kept.order, self.counters)
         view = SavedView(tensor, dense, block, kept.order)
-        if self.origin is not None:  # It follows the program's tensor, of which `tensor` is an alias.
+        if self.origin is not None:  # It must follow the program's tensor, and `tensor` is only an alias.
             view.origin = self.origin
         self.saved = view
         self.counters.bytes_kept[_KEEP] -= self.counted_bytes
 
 
 class DeferredTensors:
-    """Those of one run."""
+    """The deferred tensors of one run."""
 
     def __init__(self, engine: Engine) -> None:
         self.device: torch.device | None = None
-        """Where tensors are being deferred, if anywhere."""
+        """The device whose tensors are being deferred, or `None` if none are."""
         self._engine = engine
         self._tensors: list[weakref.ref[DeferredTensor]] = []
         self._batch = object()
@@ -65,11 +71,11 @@ class DeferredTensors:
         return deferred
 
     def are_needed(self) -> bool:
-        """Whether some graph still holds one."""
+        """Returns whether an autograd graph still holds any of them."""
         return any(reference() for reference in self._tensors)
 
     def hand_over(self) -> None:
-        """Gives the engine all that are still needed, and defers no more."""
+        """Gives the engine those that are still needed, and stops deferring."""
         self.device = None
         tensors, self._tensors, self._batch = self._tensors, [], object()
         if not tensors or self._engine.inherited:
@@ -77,6 +83,6 @@ class DeferredTensors:
         with without_torch_function():
             for reference in tensors:
                 if deferred := reference():
-                    deferred.hand_over(self._engine)
+                    deferred.give_to(self._engine)
         for scheduler in self._engine.schedulers.values():
             scheduler.find_free()

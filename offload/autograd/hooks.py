@@ -1,4 +1,16 @@
-"""The pack and unpack hooks, which autograd calls with each tensor that it saves and wants back."""
+"""The pack and unpack hooks, which connect autograd to the engine.
+
+Autograd calls `pack` with each tensor that it saves for backward, and holds the result in the tensor's place.
+It passes that result to `unpack` when backward needs the tensor. The result is one of these:
+
+- `SavedView`: the engine has the storage, and may move it to the drives.
+- `KeptTensor`: the tensor stays in memory, for one of the reasons in `rules.py`.
+- `SavedWeight`: a streamed weight, which `weights/` brings back.
+- `DeferredTensor`: the step is expected to fit, so the engine isn't told of the tensor unless that changes.
+- `SavedWithAttributes` or `SavedWrapper`: a tensor subclass, whose data is packed as one of the above.
+
+These hooks run for every saved tensor on the training thread, so they avoid all work that they can.
+"""
 
 import itertools
 import sys
@@ -28,17 +40,18 @@ from offload.stats import Reason
 
 Saved = KeptTensor | SavedView | DeferredTensor | SavedWithAttributes | SavedWrapper
 
-# Numbers the saved tensors. One sequence for the process, since several offloaders can save the same storage.
+# A saved tensor's "order" is its position in this sequence, from which the engine knows what backward needs
+# next. The whole process shares one sequence, since several offloaders can save the same storage.
 _orders = itertools.count()
 
 
 class HookListener(Protocol):
-    """The run, as the hooks know it."""
+    """The part of `Run` that the hooks call. They can't import it, since it is in a higher layer."""
 
     engine: Engine
     deferred: DeferredTensors
     watches_tensors: bool
-    """Whether it wants `before_save`, `after_save` and `before_restore`, which take time."""
+    """Whether `before_save`, `after_save` and `before_restore` are to be called. They take time."""
 
     def before_save(self, storage: torch.UntypedStorage, order: int, caller: FrameType | None) -> None: ...
     def after_save(self, block: BlockStats) -> None: ...
@@ -49,6 +62,8 @@ class HookListener(Protocol):
 
 
 class Hooks:
+    """The hooks of one `with` block. What they move is counted in that block's `counters`."""
+
     def __init__(self, run: HookListener, counters: Counters) -> None:
         watch_data_swaps()
         self.engine = run.engine
@@ -76,25 +91,19 @@ class Hooks:
 
     @never_compiled
     def unpack(self, saved: Saved) -> torch.Tensor:
-        if type(saved) is DeferredTensor:
-            saved = self._look_up(saved)
-        if type(saved) is KeptTensor:
-            return self._unpack_kept(saved)
         caller = sys._getframe().f_back
-        if type(saved) is SavedView:
-            return self._unpack_view(saved, caller)
         tensor = self._unpack(saved, caller)
-        # Autograd's own nodes see no attributes.
+        # Only a backward that is written in Python can see a tensor's attributes.
         if type(saved) is SavedWrapper or (
             type(saved) is SavedWithAttributes and not is_builtin_node(caller)
         ):
-            return saved.hand_over(tensor)
+            return saved.for_backward(tensor)
         return tensor
 
     def _pack_plain(self, tensor: torch.Tensor) -> KeptTensor | SavedView | DeferredTensor:
         try:
             storage = tensor.untyped_storage()
-        except RuntimeError:  # A sparse tensor, say.
+        except RuntimeError:  # It has no single storage, as with a sparse tensor.
             return self._keep(tensor, Reason.UNSUPPORTED)
         if (source := source_of(storage)) and not (
             tensor.requires_grad or tensor.is_conj() or tensor.is_neg()
@@ -104,7 +113,7 @@ class Hooks:
             return self._keep(tensor, reason)
         if (deferred := self._run.deferred).device is not None and storage.device == deferred.device:
             self._run.sample_if_due(deferred.device, storage.nbytes())
-            if deferred.device is not None:  # The sample may have ended that.
+            if deferred.device is not None:  # The sample may have shown that the step doesn't fit.
                 return deferred.add(tensor, storage, next(_orders), self.counters)
         dense = as_dense(tensor)
         if dense is None or self.engine.inherited:
@@ -120,6 +129,7 @@ class Hooks:
         return SavedView(tensor, dense, block, order)
 
     def _pack_wrapper(self, tensor: torch.Tensor) -> KeptTensor | SavedWrapper:
+        """Packs a subclass such as DTensor, which holds its data in inner tensors."""
         if isinstance(tensor, torch.nn.Parameter) or is_weight(tensor):
             return self._keep(tensor, Reason.PARAMETER)
         if is_recomputing():
@@ -129,6 +139,9 @@ class Hooks:
         return SavedWrapper(tensor, self.pack)
 
     def _keep(self, tensor: torch.Tensor, reason: Reason, source: Source | None = None) -> KeptTensor:
+        """Leaves a tensor in memory and counts it under `reason`. A `source` says that it is a streamed
+        weight.
+        """
         elements = tensor.numel()
         if type(elements) is int:
             self.counters.bytes_kept[reason] += elements * tensor.element_size()
@@ -137,31 +150,25 @@ class Hooks:
         return SavedWeight(tensor, source, order) if source else KeptTensor(tensor, order)
 
     def _unpack(self, saved: Any, caller: FrameType | None) -> torch.Tensor:
+        """Rebuilds a tensor's data. `caller` is the frame that asked, and shows whether a built-in operator
+        did.
+        """
         if isinstance(saved, DeferredTensor):
-            saved = self._look_up(saved)
+            if type(saved.saved) is KeptTensor:
+                self._run.sample_if_due(saved.device, saved.nbytes)  # It may give the tensor to the engine.
+            saved = saved.saved
         if isinstance(saved, KeptTensor):
-            return self._unpack_kept(saved)
+            if saved.order >= 0:
+                self._run.tensor_unpacked(0, None)
+                self.engine.follow(saved.order, self.counters)
+            return saved.get()
         if isinstance(saved, SavedView):
             return self._unpack_view(saved, caller)
         if isinstance(saved, SavedWrapper):
-            # The subclass's own Python code gets these, whoever called.
-            return saved.rebuild(self._unpack_inner)
+            # The inner tensors go to the subclass's Python code, even if a built-in operator asked.
+            return saved.rebuild(lambda inner: self._unpack(inner, sys._getframe().f_back))
         with without_torch_function():
             return self._unpack(saved.plain, caller)
-
-    def _look_up(self, deferred: DeferredTensor) -> KeptTensor | SavedView:
-        if type(deferred.saved) is KeptTensor:
-            self._run.sample_if_due(deferred.device, deferred.nbytes)
-        return deferred.saved
-
-    def _unpack_kept(self, saved: KeptTensor) -> torch.Tensor:
-        if saved.order >= 0:
-            self._run.tensor_unpacked(0, None)
-            self.engine.follow(saved.order, self.counters)
-        return saved.get()
-
-    def _unpack_inner(self, saved: Any) -> torch.Tensor:
-        return self._unpack(saved, sys._getframe().f_back)
 
     def _unpack_view(self, saved: SavedView, caller: FrameType | None) -> torch.Tensor:
         block = saved.block

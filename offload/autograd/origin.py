@@ -1,7 +1,13 @@
-"""Follows `tensor.data = ...` on a saved tensor, as plain PyTorch does.
+"""Makes `tensor.data = other` reach a saved tensor, as it does in plain PyTorch.
 
-Without hooks, autograd holds an operation's inputs themselves, so backward sees whatever data they have by
-then. Holding them would keep their memory, so we hold them only from the moment that their data is swapped.
+Without hooks, autograd holds an operator's input tensors themselves, so backward sees their latest data:
+
+    y = x.sin()
+    x.data = other
+    y.backward()  # Computes other.cos()
+
+ZeRO-3 swaps its weights in this way. Holding the inputs would keep their memory, so we refer to them weakly,
+and hold one only from the moment that its data is swapped.
 """
 
 import functools
@@ -13,7 +19,7 @@ from offload._torch.autograd import next_sequence_number, sequence_number_of
 from offload._torch.interception import observe_data_assignment
 
 BEFORE_ASSIGNED = "_offload_before_assigned"
-"""A tensor subclass's method of this name is called before `other.data = self`."""
+"""If a tensor subclass has a method of this name, it is called before `other.data = self`."""
 
 
 class Origin(weakref.ref[torch.Tensor]):
@@ -22,9 +28,12 @@ class Origin(weakref.ref[torch.Tensor]):
     __slots__ = ("has_own_data", "saved_at", "swapped")
 
     saved_at: int
-    """The next node's number at that time, or -1 if it is known to have been saved as an input."""
+    """The sequence number of the next autograd node when it was saved, or -1 if it is known to be an input.
+    """
     swapped: torch.Tensor | None
+    """The tensor itself, once backward has to use its new data."""
     has_own_data: bool
+    """Whether the tensor still has the data that it was saved with."""
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:
@@ -36,7 +45,7 @@ def origin_of(tensor: torch.Tensor) -> Origin:
 
 @functools.cache
 def watch_data_swaps() -> None:
-    """For the rest of the process's life."""
+    """Starts to observe assignments to `Tensor.data`, for the rest of the process's life."""
     observe_data_assignment(_before_swap)
 
 
@@ -51,5 +60,9 @@ def _before_swap(tensor: torch.Tensor, data: torch.Tensor) -> None:
 
 
 def _was_saved_as_output(tensor: torch.Tensor, origin: Origin) -> bool:
-    """Of its own outputs a node keeps only an alias, which no swap reaches. Pipeline stages rely on that."""
+    """Returns whether the node that computed this tensor is the one that saved it.
+
+    A node keeps only an alias of its own outputs, which no swap reaches. Pipeline stages rely on that when
+    they free an output by assigning to its `.data`.
+    """
     return tensor.grad_fn is not None and sequence_number_of(tensor.grad_fn) == origin.saved_at - 1

@@ -1,4 +1,4 @@
-"""Which saved tensors may leave memory. The hooks and the planner both ask here."""
+"""Decides which saved tensors may leave memory. The hooks and the planner use the same rules."""
 
 import torch
 
@@ -11,22 +11,24 @@ _PARAMETER, _SMALL = Reason.PARAMETER, Reason.SMALL
 
 
 def reason_to_keep(tensor: torch.Tensor, nbytes: int, min_bytes: int) -> Reason | None:
-    """Why a tensor whose storage has `nbytes` stays in memory, or `None` if the engine may have it."""
+    """Returns why a tensor whose storage has `nbytes` stays in memory, or `None` if the engine
+    may move it.
+    """
     if is_recomputing():
         return Reason.RECOMPUTED
-    # Weights are never let go. Setting them aside here keeps the engine from asking again and again.
+    # The model always holds its weights, so the engine would wait in vain for their storage to be free.
     if is_weight(tensor):
         return _PARAMETER
     if nbytes < min_bytes or nbytes == 0:
         return _SMALL
     if tensor.is_cuda:
         return Reason.UNSUPPORTED if torch.cuda.is_current_stream_capturing() else None
-    # A copy from a GPU may still be on its way into it.
+    # A non-blocking copy from a GPU may still be filling a pinned tensor.
     return Reason.PINNED if torch.cuda.is_initialized() and tensor.is_cpu and tensor.is_pinned() else None
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
-    """A view of a parameter, or a leaf that gets a gradient."""
+    """Returns whether the tensor is a view of a parameter, or a leaf that requires a gradient."""
     base = base_of(tensor)
     if base is not None and isinstance(base, torch.nn.Parameter):
         return True
@@ -34,8 +36,9 @@ def is_weight(tensor: torch.Tensor) -> bool:
 
 
 def shows_progress(elements: int | torch.SymInt) -> bool:
-    """Whether unpacking a tensor of this size shows how far backward has come, and so what to prefetch.
+    """Returns whether unpacking this tensor tells how far backward has come, and so what to prefetch.
 
-    A recomputed tensor is newer than anything around it, and an empty one is a checkpoint's own marker.
+    A recomputed tensor doesn't, since it was saved during backward. Nor does an empty one, which `checkpoint`
+    saves as a marker.
     """
     return not (type(elements) is int and elements == 0) and not is_recomputing()

@@ -1,4 +1,14 @@
-"""What autograd holds in place of a saved tensor."""
+"""The objects that autograd holds in place of an ordinary saved tensor.
+
+With hooks installed, autograd no longer checks that a saved tensor is unchanged, so these classes do:
+
+    y = x.sin()
+    x.add_(1)
+    y.backward()  # Must raise, as in plain PyTorch
+
+A tensor that backward gets must also share the original's version counter, since autograd takes the counter
+from whatever the unpack hook returns (https://github.com/pytorch/pytorch/pull/128545).
+"""
 
 from collections.abc import Iterable
 
@@ -25,10 +35,12 @@ class KeptTensor:
         if tensor.is_leaf:
             self._tensor, self.origin = tensor, None
         else:
-            # It may be the operation's own output, which would form a cycle with its node.
+            # Holding an operator's own output would form a cycle with its node that is never collected:
+            # https://github.com/pytorch/pytorch/issues/115255
             self._tensor, self.origin = detach_with_version(tensor), origin_of(tensor)
 
     def if_unchanged(self) -> torch.Tensor | None:
+        """Returns the tensor, or `None` if it has been modified in place since it was saved."""
         return self._tensor if version_of(self._tensor) == self._version else None
 
     def get(self) -> torch.Tensor:
@@ -41,7 +53,9 @@ class KeptTensor:
 
 
 class SavedView:
-    """All that it takes to rebuild a tensor on its block's storage, and no hold on that storage."""
+    """The dtype, shape and strides that rebuild a tensor on its block's storage. It doesn't hold that
+    storage.
+    """
 
     __slots__ = ("_dense", "_geometry", "_version", "_version_alias", "block", "order", "origin")
 
@@ -63,7 +77,9 @@ class SavedView:
             )
 
     def original_on(self, storage: torch.UntypedStorage) -> torch.Tensor | None:
-        """The tensor that was saved, if the program still has it as it was. That spares rebuilding it."""
+        """Returns the saved tensor itself if the program still has it on this storage, which spares a
+        rebuild.
+        """
         tensor = self.origin()
         if type(tensor) is not torch.Tensor or not self.origin.has_own_data:
             return None
@@ -82,7 +98,7 @@ class SavedView:
                 view = view.conj()
             if self._dense.negative:
                 view = negative_view(view)
-        # On the original's version counter, so that changes made during backward are caught too.
+        # It shares the original's version counter, so that changes made during backward are caught too.
         return with_version_counter(view, self._version_alias)
 
     def _check_fits(self, storage: torch.UntypedStorage) -> None:
@@ -96,7 +112,7 @@ class SavedView:
 
 
 def version_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """An empty tensor that shares the version counter of `tensor`, but not its memory."""
+    """Returns an empty tensor that shares the version counter of `tensor`, but not its memory."""
     with swapping_data():
         alias = tensor.detach()
         alias.data = _NO_DATA
@@ -112,7 +128,7 @@ def version_aliases(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def modified_in_place(description: str, tensor: torch.Tensor, expected: int) -> RuntimeError:
-    """Hooks switch autograd's own check off. People search for and match on its words, so they are kept."""
+    """Returns autograd's error for an in-place change, in autograd's words, since people search for them."""
     return RuntimeError(
         "one of the variables needed for gradient computation has been modified by an inplace operation: "
         f"[{description}] is at version {version_of(tensor)}; expected version {expected} instead. "

@@ -1,4 +1,7 @@
-"""Saved tensors whose Python side matters: subclasses, and tensors with attributes."""
+"""Saves tensor subclasses and tensors with attributes, so that backward gets them back as they were.
+
+The hooks pack the plain data inside such a tensor like any other. These classes keep the Python side.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +22,7 @@ from offload.autograd.saved import modified_in_place
 
 
 class SavedWithAttributes:
-    """An ordinary dense tensor whose type or attributes carry metadata."""
+    """A dense tensor that has a type or attributes of its own. `plain` is its packed data."""
 
     __slots__ = ("_attributes", "_kind", "_requires_grad", "plain")
 
@@ -29,14 +32,15 @@ class SavedWithAttributes:
         self._attributes = tensor.__dict__
         self._requires_grad = tensor.requires_grad
 
-    def hand_over(self, data: torch.Tensor) -> torch.Tensor:
-        """What an unpack hook must return for backward to get `data` with its type and attributes."""
+    def for_backward(self, data: torch.Tensor) -> torch.Tensor:
+        """Returns what the unpack hook must return for backward to get `data` with its type and
+        attributes.
+        """
         with without_torch_function(), plain_dispatch():
             tensor = retyped(data, self._kind)
-        tensor.__dict__ = (
-            self._attributes
-        )  # Not a copy: what backward sets on a weight must reach the weight.
-        return _Courier.carrying(tensor, data, self._requires_grad)
+        # The dictionary is shared, since what backward sets on a weight must reach that weight.
+        tensor.__dict__ = self._attributes
+        return _Carrier.carrying(tensor, data, self._requires_grad)
 
 
 class SavedWrapper:
@@ -75,26 +79,31 @@ class SavedWrapper:
             vars(tensor)[name] = self._attributes[name]
         return tensor
 
-    def hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
-        return _Courier.carrying(tensor, self._version_alias, self._requires_grad)
+    def for_backward(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _Carrier.carrying(tensor, self._version_alias, self._requires_grad)
 
 
 def _without_grad(inner: torch.Tensor) -> torch.Tensor:
-    """Autograd follows only the wrapper. An inner leaf that requires a gradient would pass for a weight."""
+    """Detaches an inner tensor, which would otherwise pass for a weight.
+
+    Autograd follows only the wrapper.
+    """
     is_activation = inner.requires_grad and not isinstance(inner, torch.nn.Parameter)
     return detach_with_version(inner) if is_activation else inner
 
 
 def is_unfinished_collective(tensor: torch.Tensor) -> bool:
-    """Its memory is still being filled, by a stream or a thread that we can't wait for."""
+    """Returns whether a collective is still filling the tensor, on a stream or thread that we
+    can't wait for.
+    """
     return type(tensor).__name__ == "AsyncCollectiveTensor" and not getattr(tensor, "completed", False)
 
 
-class _Courier(torch.Tensor):
-    """Gets a Python object past autograd, which hands backward only a detached copy of an unpacked tensor.
+class _Carrier(torch.Tensor):
+    """Carries a Python tensor object through autograd to backward.
 
-    That copy is made by `detach`, and takes over the version counter of the original. So this answers
-    `detach` with the object that it carries.
+    Autograd doesn't pass on what the unpack hook returns, but the result of calling `detach` on it, which
+    loses the type and the attributes. So this subclass answers `detach` with the object that it carries.
     """
 
     _payload: torch.Tensor
@@ -108,9 +117,9 @@ class _Courier(torch.Tensor):
         if not (requires_grad or copies_unpacked_constants()):
             return payload
         with without_torch_function(), plain_dispatch():
-            courier = retyped(versioned_like, cls)
-        courier._payload = payload
-        return courier
+            carrier = retyped(versioned_like, cls)
+        carrier._payload = payload
+        return carrier
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -118,5 +127,5 @@ class _Courier(torch.Tensor):
     ) -> Any:
         if func is torch.ops.aten.detach.default:
             return args[0]._payload
-        args, kwargs = tree_map_only(cls, lambda courier: courier._payload, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda carrier: carrier._payload, (args, kwargs or {}))
         return func(*args, **kwargs)

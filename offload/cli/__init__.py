@@ -33,27 +33,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(subparser)
 
     words = list(sys.argv[1:] if argv is None else argv)
-    if words[:1] == ["run"]:
-        return _run_script(parser, words[1:])
-    arguments = parser.parse_args(words)
     try:
-        status: int = arguments.run(arguments)
+        if words[:1] != ["run"]:
+            arguments = parser.parse_args(words)
+            return int(arguments.run(arguments))
+        ours, command = run.split_command(words[1:])
+        arguments = parser.parse_args(["run", *ours])
+        arguments.command = command
+        run.prepare(arguments)
     except OffloadError as error:
         print(f"offload: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED
-    return status
-
-
-def _run_script(parser: argparse.ArgumentParser, words: Sequence[str]) -> int:
-    """Unlike the other commands, it leaves exceptions and Ctrl-C to end the process as they would anyway."""
-    ours, command = run.split_command(words)
-    arguments = parser.parse_args(["run", *ours])
-    arguments.command = command
-    try:
-        run.prepare(arguments)
-    except OffloadError as error:
-        print(f"offload: {error}", file=sys.stderr)
-        return 1
+    # The user's script runs outside the `try`, so its exceptions and Ctrl-C end the process as usual.
     return run.run(arguments)

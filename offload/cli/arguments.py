@@ -1,4 +1,4 @@
-"""Arguments that the commands and the benchmark scripts share."""
+"""The flags and argument types that the commands and the benchmark scripts share."""
 
 import argparse
 import reprlib
@@ -21,7 +21,7 @@ _MOST_ROUNDS = 10_000
 
 
 def script_parser(description: str | None, rounds: int | None = None) -> argparse.ArgumentParser:
-    """For a script in `benchmarks/`. It has `--dir`, and `--rounds` if that is given a default."""
+    """Returns a parser for a script in `benchmarks/`, with `--dir`, and `--rounds` if that has a default."""
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -40,7 +40,7 @@ def run_script(main: Callable[[], int | None]) -> None:
 
 
 def add_directories(parser: argparse.ArgumentParser) -> None:
-    """`--dir`, which may be repeated, as `directories`."""
+    """Adds `--dir`, which may be repeated. Its values are parsed into `directories`."""
     text = f"{DIRECTORY_HELP}; repeat it for more drives"
     parser.add_argument("--dir", dest="directories", action="append", metavar="DIR", help=text)
 
@@ -51,7 +51,7 @@ def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
 
 
 def flag_type(parse: Callable[[str], _Value]) -> Callable[[str], _Value]:
-    """Has argparse print the reason in a ValueError, after the text, which is cut short if it is long."""
+    """Turns a parser into an argparse type, which prints the bad text and the reason in the ValueError."""
 
     def convert(text: str) -> _Value:
         try:
@@ -111,13 +111,13 @@ def require_memory(device: torch.device, nbytes: int, what: str) -> None:
 
 
 def help_for(option: str) -> str:
-    """In the style of argparse, which also takes `%` for a placeholder."""
+    """Returns an option's help in argparse's style: in lower case, and with `%` escaped."""
     text = ALL_OPTIONS[option].help
     return (text[0].lower() + text[1:]).removesuffix(".").replace("%", "%%")
 
 
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    """A flag for each of these options of `attach`."""
+    """Adds a flag for each of these options of `attach`."""
     for name in names:
         flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name in ("tile", "stream_weights") else {}

@@ -17,7 +17,7 @@ from offload.errors import OffloadError
 from offload.options import Config
 from offload.sizes import format_size
 
-# For each hidden unit, Llama 3.1 8B too has about 32 words, and 32 tokens at its full context.
+# The vocabulary and the context are both 32 times the hidden size, about as in Llama 3.1 8B.
 _WORKLOAD = BuiltInTransformer(batch=1, length=4096, layers=4, width=128, words=4096)
 _PLAIN, _CHECKPOINTING, _EXACT, _TILED = "plain training", "checkpointing", "offload", "offload with tiles"
 _VARIANTS = {
@@ -124,7 +124,7 @@ def _conclude(runs: Mapping[str, VariantResult], results: Mapping[str, str]) -> 
 
 
 def _draw(title: str, ratios: Mapping[str, float]) -> None:
-    """A bar chart, which needs no plotting library."""
+    """Prints a bar chart as text, which needs no plotting library."""
     say(f"{title}, over checkpointing's", style="bold")
     for name, ratio in ratios.items():
         bar = "#" * round(_BAR_WIDTH * ratio / max(ratios.values()))

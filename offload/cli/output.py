@@ -1,4 +1,4 @@
-"""What the commands print: results on standard output, progress on standard error."""
+"""Prints the commands' results to standard output, and their progress to standard error."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> None:
-    """The first `labels` columns are aligned left, and the rest, which hold figures, right."""
+    """Prints a table with its first `labels` columns aligned left, and the figures after them right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < labels else "right", overflow="fold")
@@ -33,13 +33,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], labels: i
 
 
 def print_json(schema: int, document: Mapping[str, object]) -> None:
-    """`schema` goes up when a field of the document is removed or changes its meaning."""
+    """Prints a JSON document. `schema` must go up when a field is removed or changes its meaning."""
     print(json.dumps({"schema": schema, **document}, indent=2, allow_nan=False))
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Advance]:
-    """A bar on a terminal, and about ten plain lines anywhere else."""
+    """Shows progress as a bar on a terminal, and as about ten plain lines anywhere else."""
     console = Console(stderr=True)
     if not console.is_interactive:
         yield _progress_in_lines(title, total)

@@ -1,4 +1,4 @@
-"""The pictures of `demo`, `bench` and `plan`. matplotlib is optional, so it is imported only to draw one."""
+"""Draws the plots of `demo`, `bench` and `plan`. matplotlib is optional, so it is imported only to draw."""
 
 import argparse
 import os
@@ -31,7 +31,7 @@ def add_plot(parser: argparse.ArgumentParser) -> None:
 
 
 def check_plot(path: Path) -> None:
-    """Raises now whatever would lose the picture after a long run."""
+    """Raises ConfigError if the plot couldn't be saved, so that a long measurement isn't made in vain."""
     formats = _figure().canvas.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats:
         raise ConfigError(f"--plot {path}: expected a name that ends in .png, .svg or .pdf")
@@ -42,7 +42,7 @@ def check_plot(path: Path) -> None:
 
 
 def plot_demo(runs: Mapping[str, VariantResult], title: str, path: Path) -> None:
-    """A bar for each run's memory, and one for its time. `runs` are by their labels."""
+    """Draws a bar for each variant's memory, and one for its step time. The keys are the labels."""
     figure = _figure(9, 3.2)
     memory, time = figure.subplots(1, 2, sharey=True)
     colours = ["C0" if variant_named(run.variant).uses_offload else "0.65" for run in runs.values()]
@@ -63,7 +63,10 @@ def plot_demo(runs: Mapping[str, VariantResult], title: str, path: Path) -> None
 
 
 def plot_training(runs: Sequence[VariantResult], title: str, path: Path) -> None:
-    """Step time against memory. Runs that differ only in `memory` or `checkpoint=N` make one curve."""
+    """Plots step time against memory.
+
+    Variants that differ only in `memory` or `checkpoint=N` form a curve.
+    """
     figure = _figure(9, 4.5)
     axes = figure.subplots()
     lines: defaultdict[str, list[VariantResult]] = defaultdict(list)
@@ -111,7 +114,7 @@ def plot_throughput(measurements: Sequence[Measurement], title: str, path: Path)
 
 
 def plot_memory(plan: Plan, path: Path) -> None:
-    """Memory over the step. One panel for each way of training, all on the same axes."""
+    """Plots memory over the step, with one panel for each row of the plan, all on the same axes."""
     figure = _figure(9, 0.8 + 1.2 * len(plan.estimates))
     panels = figure.subplots(len(plan.estimates), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, name in zip(panels, plan.estimates, strict=True):

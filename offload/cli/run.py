@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Our options, and the script with its arguments, which argparse would otherwise pick at."""
+    """Splits the command line into our options and the script's command, which argparse must not parse."""
     ours, index = [], 0
     while index < len(words) and words[index].startswith("-"):
         word, index = words[index], index + 1
@@ -48,7 +48,7 @@ def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Whatever the script raises, SystemExit included, passes through."""
+    """Runs the script. Whatever it raises passes through, SystemExit included."""
     finder = ModelFinder(arguments.directories, _options_of(arguments), arguments.report)
     name = arguments.command[0]
     sys.argv = list(arguments.command)
@@ -64,7 +64,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def prepare(arguments: argparse.Namespace) -> None:
-    """Raises now if the options or the script are wrong, and sets `sys.path` as Python would."""
+    """Raises ConfigError if the options or the script's name are wrong, and sets `sys.path` as
+    Python would.
+    """
     parse_with_model(arguments.directories, _options_of(arguments))
     wants_report(arguments.report)
     if not arguments.command:

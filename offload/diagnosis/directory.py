@@ -1,4 +1,4 @@
-"""The checks on one scratch directory."""
+"""Checks one scratch directory: its drive, file system, free space and speed."""
 
 import math
 import os
@@ -103,7 +103,7 @@ def _rates(directory: str) -> Iterator[Finding]:
 
 
 def _gpudirect(directory: str, gpu: torch.device | None) -> Finding:
-    if gpu is None:  # The finding on the GPU says what to do about that.
+    if gpu is None:  # The machine's finding on the GPU has the remedy.
         return Finding("gpudirect", Status.ABSENT, "not checked", "See GPU, below.")
     obstacles = gpudirect.obstacles(gpu, directory)
     if not obstacles:

@@ -1,4 +1,4 @@
-"""The result of one check."""
+"""The result of one of `offload doctor`'s checks."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -20,6 +20,6 @@ class Finding:
     status: Status
     detail: str
     remedy: str | None = None
-    """What to do, for any status but OK."""
+    """What the user can do about it. Every status but OK has a remedy."""
     value: float | None = None
     """A measured figure, in bytes or bytes a second."""

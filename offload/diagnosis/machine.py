@@ -1,4 +1,4 @@
-"""The checks on the machine and its libraries."""
+"""Checks torch, the GPU, the memory allocator and the optional I/O libraries."""
 
 import platform
 
@@ -20,7 +20,7 @@ def current_gpu() -> torch.device | None:
 
 
 def check_machine(gpu: torch.device | None, directory: str | None) -> list[Finding]:
-    """Each backend that is there makes a round trip through `directory`, if there is a usable one."""
+    """Runs the checks. Each installed backend also writes and reads back a page in `directory`, if given."""
     return [
         _torch(),
         _gpu(gpu, directory),
@@ -91,11 +91,11 @@ def _library(extra: Extra, device: torch.device | None, directory: str | None) -
 
 
 def _try_backend(name: str, device: torch.device, directory: str) -> str | None:
-    """Returns what went wrong."""
+    """Writes and reads back one page. Returns the error's message, or `None` if that worked."""
     try:
         timer = BackendTimer(Config((directory,), backend=name), device)
         timer.round_trip([torch.arange(_native.PAGE, device="cpu").to(device).untyped_storage()], verify=True)
     except RuntimeError as error:
         return str(error)
-    timer.release_buffers()  # Its files go now, instead of soon.
+    timer.release_buffers()  # This closes its files at once.
     return None

@@ -1,4 +1,4 @@
-"""A quick measurement of a drive, through the engine's own I/O path."""
+"""Measures a drive's speed in under a second or two, through the engine's own I/O path."""
 
 import errno
 
@@ -15,13 +15,13 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def measure_rates(directory: str) -> tuple[float, float]:
-    """Bytes a second, written and read. Raises OffloadError if they don't come back."""
+    """Returns the write and read speeds, in bytes a second. Raises OffloadError if the I/O fails."""
     cpu = torch.device("cpu")
     timer = BackendTimer(Config((directory,)), cpu)
     for nbytes in _SIZES:
         sources = random_storages(1, nbytes, cpu)
         try:
-            # The second finds its file grown and its buffer mapped, as steps in training do.
+            # The second trip finds its file grown and its buffer mapped, as later training steps do.
             writing, reading = min((timer.round_trip(sources) for _ in range(2)), key=sum)
         except OffloadError as error:
             if nbytes == _SIZES[0] or getattr(error.__cause__, "errno", None) not in _NO_ROOM:
