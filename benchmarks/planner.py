@@ -29,10 +29,10 @@ from offload.cli.output import format_seconds, print_table, progress, say
 from offload.engine.devices import open_device
 from offload.engine.machine import describe_device, synchronize
 from offload.errors import OffloadError
-from offload.options import Config, ModelConfig
+from offload.options import Config, Level, ModelConfig
 from offload.planning.hardware import measure_drives
 from offload.planning.profile import StepProfile
-from offload.planning.replay import Storage, replay
+from offload.planning.replay import Destinations, replay
 from offload.planning.step import plan_profiled
 from offload.planning.trace import Compute, Pack, Trace
 from offload.sizes import format_size
@@ -75,9 +75,12 @@ def compare_levels(model: Llama, config: Config, device: torch.device, rounds: i
     batch = task.draw_batch()[0].to(device)
     for tile in (False, batch.numel() // 4):
         profile = StepProfile(lambda: task.loss(batch), config, for_model=ModelConfig(tile=tile))
-        for level, trace in profile.traces.levels.items():
+        for level in Level:
+            trace = profile.recorded[level]
             drives = measure_drives(config, device).bandwidth
-            plan = replay(trace, Storage(replace(drives, overhead_per_byte=profile.overhead_per_byte)), 0)
+            plan = replay(
+                trace, Destinations(replace(drives, overhead_per_byte=profile.overhead_per_byte)), 0
+            )
             growth = plan.peak_bytes - trace.weight_bytes - trace.optimizer_bytes
             # A directory of its own gives the run an engine that has learned nothing from the other rows.
             with tempfile.TemporaryDirectory(dir=config.directories[0]) as directory:
@@ -125,7 +128,7 @@ def compare_drives(model: str, config: Config, rounds: int) -> Iterator[list[str
         for _ in range(rounds):
             drive.heal()
             profile = StepProfile(step, config)
-            rate = rate or saving_rate(profile.traces.plain)
+            rate = rate or saving_rate(profile.recorded["plain"])
             measure_offloaded(step, task, config)  # To warm up.
             for limit, multiple in LIMITS.items():
                 drive.limit_rate(multiple * rate)

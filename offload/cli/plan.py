@@ -7,18 +7,17 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from offload.cli.arguments import add_directories, add_options, count_up_to, flag_type
 from offload.cli.output import print_json, progress, say
-from offload.cli.plots import check_plot, plot_memory
+from offload.cli.plots import add_plot, check_plot, plot_memory
 from offload.errors import ConfigError
 from offload.options import Config, parse_with_model
 from offload.planning.bandwidth import Bandwidth
 from offload.planning.gpus import GPUS, choose_gpu, parse_teraflops
-from offload.planning.hardware import Drives, Hardware, measure_drives, parse_amount, parse_tbw, usable
+from offload.planning.hardware import Drives, Hardware, find_drives, parse_amount, parse_tbw, usable
 from offload.planning.job import OPTIMIZERS, Job
 from offload.planning.models import SHAPES, load_config
 from offload.planning.models.libraries import silenced
@@ -116,24 +115,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--tbw", type=flag_type(parse_tbw), metavar="TB", help="terabytes that each drive is rated to write")
 
     add("--json", action="store_true", help="print JSON instead of text")
-    add("--plot", type=Path, metavar="FILE", help="draw memory over the step, as .png, .svg or .pdf")
+    add_plot(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with _rare_collections():
-        _print_plan(arguments)
-    return 0
-
-
-def _print_plan(arguments: argparse.Namespace) -> None:
-    # Slow to load, and the other commands don't need it.
+    # This import is slow, and the other commands don't need it.
     from offload.planning.projection import DIMENSIONS, project
 
     if arguments.seq == arguments.batch == "max":
         raise ConfigError("only one of --seq and --batch can be max")
     gpu = choose_gpu(arguments.gpu, arguments.memory, arguments.tflops, arguments.memory_bandwidth)
-    if picture := arguments.plot and arguments.plot.expanduser():
-        check_plot(picture)
+    if arguments.plot:
+        check_plot(arguments.plot)
     name = os.path.expanduser(arguments.model)
     with silenced():
         config = load_config(name)
@@ -171,19 +164,23 @@ def _print_plan(arguments: argparse.Namespace) -> None:
         ram=ram // job.gpus,
         ranks=job.gpus,
     )
-    what = next((name for name in DIMENSIONS if getattr(arguments, name) == "max"), None)
-    job, plan = project(job, hardware, what, progress)
+    searched = next((name for name in DIMENSIONS if getattr(arguments, name) == "max"), None)
+    with _rare_collections():
+        job, plan = project(job, hardware, searched, progress)
     if arguments.json:
         print_json(_SCHEMA, {"seq": job.seq, "batch": job.batch, **as_document(plan)})
     else:
         say(str(plan))
-    if picture:
-        plot_memory(plan, picture)
+    if arguments.plot:
+        plot_memory(plan, arguments.plot)
+    return 0
 
 
 @contextlib.contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Importing and tracing make millions of objects, and each full collection would walk them all."""
+    """Collects garbage less often. Tracing makes millions of objects, and each full collection walks them
+    all.
+    """
     thresholds = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
@@ -198,11 +195,7 @@ def _drives(arguments: argparse.Namespace) -> Drives:
     count = arguments.drives or named
     if named not in (1, count):
         raise ConfigError(f"--drives {count} contradicts the {named} directories: give one, or one for each")
-    if arguments.drive_speed:
-        speed = arguments.drive_speed * named
-        drives = Drives(directories=config.directories, bandwidth=Bandwidth(speed, speed))
-    else:
-        drives = measure_drives(config, torch.device("cpu"))
+    drives = find_drives(config, torch.device("cpu"), arguments.drive_speed, arguments.tbw)
     copies = count // named
     if copies > 1:
         drives = replace(
@@ -211,7 +204,7 @@ def _drives(arguments: argparse.Namespace) -> Drives:
             bandwidth=Bandwidth(drives.bandwidth.write_speed * copies, drives.bandwidth.read_speed * copies),
             room=drives.room * copies,
         )
-    return replace(drives, tbw=arguments.tbw)
+    return drives
 
 
 @flag_type
@@ -225,7 +218,7 @@ def _tokens(text: str) -> int:
 
 
 def _lora_targets(words: list[str] | None) -> tuple[str, ...]:
-    """Trainers' settings have them between commas, or as a list."""
+    """Parses module names, which may be pasted from a trainer's settings with commas, quotes or brackets."""
     names = tuple(re.findall(r"[^\s,\[\]\"']+", " ".join(words or ())))
     if words and not names:
         raise ConfigError("--lora-targets: expected names of modules, such as q_proj v_proj")

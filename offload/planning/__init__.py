@@ -1,4 +1,9 @@
-"""Tells what offloading would save and cost, before the run."""
+"""The planner, which tells before a run what offloading would save and cost. It works in three stages:
+
+- Record one step's trace in each mode: `profile.py` on a real step, or `meta_tracer.py` without weights.
+- Replay each trace to the engine's own scheduler, on a simulated device and drive (`replay.py`).
+- Turn the results into rows (`estimates.py`), and recommend one (`advice.py`).
+"""
 
 from collections.abc import Callable
 

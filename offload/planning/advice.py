@@ -1,4 +1,4 @@
-"""From the estimates to one recommendation."""
+"""Chooses the row that a plan recommends, and explains it in words and in code."""
 
 import json
 import math
@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from offload.planning.estimates import Estimate, Traces
+from offload.planning.estimates import ROWS, Estimate
 from offload.planning.hardware import Hardware
+from offload.planning.trace import Trace
 from offload.sizes import format_size
 
-# A way that writes more to the drive, or is less simple, has to gain this share of the step's time.
+# A row that writes more to the drive, or is less simple, must save this share of the step's time.
 _LEAST_GAIN = 0.05
 # Rows that write up to this many times the least count as writing the same.
 _SAME_WEAR = 1.1
@@ -24,7 +25,7 @@ _FORWARD = "loss = model(batch)"
 @dataclass(frozen=True)
 class Recommendation:
     name: str | None
-    """That of an estimate, or `None` if nothing fits."""
+    """The name of the recommended row, or `None` if nothing fits."""
     reason: str
     code: str | None
     yaml: str | None = None
@@ -34,7 +35,10 @@ class Recommendation:
 def recommend(
     estimates: Sequence[Estimate], hardware: Hardware, checkpoint_code: str | None, tile: bool | int = False
 ) -> Recommendation:
-    """`checkpoint_code` turns checkpointing on. It is `None` for a step that has it already."""
+    """Recommends the fastest row that fits, unless one that writes less or is simpler comes close.
+
+    `checkpoint_code` is the line that turns checkpointing on, or `None` for a step that checkpoints already.
+    """
     if estimates[0].fits and not (estimates[0].seq or estimates[0].batch):
         reason = f"Don't use the disk: the step fits as it is, in {format_size(estimates[0].peak_bytes)}."
         return Recommendation(estimates[0].name, reason + _if_bound_by_thread(estimates[0]), _FORWARD)
@@ -58,7 +62,7 @@ def recommend(
 
 
 def describe_thread(estimates: Sequence[Estimate]) -> list[str]:
-    """Which rows the training thread holds up, if any."""
+    """Returns a sentence on the rows in which the GPU waits for Python, if there are any."""
     bound = [
         f"{row.name} ({_thread_share(row):.0%})"
         for row in estimates
@@ -73,16 +77,15 @@ def describe_thread(estimates: Sequence[Estimate]) -> list[str]:
 
 
 def describe_streaming(
-    traces: Traces, estimates: Sequence[Estimate], hardware: Hardware, tokens: int | None = None
+    trace: Trace, estimates: Sequence[Estimate], hardware: Hardware, tokens: int | None = None
 ) -> list[str]:
-    """What streaming costs, if it was asked for. `tokens` are those of the traced step."""
-    trace = next(iter(traces.levels.values()), None)
-    if trace is None or not trace.streamed:
+    """Returns a sentence on the cost of streaming, if the trace streams. `tokens` are those in its batch."""
+    if not trace.streamed:
         return []
     text = f"The rows for recompute stream {format_size(sum(trace.streamed))} of frozen weights."
     rows = [row for row in estimates if row.recompute]
     best = min(rows, key=lambda row: (not row.fits, row.step_seconds))
-    # Forward decides: it reads as much as backward, in less time.
+    # Forward is the bottleneck: it reads as much as backward, in less time.
     reading = best.weight_bytes_read / 2 / hardware.path_to_disk.read_speed
     shortfall = reading / sum(seconds for _, seconds in trace.by_layer())
     if best.seq or best.batch:
@@ -119,7 +122,7 @@ def _if_bound_by_thread(best: Estimate) -> str:
 
 
 def _preference(estimate: Estimate) -> tuple[int, float, bool]:
-    """The simplest; or of the levels of `recompute` the fastest, and "auto" if it is as fast."""
+    """Orders rows by simplicity, and the levels of `recompute` by speed, with "auto" first among equals."""
     simplicity = _PREFERENCE.index(estimate.name) if estimate.name in _PREFERENCE else len(_PREFERENCE)
     return simplicity, round(estimate.slowdown, 2), estimate.recompute != "auto"
 
@@ -138,8 +141,8 @@ def _why(best: Estimate, estimates: Sequence[Estimate], hardware: Hardware) -> s
         best.name, f"Use {best.name}"
     )
     sentences = [f"{way}: it fits in {cost}, and writes {format_size(best.bytes_written)} a step."]
-    twin = {"offload": "plain", "checkpoint+offload": "checkpoint"}.get(best.name)
-    unhindered = next((estimate for estimate in estimates if estimate.name == twin), best)
+    # The row that is named after the same mode runs the same step without the drive.
+    unhindered = next((row for row in estimates if row.name == ROWS[best.name].mode), best)
     drives = hardware.drives.bandwidth
     moving = best.bytes_written * (1 / drives.write_speed + 1 / drives.read_speed)
     if _gains(unhindered, best) and moving > best.step_seconds / 2:
@@ -164,7 +167,7 @@ def _why_nothing_fits(estimates: Sequence[Estimate], hardware: Hardware) -> str:
 
 
 def settings_of(best: Estimate, hardware: Hardware, tile: bool | int = False) -> dict[str, object]:
-    """The directories, as `dir`, and the options that give this estimate."""
+    """Returns the options that produce this row, with the directories as `dir`."""
     directories = list(hardware.drives.directories)
     settings: dict[str, object] = {"dir": directories[0] if len(directories) == 1 else directories}
     if best.recompute:
@@ -187,7 +190,7 @@ def call_arguments(best: Estimate, hardware: Hardware, tile: bool | int = False)
 
 
 def as_python(value: object) -> str:
-    """A literal. Whatever a path or a name holds, it stays text."""
+    """Returns a Python literal, in which a path or a name stays text whatever characters it has."""
     text = json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() and not isinstance(value, bool) else repr(value)
 

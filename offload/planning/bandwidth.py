@@ -1,4 +1,4 @@
-"""A model of what carries the bytes: drives, or the bus to pinned RAM."""
+"""Simulates transfers over a link of limited speed: the drives, or the bus to pinned RAM."""
 
 import weakref
 from dataclasses import dataclass
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Bandwidth:
     write_speed: float
-    """Bytes a second, over all drives. Reads and writes take turns."""
+    """Bytes a second, over all drives. Reads and writes can't use the link at the same time."""
     read_speed: float
     overhead_per_byte: float = 0.0
-    """Seconds that computation loses for each byte moved, to page faults and to sharing its cores."""
+    """The seconds that computation loses for each byte moved, to page faults and to sharing its cores."""
 
 
 class Clock:
-    """Simulated time. The channels work while it passes."""
+    """Simulated time. The channels serve their transfers while it passes."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -36,7 +36,7 @@ class Channel:
     def __init__(self, bandwidth: Bandwidth, clock: Clock) -> None:
         self.bandwidth = bandwidth
         self.clock = clock
-        # Weakly, since dropping a transfer abandons it.
+        # The references are weak, since the engine cancels a transfer by dropping it.
         self.reads: list[weakref.ref[SimulatedTransfer]] = []
         self.writes: list[weakref.ref[SimulatedTransfer]] = []
         clock.channels.append(self)
@@ -87,7 +87,7 @@ class SimulatedTransfer:
         self._queue.insert(0, weakref.ref(self))
 
     def check(self) -> None:
-        """It never fails."""
+        """Does nothing, since a simulated transfer never fails."""
 
     def skipped_bytes(self) -> int:
         return 0

@@ -1,4 +1,4 @@
-"""GPUs by their published specifications, and the time that work takes on them."""
+"""The published specifications of GPUs, and the time that a kernel takes on each."""
 
 import difflib
 import re
@@ -9,16 +9,16 @@ import torch
 from offload.errors import ConfigError
 from offload.planning.bandwidth import Bandwidth
 
-# Shares of the published peaks that kernels reach, fitted to the runs in benchmarks/published_runs.py.
+# Kernels reach these shares of the published peaks. They are fitted to benchmarks/published_runs.py.
 _PRODUCT_EFFICIENCY = 0.75
-# Their peak is halved for sums in float32, so neither power nor memory holds them back.
+# A GeForce card's peak is halved when it accumulates in float32, so it comes closer to that peak.
 _GEFORCE_PRODUCT_EFFICIENCY = 0.95
 _ATTENTION_OVER_PRODUCTS = 0.8
 _BANDWIDTH_EFFICIENCY = 0.9
 _PCIE_EFFICIENCY = 0.8
 
 _SHORTEST_KERNEL_SECONDS = 2e-6
-# For a card of which only the memory and the speed are given. Most are near these.
+# These typical figures stand in for a card of which only the memory and the TFLOP/s are given.
 _USUAL_GB_PER_TERAFLOP = 6
 _USUAL_PCIE_GB_PER_SECOND = 32
 
@@ -27,10 +27,10 @@ class Gpu(NamedTuple):
     name: str
     memory_mib: int
     teraflops: float
-    """Dense bfloat16 on tensor cores, accumulating in float32."""
+    """The speed of dense bfloat16 products on tensor cores, accumulating in float32."""
     memory_gb_per_second: float
     pcie_gb_per_second: float
-    """One way."""
+    """The speed of PCIe in each direction."""
     efficiency: float = _PRODUCT_EFFICIENCY
 
     @property
@@ -43,7 +43,7 @@ class Gpu(NamedTuple):
         return Bandwidth(speed, speed)
 
     def seconds_for(self, product_flops: float, attention_flops: float, nbytes: float) -> float:
-        """A kernel is bound by arithmetic or by memory traffic."""
+        """Returns a kernel's time, which is bound either by arithmetic or by memory traffic."""
         flops = product_flops + attention_flops / _ATTENTION_OVER_PRODUCTS
         return max(
             flops / (self.teraflops * 1e12 * self.efficiency),
@@ -86,7 +86,7 @@ GPUS = {
 
 
 def choose_gpu(name: str | None, memory: int | None, teraflops: float | None, bandwidth: float | None) -> Gpu:
-    """The named card, or else this machine's, with the figures that are given in place of its own."""
+    """Returns the named card, or else this machine's, with the given figures in place of its own."""
     if name:
         gpu = _find_gpu(name)
     elif teraflops and (memory := memory or _memory_in_this_machine()):
@@ -102,7 +102,7 @@ def choose_gpu(name: str | None, memory: int | None, teraflops: float | None, ba
 
 
 def parse_teraflops(text: str) -> float:
-    """Raises ValueError with the reason."""
+    """Parses text such as `165` or `165 TFLOPS`. Raises ValueError with the reason."""
     number = re.fullmatch(r"(\d{1,5}(\.\d*)?) ?(tf(lops?(/s)?)?)?", text.strip().lower())
     if not number or float(number[1]) < 1:
         raise ValueError("expected the card's dense TFLOP/s in bfloat16, such as 165")
@@ -114,7 +114,7 @@ def _memory_in_this_machine() -> int | None:
 
 
 def _gpu_in_this_machine() -> Gpu:
-    """With the memory that it really has."""
+    """Looks this machine's card up by its name, and gives it the memory that torch reports."""
     known = ", ".join(GPUS)
     if not (memory := _memory_in_this_machine()):
         raise ConfigError(

@@ -1,11 +1,11 @@
-"""What a plan has to work with: memory and drives, as given or as measured."""
+"""The memory and the drives that a plan has to work with, as the user gave them or as measured."""
 
 import math
 import numbers
 import shutil
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,29 +16,29 @@ from offload.planning.bandwidth import Bandwidth
 from offload.sizes import format_size, parse_large_size
 from offload.storage.scratch import location_warning
 
-# The rest goes to fragmentation, workspaces and the CUDA context.
+# Tensors may fill this share of memory. The rest is for fragmentation, workspaces and the CUDA context.
 _USABLE_SHARE = 0.9
 
 _PROBE_STORAGE_BYTES = 16 << 20
 _PROBE_STORAGES = 8
 _PROBE_ROUNDS = 3
 
-# Below this, someone has left out the unit.
+# A size below this was probably typed without its unit.
 _LEAST_AMOUNT = 1 << 10
-# Above this, someone has given bytes.
+# A rating above this was probably typed in bytes.
 _MOST_TBW = 10**9
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drives:
     directories: Sequence[str]
-    """One for each drive."""
+    """One directory on each drive."""
     bandwidth: Bandwidth
     measured: bool = False
     room: float = math.inf
-    """For scratch files."""
+    """The free bytes for scratch files, on all drives together."""
     tbw: float | None = None
-    """Terabytes that each drive is rated to write."""
+    """The terabytes that each drive is rated to write."""
 
     def describe(self) -> str:
         count = len(self.directories)
@@ -54,14 +54,14 @@ class Drives:
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     memory: int
-    """Of the device."""
+    """The device's memory."""
     drives: Drives
     bus: Bandwidth | None = None
-    """From a GPU to pinned RAM."""
+    """The link from a GPU to pinned RAM, or `None` on a CPU."""
     ram: int = 0
-    """That each rank may pin."""
+    """The RAM that each rank may pin."""
     ranks: int = 1
-    """They share the drives."""
+    """The number of processes that share the drives."""
 
     @property
     def usable_memory(self) -> int:
@@ -69,7 +69,7 @@ class Hardware:
 
     @property
     def path_to_disk(self) -> Bandwidth:
-        """From a GPU, no number of drives is faster than its bus."""
+        """The speed that one rank gets from the drives, which its GPU's bus may limit."""
         drives = self.drives.bandwidth
         bus = self.bus or drives
         write, read = drives.write_speed / self.ranks, drives.read_speed / self.ranks
@@ -90,8 +90,20 @@ def usable(memory: int) -> int:
     return int(memory * _USABLE_SHARE)
 
 
+def find_drives(config: Config, device: torch.device, speed: int | None, tbw: float | None) -> Drives:
+    """Returns the drives within the settings' caps. They are measured unless each one's `speed` is given."""
+    if speed is None:
+        drives = measure_drives(config, device)
+    else:
+        together = speed * len(config.directories)
+        drives = Drives(directories=config.directories, bandwidth=Bandwidth(together, together))
+    write_speed = min(drives.bandwidth.write_speed, config.max_write_rate or math.inf)
+    room = drives.room if config.disk is None else min(drives.room, config.disk)
+    return replace(drives, bandwidth=replace(drives.bandwidth, write_speed=write_speed), room=room, tbw=tbw)
+
+
 def measure_drives(config: Config, device: torch.device) -> Drives:
-    """Through the engine's own backend, with as many bytes in flight."""
+    """Measures the drives through the engine's own backend, with as many bytes in flight as in training."""
     require_space(config.directories, _PROBE_STORAGES * _PROBE_STORAGE_BYTES)
     timer = BackendTimer(config, device)
     sources = random_storages(_PROBE_STORAGES, _PROBE_STORAGE_BYTES, device)
@@ -106,7 +118,7 @@ def measure_drives(config: Config, device: torch.device) -> Drives:
 
 
 def parse_amount(value: object) -> int:
-    """A size such as `80GiB`, or a speed such as `3GB/s`. Raises ValueError with the reason."""
+    """Parses a size such as `80GiB`, or a speed such as `3GB/s`. Raises ValueError with the reason."""
     amount = parse_large_size(value)
     if amount < _LEAST_AMOUNT:
         raise ValueError(f"that is {amount} bytes; expected more, with a unit, as in '3GB'")
@@ -114,7 +126,7 @@ def parse_amount(value: object) -> int:
 
 
 def parse_tbw(value: object) -> float:
-    """Raises ValueError with the reason."""
+    """Parses a drive's rated writes, in terabytes. Raises ValueError with the reason."""
     try:
         terabytes = float(value.lower().removesuffix("tb")) if isinstance(value, str) else value
     except ValueError:

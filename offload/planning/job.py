@@ -1,4 +1,4 @@
-"""A training run, as the user describes it."""
+"""The training job that `offload plan` is asked about, as its flags describe it."""
 
 from dataclasses import dataclass
 from typing import Any

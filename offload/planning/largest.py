@@ -1,4 +1,4 @@
-"""`--seq max` and `--batch max`: the search for the largest size that fits."""
+"""Searches for the largest size that fits, for `--seq max` and `--batch max`."""
 
 import math
 from collections.abc import Callable
@@ -11,9 +11,10 @@ _AIM = 1 - PRECISION / 4
 
 
 def largest_size(fullness: Callable[[int], float], empty: float, first: int, unit: int) -> int:
-    """The largest multiple of `unit` whose fullness is at most 1, or else the unit.
+    """Returns the largest multiple of `unit` whose fullness is at most 1, or `unit` if there is none.
 
-    Each trial is a trace, so there are few: what a step needs beyond `empty` grows by a power of its size.
+    Each trial records a trace, which is slow. So the search assumes that the fullness above `empty` grows as
+    a power of the size, and tries next where that curve reaches 1.
     """
     if empty >= 1:
         return unit
@@ -33,7 +34,7 @@ def largest_size(fullness: Callable[[int], float], empty: float, first: int, uni
 
 
 def _limit(trials: dict[int, float]) -> float:
-    """Where the curve through the two trials that came nearest reaches 1."""
+    """Returns the size at which a power curve through the two trials nearest to 1 reaches it."""
     nearest, *others = sorted(trials, key=lambda size: abs(math.log(trials[size])))
     power = math.log(trials[others[0]] / trials[nearest]) / math.log(others[0] / nearest) if others else 1
     growth = -math.log(trials[nearest]) / (power if power > 0 else 1)

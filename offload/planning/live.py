@@ -1,4 +1,4 @@
-"""Recording and timing a real step on this machine."""
+"""Traces and times a user's real step on this machine, for `profile.py`."""
 
 import contextlib
 import time
@@ -13,21 +13,22 @@ from offload._torch.autograd import innermost_hooks
 from offload._torch.dispatch import not_intercepted
 from offload._torch.operators import Operator
 from offload.api.offloader import Offloader
+from offload.api.verification import StepFunction
 from offload.engine.machine import synchronize
 from offload.errors import OffloadWarning
 from offload.model.reachable import Reachable
-from offload.planning.recorder import Fetch, Step, record, tensors_in
+from offload.planning.recorder import Fetch, record, tensors_in
 from offload.planning.trace import Compute, Trace
 from offload.storage.native import as_bytes
 
-_TIMED_RUNS = 3
+_TIMINGS = 3
 
-# The engine's advice on trial runs that the user never asked for. The plan says it better.
+# These warnings would be about trials that the user never asked for. The plan gives better advice.
 _ADVICE = "A step spent most|Nothing was offloaded|Of .* of saved|About .* of activations"
 
 
 class Timing(NamedTuple):
-    """Seconds, apart from those spent waiting for the drive."""
+    """The seconds of each pass, without the waits for the drive."""
 
     forward: float
     backward: float
@@ -39,37 +40,25 @@ class Timing(NamedTuple):
 
 
 class LiveStep:
-    """Every run starts with no gradients, and leaves the user's state as it was found."""
+    """Runs a user's step. Each trial starts with no gradients, and leaves the user's state as it was."""
 
-    def __init__(self, step: Step, ssd: Offloader, min_bytes: int) -> None:
+    def __init__(self, step: StepFunction, ssd: Offloader, min_bytes: int) -> None:
         self._step = step
         self._ssd = ssd
         self._min_bytes = min_bytes
         self._reachable = Reachable(step)
-        self.layer_kinds: dict[str, None] = {}
-        """The classes of the layers that the step really calls."""
-        self.called_layers: set[torch.nn.Module] = set()
         self.models = self._reachable.models
 
     def trace(self, layers: Sequence[torch.nn.Module] = ()) -> Trace:
-        with self._restoring_state(), contextlib.ExitStack() as hooks:
-            for layer in layers:
-                hooks.enter_context(layer.register_forward_pre_hook(self._note_kind))
-            return record(self._step, _RealMachine(self._ssd), self._min_bytes, layers)
-
-    def run_once(self) -> None:
-        self._time_once(torch.device("cpu"), offloaded=True)
+        with self._restoring_state():
+            return record(self._step, _RealExecutor(self._ssd), self._min_bytes, layers)
 
     def time(self, device: torch.device, offloaded: bool) -> Timing:
-        """The fastest run, since a cold allocator and other processes only ever add time."""
-        runs = [self._time_once(device, offloaded) for _ in range(_TIMED_RUNS)]
-        return min(runs, key=lambda run: run.seconds)
+        """Returns the fastest of a few timings, since a cold allocator and other processes only add time."""
+        timings = [self.time_once(device, offloaded) for _ in range(_TIMINGS)]
+        return min(timings, key=lambda timing: timing.seconds)
 
-    def _note_kind(self, layer: torch.nn.Module, _: object) -> None:
-        self.layer_kinds[type(layer).__name__] = None
-        self.called_layers.add(layer)
-
-    def _time_once(self, device: torch.device, offloaded: bool) -> Timing:
+    def time_once(self, device: torch.device, offloaded: bool) -> Timing:
         def clock() -> float:
             synchronize(device)
             return time.perf_counter() - self._ssd.stats.stall_seconds
@@ -93,7 +82,7 @@ class LiveStep:
             yield
 
 
-class _RealMachine:
+class _RealExecutor:
     """Times each operator, and has the engine hold the recorder's copies, so that they go to disk."""
 
     def __init__(self, ssd: Offloader) -> None:

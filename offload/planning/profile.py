@@ -1,4 +1,7 @@
-"""Traces a real step, with checkpointing and without, and scales the traces to the measured times."""
+"""Traces a user's real step in each mode, for `offload.plan(step)`.
+
+Tracing slows every operator, so the step is also timed without it, and each trace is scaled to that time.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,15 +11,15 @@ import torch
 
 from offload.api.offloader import open_offloader
 from offload.api.patch import patching
+from offload.api.verification import StepFunction
 from offload.engine.devices import open_device
 from offload.errors import ConfigError
 from offload.model.layer_call import listening_to
 from offload.options import Config, Level, ModelConfig
-from offload.planning.estimates import Traces
+from offload.planning.estimates import Mode, Traces
 from offload.planning.hardware import usable
 from offload.planning.live import LiveStep
 from offload.planning.models.libraries import first_line
-from offload.planning.recorder import Step
 from offload.planning.replay import replay_plain
 from offload.planning.trace import Trace
 from offload.recompute.levels import FixedLevels
@@ -25,53 +28,72 @@ from offload.weights.candidates import frozen_bytes_by_layer
 
 
 class StepProfile:
+    """The measurements of one step, which the constructor takes. `notes` become the plan's assumptions."""
+
     def __init__(
-        self, step: Step, config: Config, memory: int | None = None, for_model: ModelConfig | None = None
+        self,
+        step: StepFunction,
+        config: Config,
+        memory: int | None = None,
+        for_model: ModelConfig | None = None,
     ) -> None:
-        # With a run of their own, the trials leave the warnings to the user's.
+        # The trials get a run of their own, so that they don't use up the warnings of the user's run.
         ssd = open_offloader(replace(config, keep=0, memory=None, host=0, trace=None, enabled=True))
         self._live = LiveStep(step, ssd, config.min_bytes)
-        self.for_model = for_model or ModelConfig()
-        trace = self._live.trace(self._layers())
+        self.for_model = for_model = for_model or ModelConfig()
+        layers: list[torch.nn.Module] = []
+        with contextlib.suppress(ConfigError), self._patched([], tile=False) as found:
+            layers = found
+        trace = self._live.trace(layers)
+        called = [layers[index] for index in dict.fromkeys(trace.called_layers)]
         self.device = trace.device
         self._free = open_device(self.device).memory().free
         self.memory = memory or self._free + trace.weight_bytes
         self.notes = [_describe_weights(trace)]
         self.overhead_per_byte = 0.0
         self.checkpoint_code: str | None = None
+        self.recorded: dict[Mode, Trace] = {
+            "checkpoint" if trace.recomputes else "plain": self._calibrated(trace)
+        }
+        self._streamed: list[int] = []
 
-        self.traces = Traces(self._calibrated(trace))
         if trace.recomputes:
-            self.traces = Traces(None, self.traces.plain)
             self.notes.append("The step checkpoints already. Slowdowns are against it as it is.")
-            if self.for_model.stream_weights:
+            if for_model.stream_weights:
                 raise ConfigError("to plan for stream_weights, turn the step's own checkpointing off")
-            return
-        try:
-            self._try_recomputing()
-        except ConfigError:
-            if self.for_model.changes_model:
-                raise
+        elif called:
+            self._try_recomputing(called)
+            if for_model.stream_weights:
+                self._streamed = self._frozen_bytes(called, config.min_bytes)
+        elif for_model.changes_model:
+            raise ConfigError("step() calls no repeated layers. Name them with layers=[...]")
+        else:
             self.notes.append("The step has no list of repeated layers to try checkpointing on.")
-        if self.for_model.stream_weights:
-            self.traces = self.traces.streaming(self._streamed_bytes(config.min_bytes))
 
-    def _streamed_bytes(self, min_bytes: int) -> list[int]:
-        layers, sizes = self._layers(), []
+    @property
+    def traces(self) -> Traces:
+        differs_from_plain = self.for_model.tile or self.for_model.stream_weights
+        return Traces(
+            [mode for mode in self.recorded if differs_from_plain or mode != Level.NONE], self._trace
+        )
+
+    def _trace(self, mode: Mode) -> Trace:
+        trace = (
+            self._timed_trace(mode, self.for_model.tile) if isinstance(mode, tuple) else self.recorded[mode]
+        )
+        return trace if mode in ("plain", "checkpoint") else replace(trace, streamed=self._streamed)
+
+    def _frozen_bytes(self, layers: Sequence[torch.nn.Module], min_bytes: int) -> list[int]:
+        sizes = []
         for model in self._live.models:
-            modules = set(model.modules()) & self._live.called_layers  # The step may reach other models.
-            sizes += frozen_bytes_by_layer(model, [each for each in layers if each in modules], min_bytes)
+            modules = set(model.modules())
+            sizes += frozen_bytes_by_layer(model, [layer for layer in layers if layer in modules], min_bytes)
         if not any(sizes):
             raise ConfigError("stream_weights moves only frozen weights, and the step's layers have none")
         return sizes
 
-    def _layers(self) -> list[torch.nn.Module]:
-        with contextlib.suppress(ConfigError), self._patched([], tile=False) as layers:
-            return layers
-        return []
-
     def _calibrated(self, trace: Trace) -> Trace:
-        """Also finds what moving a byte costs the computation."""
+        """Scales the trace to the measured time, and measures how much moving a byte slows computation."""
         plain = self._live.time(self.device, offloaded=False) if self._can_run_plainly(trace) else None
         offloaded = self._live.time(self.device, offloaded=True)
         if plain is None:
@@ -86,22 +108,19 @@ class StepProfile:
         timing = plain or offloaded
         return trace.stretched_to(timing.forward, timing.backward)
 
-    def _try_recomputing(self) -> None:
+    def _try_recomputing(self, layers: Sequence[torch.nn.Module]) -> None:
+        """Records checkpointing, for which our level "all" stands in, and the levels that were asked for."""
         tile, wanted = self.for_model.tile, self.for_model.recompute
-        assert self.traces.plain is not None
-        if not self.traces.plain.by_layer():
-            raise ConfigError("step() calls no repeated layers. Name them with layers=[...]")
-        kinds = " and ".join(self._live.layer_kinds)
+        kinds = " and ".join(dict.fromkeys(type(layer).__name__ for layer in layers))
         try:
-            checkpointed = self._timed_trace(Level.ALL, tile=False)
-            known = {} if tile else {Level.NONE: self.traces.plain, Level.ALL: checkpointed}
-            tried = list(Level) if wanted in ("none", "auto") else [Level(wanted)]
-            levels = {level: known.get(level) or self._timed_trace(level, tile) for level in tried}
+            checkpointed = self._timed_trace([Level.ALL], tile=False)
+            known = {} if tile else {Level.NONE: self.recorded["plain"], Level.ALL: checkpointed}
+            levels = list(Level) if wanted in ("none", "auto") else [Level(wanted)]
+            traces = [known.get(level) or self._timed_trace([level], tile) for level in levels]
         except Exception as error:  # A layer with side effects outside the model can fail in any way.
             self.notes.append(f"Checkpointing each {kinds} was tried, and failed: {first_line(error)}")
             return
-        with_mix = (lambda mix: self._timed_trace(mix, tile)) if len(levels) > 1 else None
-        self.traces = Traces(self.traces.plain, checkpointed, levels, with_mix)
+        self.recorded.update([*zip(levels, traces, strict=True), ("checkpoint", checkpointed)])
         self.checkpoint_code = (
             f"x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)  # {kinds}"
         )
@@ -109,19 +128,21 @@ class StepProfile:
             f"Checkpointing and recompute are of each {kinds}, {len(checkpointed.by_layer())} in all."
         )
 
-    def _timed_trace(self, mix: Level | Sequence[Level], tile: bool | int) -> Trace:
+    def _timed_trace(self, mix: Sequence[Level], tile: bool | int) -> Trace:
         with self._patched(mix, tile) as layers:
-            self._live.run_once()  # A layer's first call is inspected, and not typical.
+            self._live.time_once(
+                self.device, offloaded=True
+            )  # A layer's first call is inspected, so it is slow.
             trace = self._live.trace(layers)
             timing = self._live.time(self.device, offloaded=not self._can_run_plainly(trace))
         return trace.stretched_to(timing.forward, timing.backward)
 
     @contextlib.contextmanager
-    def _patched(self, mix: Level | Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:
-        levels = FixedLevels([mix] if isinstance(mix, Level) else mix)
+    def _patched(self, mix: Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:
+        """Recomputes the models' layers at these levels for the block, and yields those layers."""
         with patching(self._live.models, replace(self.for_model, recompute="all", tile=tile)) as patches:
             layers = [layer for patch in patches for layer in patch.layers]
-            with listening_to(layers, levels):
+            with listening_to(layers, FixedLevels(mix)):
                 yield layers
 
     def _can_run_plainly(self, trace: Trace) -> bool:

@@ -1,7 +1,8 @@
-"""Runs one step, on real or fake tensors, and records its trace.
+"""Runs one step, on real or meta tensors, and records its trace.
 
-The recorder never holds a storage that the engine could take. It puts a copy aside, so the original dies at
-the very moment when the program lets go of it, and memory stays as low as with offloading.
+The trace must show when the program lets go of a storage, even one that autograd has saved. So the recorder's
+pack hook doesn't hold the storage. It sets a copy aside, and the allocational dies when the program drops it.
+That also keeps memory as low as with offloading.
 """
 
 import weakref
@@ -18,9 +19,10 @@ from offload._torch.autograd import is_recomputing
 from offload._torch.interception import intercepted_by
 from offload._torch.operators import Operator
 from offload._torch.tensors import is_plain
+from offload.api.verification import StepFunction, checked_loss
 from offload.autograd.geometry import Geometry
 from offload.autograd.rules import reason_to_keep, shows_progress
-from offload.errors import ConfigError
+from offload.model.contents import leaves_of
 from offload.model.layer_call import LayerCall, LayerListener, listening_to
 from offload.planning.trace import (
     Allocate,
@@ -35,32 +37,29 @@ from offload.planning.trace import (
     Unpack,
 )
 
-Step = Callable[[], Tensor]
-"""Runs a forward pass and returns the loss."""
-
 Fetch = Callable[[], UntypedStorage]
 
 
-class Machine(Protocol):
-    """Where a step is recorded."""
+class Executor(Protocol):
+    """Runs the operators of a step that is being recorded: this machine, or a simulated GPU."""
 
     def run(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Compute | None]:
-        """The operator's result, and the time that it takes, if any."""
+        """Returns the operator's result, and the time that it takes, if any."""
 
     def stash_copy(self, storage: UntypedStorage) -> Fetch:
-        """Returns a function that makes a new storage like this one. Neither refers to the other."""
+        """Copies a storage, and returns a function that makes a new storage from that copy."""
 
 
-class _Origin(NamedTuple):
+class _Allocation(NamedTuple):
     nbytes: int
     device: torch.device
 
 
 @dataclass(eq=False)
-class _Stored:
-    """A storage that is saved for backward. Saved views own it."""
+class _SavedStorage:
+    """A storage that is saved for backward. It lives as long as a saved tensor refers to it."""
 
     number: int
     fetch: Fetch
@@ -68,14 +67,15 @@ class _Stored:
 
 
 @dataclass(eq=False)
-class _Saved:
+class _SavedTensor:
     order: int
     rebuild: Callable[[], Tensor]
     shows_progress: bool = True
 
 
-def record(step: Step, machine: Machine, min_bytes: int, layers: Sequence[nn.Module] = ()) -> Trace:
-    recorder = _Recorder(machine, min_bytes)
+def record(step: StepFunction, executor: Executor, min_bytes: int, layers: Sequence[nn.Module] = ()) -> Trace:
+    """Runs the step and its backward, and returns the trace. Calls of the `layers` are marked in it."""
+    recorder = _TraceRecorder(executor, min_bytes, layers)
     with intercepted_by(recorder.run), listening_to(layers, recorder):
         with saved_tensors_hooks(recorder.pack, recorder.unpack):
             loss = checked_loss(step())
@@ -85,41 +85,29 @@ def record(step: Step, machine: Machine, min_bytes: int, layers: Sequence[nn.Mod
     return recorder.finish(forward_events)
 
 
-def checked_loss(loss: object) -> Tensor:
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        found = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        raise ConfigError(f"step() must return the loss, a tensor with one element, not {found}")
-    if not loss.requires_grad:
-        raise ConfigError("the loss needs no gradient: is the model frozen, or step() under torch.no_grad()?")
-    return loss
-
-
 def tensors_in(*values: object) -> list[Tensor]:
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            if is_plain(value):
-                tensors.append(value)
-        elif isinstance(value, (list, tuple)):
-            tensors += tensors_in(*value)
-    return tensors
+    return [leaf for leaf in leaves_of(values) if isinstance(leaf, Tensor) and is_plain(leaf)]
 
 
-class _Recorder(LayerListener):
+class _TraceRecorder(LayerListener):
     follows_all_backwards = True
 
-    def __init__(self, machine: Machine, min_bytes: int) -> None:
+    def __init__(self, executor: Executor, min_bytes: int, layers: Sequence[nn.Module]) -> None:
         self.events: list[Event] = []
-        self._machine = machine
+        self._layer_indices = {layer: index for index, layer in enumerate(layers)}
+        self._called_layers: list[int] = []
+        self._executor = executor
         self._min_bytes = min_bytes
-        self._orders = self._layers = 0
+        self._orders = 0
         self._awaiting_backward: weakref.WeakKeyDictionary[LayerCall, int] = weakref.WeakKeyDictionary()
         self._in_hook = False
         self._recomputes = False
-        self._made: list[_Origin] = []
-        self._numbers: dict[int, int] = {}  # Of the live storages that the step made, by their `id`.
-        self._stored: weakref.WeakValueDictionary[int, _Stored] = weakref.WeakValueDictionary()
-        self._found: weakref.WeakKeyDictionary[UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
+        self._allocations: list[_Allocation] = []
+        self._numbers: dict[int, int] = {}  # The numbers of the step's live storages, by their `id`.
+        self._stored: weakref.WeakValueDictionary[int, _SavedStorage] = weakref.WeakValueDictionary()
+        self._preexisting: weakref.WeakKeyDictionary[UntypedStorage, _Allocation] = (
+            weakref.WeakKeyDictionary()
+        )
         self._trained: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def run(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -128,7 +116,7 @@ class _Recorder(LayerListener):
         self._recomputes = self._recomputes or (torch.is_grad_enabled() and is_recomputing())
         for tensor in tensors_in(*args, *kwargs.values()):
             self._note_input(tensor)
-        result, compute = self._machine.run(operator, args, kwargs)
+        result, compute = self._executor.run(operator, args, kwargs)
         for tensor in tensors_in(result):
             self._note_output(tensor)
         if compute:
@@ -136,35 +124,37 @@ class _Recorder(LayerListener):
         return result
 
     def pre_forward(self, call: LayerCall) -> None:
-        self.events.append(LayerBoundary(self._layers))
+        self.events.append(LayerBoundary(len(self._called_layers)))
 
     def post_forward(self, call: LayerCall) -> None:
-        self._awaiting_backward[call] = self._layers
-        self._layers += 1
-        self.events.append(LayerBoundary(self._layers))
+        self._awaiting_backward[call] = len(self._called_layers)
+        self._called_layers.append(self._layer_indices[call.layer])
+        self.events.append(LayerBoundary(len(self._called_layers)))
 
     def pre_backward(self, call: LayerCall) -> None:
         if call in self._awaiting_backward:
             self.events.append(LayerBackward(self._awaiting_backward.pop(call)))
 
-    def pack(self, tensor: Tensor) -> _Saved:
+    def pack(self, tensor: Tensor) -> _SavedTensor:
         order, self._orders = self._orders, self._orders + 1
         self._in_hook = True
         try:
             if self._may_leave(tensor):
                 stored = self._store(tensor.untyped_storage())
                 self.events.append(Pack(order, stored.number))
-                saved = _Saved(order, self._view_like(tensor, stored))
+                saved = _SavedTensor(order, self._view_like(tensor, stored))
             else:
                 self.events.append(Pack(order, None))
-                kept = tensor if tensor.is_leaf else tensor.detach()  # An output would form a cycle.
-                saved = _Saved(order, lambda: kept, shows_progress(tensor.numel()))
+                kept = (
+                    tensor if tensor.is_leaf else tensor.detach()
+                )  # An output would form a cycle with its node.
+                saved = _SavedTensor(order, lambda: kept, shows_progress(tensor.numel()))
         finally:
             self._in_hook = False
         weakref.finalize(saved, self.events.append, Drop(order))
         return saved
 
-    def unpack(self, saved: _Saved) -> Tensor:
+    def unpack(self, saved: _SavedTensor) -> Tensor:
         if saved.shows_progress:
             self.events.append(Unpack(saved.order))
         self._in_hook = True
@@ -174,13 +164,17 @@ class _Recorder(LayerListener):
             self._in_hook = False
 
     def finish(self, forward_events: int) -> Trace:
-        """The plan is for the device on which the step allocates most. Other storages count for nothing."""
+        """Returns the trace for the device on which the step allocates most. Other storages get size 0."""
         allocated: Counter[torch.device] = Counter()
-        for origin in self._made:
-            allocated[origin.device] += origin.nbytes
+        for allocation in self._allocations:
+            allocated[allocation.device] += allocation.nbytes
         device = max(allocated, key=allocated.__getitem__)
-        sizes = [origin.nbytes if origin.device == device else 0 for origin in self._made]
-        found = {storage: origin.nbytes for storage, origin in self._found.items() if origin.device == device}
+        sizes = [allocation.nbytes if allocation.device == device else 0 for allocation in self._allocations]
+        found = {
+            storage: allocation.nbytes
+            for storage, allocation in self._preexisting.items()
+            if allocation.device == device
+        }
         trained = sum(found.get(storage, 0) for storage in self._trained)
         return Trace(
             forward=self.events[:forward_events],
@@ -190,6 +184,7 @@ class _Recorder(LayerListener):
             recomputes=self._recomputes,
             weight_bytes=sum(found.values()),
             trained_bytes=trained,
+            called_layers=self._called_layers,
             optimizer_bytes=2 * trained,  # AdamW keeps two moments, in the type of the weights.
         )
 
@@ -197,17 +192,17 @@ class _Recorder(LayerListener):
         storage = tensor.untyped_storage()
         if id(storage) in self._numbers:
             return
-        if storage not in self._found:
-            self._found[storage] = _Origin(storage.nbytes(), tensor.device)
+        if storage not in self._preexisting:
+            self._preexisting[storage] = _Allocation(storage.nbytes(), tensor.device)
         if tensor.requires_grad and isinstance(tensor, torch.nn.Parameter):
             self._trained.add(storage)
 
     def _note_output(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
-        if id(storage) not in self._numbers and storage not in self._found:
-            self.events.append(Allocate(len(self._made)))
-            self._watch(storage, len(self._made))
-            self._made.append(_Origin(storage.nbytes(), tensor.device))
+        if id(storage) not in self._numbers and storage not in self._preexisting:
+            self.events.append(Allocate(len(self._allocations)))
+            self._watch(storage, len(self._allocations))
+            self._allocations.append(_Allocation(storage.nbytes(), tensor.device))
 
     def _watch(self, storage: UntypedStorage, number: int) -> None:
         self._numbers[id(storage)] = number
@@ -217,20 +212,20 @@ class _Recorder(LayerListener):
         self.events.append(Release(self._numbers.pop(key)))
 
     def _may_leave(self, tensor: Tensor) -> bool:
-        """What the step didn't make is held by someone else throughout."""
+        """Returns whether the engine would move this tensor. One from before the step has another holder."""
         if not is_plain(tensor) or tensor.is_neg() or id(tensor.untyped_storage()) not in self._numbers:
             return False
         return reason_to_keep(tensor, tensor.untyped_storage().nbytes(), self._min_bytes) is None
 
-    def _store(self, storage: UntypedStorage) -> _Stored:
+    def _store(self, storage: UntypedStorage) -> _SavedStorage:
         number = self._numbers[id(storage)]
         stored = self._stored.get(number)
         if stored is None:
-            stored = _Stored(number, self._machine.stash_copy(storage), weakref.ref(storage))
+            stored = _SavedStorage(number, self._executor.stash_copy(storage), weakref.ref(storage))
             self._stored[number] = stored
         return stored
 
-    def _view_like(self, tensor: Tensor, stored: _Stored) -> Callable[[], Tensor]:
+    def _view_like(self, tensor: Tensor, stored: _SavedStorage) -> Callable[[], Tensor]:
         geometry, conjugate = Geometry.of(tensor), tensor.is_conj()
 
         def rebuild() -> Tensor:

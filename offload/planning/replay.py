@@ -1,13 +1,15 @@
-"""Plays a trace to the engine's own scheduler, on a simulated device and drive."""
+"""Plays a trace to the engine's own scheduler and memory target, on a simulated device and drive.
 
-from collections.abc import Callable
+Only the device, the backend and the clock are simulated, so a plan follows every decision of a real run.
+"""
+
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Literal
 
 from torch import UntypedStorage
 
-from offload.budget.headroom import UNLIMITED
+from offload.budget.headroom import NO_GROWTH, UNLIMITED, Growth
 from offload.budget.target import MemoryTarget
 from offload.engine.block import Block
 from offload.engine.counters import Counters
@@ -30,8 +32,8 @@ Keep = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
-class Storage:
-    """Where the bytes can go."""
+class Destinations:
+    """The places that activations can go to: the drives, and `host` bytes of pinned RAM over the `bus`."""
 
     disk: Bandwidth
     bus: Bandwidth | None = None
@@ -40,51 +42,53 @@ class Storage:
 
 
 @dataclass
-class Outcome:
-    """Of one step."""
+class ReplayResult:
+    """The figures of one replayed step."""
 
     seconds: float
     bytes_written: int
     peak_scratch_bytes: int
     peak_host_bytes: int
     peak_bytes: int
-    """On the device, with weights, gradients and optimizer state. The steps before had to fit too."""
+    """The device's highest usage in this step and those before it, with weights and optimizer state."""
     memory: Curve
     weight_bytes_read: int
     weight_stall_seconds: float
-    thread_wait_seconds: float
 
 
-def replay(trace: Trace, storage: Storage, keep: Keep, memory: int = 0) -> Outcome:
-    """Reports the second step, since the policy learns from the first. `memory` is for `keep="auto"`."""
-    run = Replay(trace, storage, keep, memory)
-    run.step(trace)
-    return run.step(trace)
+def replay(trace: Trace, destinations: Destinations, keep: Keep, memory: int = 0) -> ReplayResult:
+    """Returns the second of two steps, since the prefetcher learns from the first.
+
+    `memory` is for `keep="auto"`.
+    """
+    simulation = Replay(trace, destinations, keep, memory)
+    simulation.step(trace)
+    return simulation.step(trace)
 
 
-def replay_plain(trace: Trace) -> Outcome:
-    """With a budget that nothing can exceed, no byte moves."""
-    return Replay(trace, Storage(Bandwidth(1, 1)), UNLIMITED).step(trace)
+def replay_plain(trace: Trace) -> ReplayResult:
+    """Replays training without offloading, by giving the engine an unlimited `keep`."""
+    return Replay(trace, Destinations(Bandwidth(1, 1)), UNLIMITED).step(trace)
 
 
 class Replay:
-    """With `keep=None`, `memory` is a target."""
+    """A simulated training run. With `keep=None`, `memory` is its target, and otherwise the device's size."""
 
-    def __init__(self, trace: Trace, storage: Storage, keep: Keep | None, memory: int = 0) -> None:
-        real = open_device(trace.device, storage.drives)
-        self._device = SimulatedDevice(
-            real, memory, trace.weight_bytes - sum(trace.streamed) + trace.optimizer_bytes
+    def __init__(self, trace: Trace, destinations: Destinations, keep: Keep | None, memory: int = 0) -> None:
+        real = open_device(trace.device, destinations.drives)
+        self._device = SimulatedDevice(real, memory, trace.static_bytes)
+        self._backend = SimulatedBackend(
+            self._device, destinations.disk, destinations.bus, trace.device.type == "cpu"
         )
-        self._backend = SimulatedBackend(self._device, storage.disk, storage.bus, trace.device.type == "cpu")
         failures = FailureReporter(Scratch([]), PendingWarnings())
         tier = None
-        if storage.host:
-            ram = SharedRam(RamPool([Slab(SimpleNamespace(address=0), storage.host)]))
-            tier = RamTier(self._backend, ram, storage.host, 0, failures.write_failed)
+        if destinations.host:
+            ram = SharedRam(RamPool([Slab(SimpleNamespace(address=0), destinations.host)]))
+            tier = RamTier(self._backend, ram, destinations.host, 0, failures.write_failed)
         route = Route(self._backend, failures, tier=tier)
         budget = AutoKeep(self._device) if keep == "auto" else Budget(keep or 0)
         self._scheduler = DeviceScheduler(self._device, route, budget)
-        self.weights = SimulatedWeights(trace.streamed, self._device, route, storage.host)
+        self.weights = SimulatedWeights(trace.streamed, self._device, route, destinations.host)
         self.target = (
             MemoryTarget(self._scheduler, memory, self.weights, trace.device) if keep is None else None
         )
@@ -95,7 +99,8 @@ class Replay:
         if self.target:
             self.target.step_begins(self._sampler.sample())
 
-    def step(self, trace: Trace, on_begin: Callable[[MemoryTarget], None] = lambda target: None) -> Outcome:
+    def step(self, trace: Trace, growth: Growth = NO_GROWTH) -> ReplayResult:
+        """Plays one step. Its layers save `growth` more than those of the step that the target measured."""
         device, backend = self._device, self._backend
         device.time.now = 0.0
         device.allocated.curve = Curve([0.0], [device.allocated.nbytes])
@@ -110,7 +115,7 @@ class Replay:
         self._layers = 0
         self.begin_step()
         if self.target:
-            on_begin(self.target)
+            self.target.expect(growth)
         self._play(trace)
         if self.target:
             self.target.backward_began()
@@ -120,7 +125,7 @@ class Replay:
         self._saved.clear()
         self._scheduler.release_finished()
         self._peaks.append(max(device.allocated.curve.nbytes))
-        return Outcome(
+        return ReplayResult(
             seconds,
             self._counters.bytes_written,
             backend.scratch.peak,
@@ -129,11 +134,13 @@ class Replay:
             device.allocated.curve,
             self.weights.bytes_read,
             self.weights.stall_seconds,
-            trace.thread_wait_seconds,
         )
 
     def _play(self, trace: Trace) -> None:
-        """A search plays millions of events, so storages that the engine never sees are only counted."""
+        """Dispatches the events.
+
+        A search plays millions, so a storage that is never saved is only counted.
+        """
         sizes, device = trace.sizes, self._device
         events = (*trace.forward, *trace.backward)
         ever_saved = {event.storage for event in events if type(event) is Pack}
@@ -162,7 +169,7 @@ class Replay:
             elif type(event) is Drop:
                 self._saved.pop(event.order, None)
             elif type(event) is LayerBoundary:
-                # The count rises where a call ends.
+                # A call begins if the count of finished calls is unchanged.
                 in_layer, self._layers = event.finished == self._layers, event.finished
                 if in_layer:
                     self.weights.enter(Visit(event.finished, "forward"))

@@ -1,4 +1,4 @@
-"""The planner's answer, as an object, as text and as data."""
+"""`Plan`, the planner's answer, and its forms as text and as JSON."""
 
 import textwrap
 from collections.abc import Callable, Mapping
@@ -33,7 +33,7 @@ class Plan:
 
     subject: str
     memory_bytes: int
-    """What a peak may reach and still fit."""
+    """The highest peak that still fits."""
     estimates: Mapping[str, Estimate]
     assumptions: tuple[str, ...]
     recommendation: Recommendation

@@ -1,4 +1,4 @@
-"""A GPU that exists only as a clock. Its tensors are on the meta device: they have shapes, but no memory."""
+"""Runs operators on meta tensors, and estimates the time that each would take on a GPU."""
 
 import functools
 import math
@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from offload._torch.operators import Operator, count_flops, is_view, makes_only_new_tensors, name_of
 from offload.planning.gpus import Gpu
-from offload.planning.known_values import are_known, note_origin, run_on_values
+from offload.planning.known_values import are_known, note_recipe, run_on_values
 from offload.planning.models.kernels import attention_flops
 from offload.planning.recorder import Fetch, tensors_in
 from offload.planning.thread_time import LAUNCH_SECONDS, OPERATOR_SECONDS, TILE_SECONDS
@@ -20,22 +20,24 @@ from offload.planning.trace import Compute
 class _Kernel(NamedTuple):
     seconds: float
     layout: tuple[torch.Size, tuple[int, ...], torch.dtype] | None
-    """Of its result, if that is one new tensor."""
+    """The shape, strides and dtype of the result, if that is one new tensor."""
 
 
 class SimulatedGpu:
+    """Implements `recorder.Executor`."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._repeats = 1
-        self._thread_seconds = 0.0  # Since the last kernel.
+        self._thread_seconds = 0.0  # The training thread's time since it launched the last kernel.
         self._kernels: dict[Hashable, _Kernel] = {}
 
     def begin_step(self) -> None:
-        """A warm-up's tiles don't count."""
+        """Forgets the training thread's time for any warm-up."""
         self._thread_seconds = 0.0
 
     def visit_tiles(self, tiles: range) -> Iterator[int]:
-        """The first tile, and then one that stands for all the others."""
+        """Yields the first tile, and then one whose time is multiplied to stand for all the others."""
         self._thread_seconds += len(tiles) * TILE_SECONDS
         yield tiles[0]
         self._repeats = len(tiles) - 1
@@ -52,7 +54,7 @@ class SimulatedGpu:
             result, seconds = self._run_kernel(operator, args, kwargs)
         else:
             result, seconds = operator(*args, **kwargs), 0.0
-        note_origin(operator, args, kwargs, result)
+        note_recipe(operator, args, kwargs, result)
         if not seconds:
             return result, None
         launching, self._thread_seconds = self._thread_seconds + self._repeats * LAUNCH_SECONDS, 0.0
@@ -64,7 +66,10 @@ class SimulatedGpu:
     def _run_kernel(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, float]:
-        """Working out a result's shape is slow, and every layer asks for the same ones."""
+        """Returns the result and the time.
+
+        Both are cached, since meta kernels are slow and layers are alike.
+        """
         call = operator, _signature(args), _signature(tuple(kwargs.items()))
         kernel = self._kernels.get(call)
         if kernel and kernel.layout:
@@ -101,6 +106,6 @@ def _signature(value: object) -> Hashable:
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
-    """An expanded tensor has more elements than it reads."""
+    """Returns the bytes that a kernel reads of a tensor, which are fewer than its size if it is expanded."""
     lengths = (length for length, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
     return math.prod(lengths) * tensor.element_size()

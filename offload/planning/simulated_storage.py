@@ -1,4 +1,4 @@
-"""A device and a backend that exist only as counters and a clock, for the real scheduler to work with."""
+"""A simulated device and backend for the real scheduler. They move no bytes, and only count them."""
 
 import weakref
 from collections.abc import Sequence
@@ -13,18 +13,18 @@ from offload.storage import Transfer
 from offload.storage.free_memory import Memory, Usage
 from offload.storage.ram_pool import Region
 
-_LARGE_BUFFER = 32 << 20  # As in csrc/memory/read_buffers.cpp.
+_LARGE_BUFFER = 32 << 20  # This mirrors csrc/memory/read_buffers.cpp.
 
 
 class Curve(NamedTuple):
-    """Memory over time: each size holds from its moment until the next."""
+    """Memory over time. Each size holds from its moment until the next."""
 
     seconds: list[float]
     nbytes: list[int]
 
 
 class Gauge:
-    """The total size of some objects, for as long as each lives."""
+    """Tracks the total size of some objects, each for as long as it lives."""
 
     def __init__(self, clock: Clock, nbytes: int = 0) -> None:
         self.nbytes = self.peak = nbytes
@@ -51,7 +51,7 @@ class SimulatedDevice(Device):
         self._total_bytes = total_bytes
 
     def allocate(self, nbytes: int) -> UntypedStorage:
-        """It has a size and a reference count, which is all that the engine looks at."""
+        """Returns a meta storage. The engine looks only at a storage's size and reference count."""
         storage = UntypedStorage(nbytes, device="meta")
         self.allocated.add(storage, nbytes)
         return storage
@@ -66,7 +66,7 @@ class SimulatedDevice(Device):
         return False
 
     def reclaim_freed_memory(self) -> None:
-        """Freed memory is free at once."""
+        """Does nothing, since freed memory is free at once."""
 
     def clock(self) -> float:
         return self.time.now
@@ -78,7 +78,7 @@ class SimulatedDevice(Device):
 
 
 class ReadBuffers:
-    """On the CPU, a buffer that backward has finished with stays resident, and serves the next reads."""
+    """Models the CPU backend's read buffers, which stay resident after use and serve the next reads."""
 
     def __init__(self, allocated: Gauge) -> None:
         self._allocated = allocated
@@ -135,7 +135,10 @@ class SimulatedBackend:
         return SimulatedTransfer(self._disk, record.nbytes, False, (storage, record)), storage
 
     def recycle(self, storage: UntypedStorage | None) -> None:
-        """What waits only while nothing is computed adds nothing to the peak."""
+        """Does nothing.
+
+        A real backend holds the storage only while nothing is computed, so no peak changes.
+        """
 
     def release_buffers(self) -> None:
         if self._buffers:

@@ -1,4 +1,7 @@
-"""Streamed weights in a replay. They follow the real order and placement, and share its drive and RAM."""
+"""Simulates streamed weights in a replay, with the real order of reads and the real placement.
+
+They share the simulated drive and RAM with the activations.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -46,7 +49,7 @@ class SimulatedWeights:
         return nbytes
 
     def enter(self, visit: Visit) -> None:
-        """Its `layer` counts calls, and a model may call its layers several times."""
+        """Waits for a layer's weights, and starts to read those ahead. Here `visit.layer` counts calls."""
         visit = visit._replace(layer=visit.layer % max(1, len(self._sizes)))
         if not self._sizes or visit == self._order.latest:
             return
@@ -62,7 +65,7 @@ class SimulatedWeights:
             self.stall_seconds += self._device.stall_on(read[0])
 
     def finish_reads(self) -> None:
-        """Each step has a clock of its own, so no transfer may outlast it."""
+        """Waits for all reads. The clock restarts with each step, so no transfer may outlast one."""
         for transfer, _ in self._in_memory.values():
             self._device.stall_on(transfer)
 

@@ -1,13 +1,13 @@
-"""The code that a projection recommends, complete, with every assumption that it relied on."""
+"""Writes the complete program that a projection recommends, with every setting that it relied on."""
 
 import json
 from collections.abc import Iterator
 
 from offload.planning.advice import as_python, call_arguments, settings_of
 from offload.planning.estimates import Estimate
-from offload.planning.fake_run import FakeRun
 from offload.planning.hardware import Hardware
 from offload.planning.job import Job
+from offload.planning.meta_tracer import MetaTracer
 from offload.planning.models import DiffusersConfig, pretrained_name
 
 _OPTIMIZERS = {
@@ -18,19 +18,19 @@ _OPTIMIZERS = {
 _TRAINER_OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw-8bit": "adamw_8bit", "sgd": "sgd"}
 
 
-def python_for(job: Job, run: FakeRun, best: Estimate, hardware: Hardware) -> str:
-    lines = [*_model(job, run, best, hardware), *_optimizer(job), "", *_step(job, run, best, hardware)]
+def python_for(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> str:
+    lines = [*_model(job, tracer, best, hardware), *_optimizer(job), "", *_step(job, tracer, best, hardware)]
     needs = {
         "bitsandbytes": job.optimizer == "adamw-8bit",
         "peft": job.lora_rank,
         "offload": _offloads(best) or _chunks_the_loss(job, best),
     }
-    libraries = ["torch", run.family.library, *(name for name, needed in needs.items() if needed)]
+    libraries = ["torch", tracer.family.library, *(name for name, needed in needs.items() if needed)]
     return "\n".join([f"import {', '.join(libraries)}", "", *lines])
 
 
 def yaml_for(job: Job, best: Estimate, hardware: Hardware) -> str | None:
-    """For the trainers of language models. JSON's values are YAML's too."""
+    """Returns the settings for a language model's trainer. Values are written as JSON, which YAML accepts."""
     if isinstance(job.config, DiffusersConfig):
         return None
     settings: dict[str, object] = {"bf16": True, "optim": _TRAINER_OPTIMIZERS[job.optimizer]}
@@ -48,32 +48,32 @@ def yaml_for(job: Job, best: Estimate, hardware: Hardware) -> str | None:
     return "\n".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
 
 
-def _model(job: Job, run: FakeRun, best: Estimate, hardware: Hardware) -> Iterator[str]:
+def _model(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> Iterator[str]:
     yield 'device = "cuda" if torch.cuda.is_available() else "cpu"'
     if job.gpus > 1:
         yield f"torch.distributed.init_process_group()  # Start with: torchrun --nproc-per-node {job.gpus}"
         yield 'if device == "cuda":'
         yield "    torch.cuda.set_device(torch.distributed.get_node_local_rank())"
-    yield from run.family.setup_code()
-    yield from _loading(job, run, best)
+    yield from tracer.family.setup_code()
+    yield from _loading(job, tracer, best)
     if best.name.startswith("checkpoint"):
-        yield run.family.checkpointing_code()
+        yield tracer.family.checkpointing_code()
     attach = f"offload.attach(model, {call_arguments(best, hardware, job.tile)})"
     if best.streams_weights:
         yield f"{attach}  # Before PEFT, whose adapters would land on the meta device."
-    if run.lora:
-        settings = ", ".join(f"{key}={as_python(value)}" for key, value in run.lora.items())
+    if tracer.lora:
+        settings = ", ".join(f"{key}={as_python(value)}" for key, value in tracer.lora.items())
         yield f"adapters = peft.LoraConfig({settings})"
         yield "model = peft.get_peft_model(model, adapters).get_base_model()"
         if not job.float32_adapters:
             yield "for weight in model.parameters():"
             yield "    if weight.requires_grad:  # PEFT makes them float32, which saves more for backward."
             yield "        weight.data = weight.data.bfloat16()"
-    yield from run.family.forward_code(own_loss=not _chunks_the_loss(job, best))
+    yield from tracer.family.forward_code(own_loss=not _chunks_the_loss(job, best))
     if job.gpus > 1:
         yield "from torch.distributed.fsdp import fully_shard"
         yield "for module in list(model.modules()):"
-        kinds = sorted({type(layer).__name__ for layer in run.layers})
+        kinds = sorted({type(layer).__name__ for layer in tracer.layers})
         yield f"    if type(module).__name__ in {as_python(kinds)}:"
         yield "        fully_shard(module)"
         yield "fully_shard(model)"
@@ -81,15 +81,15 @@ def _model(job: Job, run: FakeRun, best: Estimate, hardware: Hardware) -> Iterat
         yield attach
 
 
-def _loading(job: Job, run: FakeRun, best: Estimate) -> Iterator[str]:
-    loader, options = run.family.loader_code()
+def _loading(job: Job, tracer: MetaTracer, best: Estimate) -> Iterator[str]:
+    loader, options = tracer.family.loader_code()
     options = [as_python(pretrained_name(job.name)), *options, "dtype=torch.bfloat16"]
     if job.quantize:
         nf4 = 'load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, '
         nf4 += "bnb_4bit_compute_dtype=torch.bfloat16"
         nf4 += ", bnb_4bit_quant_storage=torch.bfloat16" * (job.gpus > 1)  # FSDP2 shards only floats.
         settings = nf4 if job.quantize == "nf4" else "load_in_8bit=True"
-        yield f"quantized = {run.family.library}.BitsAndBytesConfig({settings})"
+        yield f"quantized = {tracer.family.library}.BitsAndBytesConfig({settings})"
         options.append("quantization_config=quantized")
     if job.dequantize:
         options.append("quantization_config=transformers.Mxfp4Config(dequantize=True)")
@@ -112,9 +112,9 @@ def _optimizer(job: Job) -> Iterator[str]:
     )
 
 
-def _step(job: Job, run: FakeRun, best: Estimate, hardware: Hardware) -> Iterator[str]:
-    yield from run.family.batch_code(job.batch, job.seq)
-    lines = [f"loss = {run.family.loss_code(own_loss=not _chunks_the_loss(job, best))}"]
+def _step(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> Iterator[str]:
+    yield from tracer.family.batch_code(job.batch, job.seq)
+    lines = [f"loss = {tracer.family.loss_code(own_loss=not _chunks_the_loss(job, best))}"]
     if _offloads(best) and not best.recompute:
         lines = [f"with offload.to_ssd({call_arguments(best, hardware)}):", f"    {lines[0]}"]
     if job.accumulate > 1:
@@ -135,7 +135,7 @@ def _step(job: Job, run: FakeRun, best: Estimate, hardware: Hardware) -> Iterato
 
 
 def _optimizes_copies(job: Job) -> bool:
-    """bitsandbytes' optimizers take no sharded tensors, so they get each rank's own part."""
+    """Returns whether the optimizer gets copies of the weights: masters, or shards for bitsandbytes."""
     return job.master_weights or (job.gpus > 1 and job.optimizer == "adamw-8bit")
 
 

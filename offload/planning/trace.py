@@ -1,6 +1,8 @@
-"""One training step, reduced to what memory and the engine see of it.
+"""The trace of one training step: the events in it that matter for memory and time.
 
-A storage is known by its index in `Trace.sizes`, and a saved tensor by its order, as in the policy.
+`recorder.py` records a trace, and `replay.py` plays it to the engine. Events refer to a storage by its index
+in `Trace.sizes`, and to a saved tensor by its "order": 0 for the first that autograd saves, then 1, and so
+on.
 """
 
 import functools
@@ -12,9 +14,11 @@ import torch
 
 
 class Compute(NamedTuple):
+    """An operator runs."""
+
     seconds: float
     launch_seconds: float = 0.0
-    """What the training thread needs to launch it, where that isn't part of `seconds` yet."""
+    """The time that the training thread needs to launch it, if that isn't part of `seconds` yet."""
 
 
 class Allocate(NamedTuple):
@@ -28,13 +32,15 @@ class Release(NamedTuple):
 
 
 class Pack(NamedTuple):
+    """Autograd saves a tensor."""
+
     order: int
     storage: int | None
-    """`None` for what the engine leaves alone, which counts as held by the program."""
+    """It is `None` for a tensor that stays in memory, such as a weight."""
 
 
 class Unpack(NamedTuple):
-    """The program holds the storage again, until its next `Release`."""
+    """Backward gets a saved tensor. The program then holds its storage again, until the next `Release`."""
 
     order: int
 
@@ -46,10 +52,10 @@ class Drop(NamedTuple):
 
 
 class LayerBoundary(NamedTuple):
-    """In forward, a call of one of the repeated layers begins or has ended."""
+    """A call of one of the repeated layers begins or ends in forward."""
 
     finished: int
-    """How many calls have ended."""
+    """The number of calls that have ended."""
 
 
 class LayerBackward(NamedTuple):
@@ -70,12 +76,14 @@ class Trace:
     recomputes: bool
     """Whether backward runs parts of forward again, as checkpointing does."""
     weight_bytes: int
-    """What was there before the step: weights, buffers and inputs."""
+    """The memory that was in use before the step: weights, buffers and inputs."""
     trained_bytes: int
-    """The part of that which gets gradients."""
+    """The part of `weight_bytes` that gets gradients."""
     optimizer_bytes: int = 0
     streamed: Sequence[int] = ()
     """For each layer, the part of `weight_bytes` that is on the drives."""
+    called_layers: Sequence[int] = ()
+    """For each call of a layer in forward, that layer's index among those that the recorder was given."""
     thread_wait_seconds: float = 0.0
     """The part of `seconds` in which a GPU waits for the training thread."""
 
@@ -83,8 +91,13 @@ class Trace:
     def seconds(self) -> float:
         return _seconds_in(self.forward) + _seconds_in(self.backward)
 
+    @property
+    def static_bytes(self) -> int:
+        """The memory that is in use between steps."""
+        return self.weight_bytes - sum(self.streamed) + self.optimizer_bytes
+
     def by_layer(self) -> list[tuple[int, float]]:
-        """For each call of a layer, the bytes that it is the first to save, and the seconds that it takes."""
+        """Returns for each layer call the bytes that it is the first to save, and its seconds in forward."""
         layers: list[tuple[int, float]] = []
         seen: set[int] = set()
         nbytes, seconds = 0, 0.0
@@ -101,7 +114,7 @@ class Trace:
         return layers
 
     def stretched_to(self, forward_seconds: float, backward_seconds: float) -> Self:
-        """With each pass stretched evenly to last that long."""
+        """Returns a copy whose operators are scaled evenly, so that each pass lasts that long."""
         return replace(
             self,
             forward=_stretched(self.forward, forward_seconds),

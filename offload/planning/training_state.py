@@ -1,4 +1,4 @@
-"""A job's memory besides activations: weights, gradients and the optimizer's state, sharded or not."""
+"""Computes a job's memory besides activations: weights, gradients and optimizer state, sharded or not."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,11 +25,13 @@ class TrainingState:
         layer_gradients = [_bytes_in(layer, trained_only=True) for layer in layers]
 
         self._gradient_share = 1 / job.gpus
-        if job.accumulate > 1:  # They are there all along, and new ones are added to them at once.
+        if (
+            job.accumulate > 1
+        ):  # The gradients then exist throughout, and each new one is added to them at once.
             self._gradient_share, state = 0, state + trained
         weights, state = whole // job.gpus, state // job.gpus
         if job.gpus > 1:
-            # Unsharded at any time: what is outside the layers, one layer, the next, and its gather buffer.
+            # FSDP2 has these unsharded: all outside the layers, this layer, the next, and its gather buffer.
             weights += whole - sum(layer_weights) + 3 * max(layer_weights, default=0)
             state += trained - sum(layer_gradients) + 2 * max(layer_gradients, default=0)
         elif job.accumulate > 1:
@@ -37,7 +39,7 @@ class TrainingState:
         self._weights, self._trained, self._optimizer = weights, trained // job.gpus, state
 
     def added_to(self, trace: Trace) -> Trace:
-        """The trace of one bare forward and backward, as part of the job's real loop."""
+        """Returns the trace of a bare forward and backward as it would be in the job's training loop."""
         sizes = list(trace.sizes)
         if self._gradient_share != 1:
             # What is still allocated at the end is the gradients.

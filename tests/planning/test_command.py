@@ -10,10 +10,10 @@ import torch
 from offload.api.offloader import to_ssd
 from offload.cli import main
 from offload.options import Config
-from offload.planning.fake_run import FakeRun
 from offload.planning.gpus import GPUS, choose_gpu, parse_teraflops
 from offload.planning.job import Job
 from offload.planning.live import LiveStep
+from offload.planning.meta_tracer import MetaTracer
 from offload.planning.replay import replay_plain
 from offload.planning.trace import Pack
 from offload.sizes import format_size
@@ -64,7 +64,7 @@ def planned(capsys):
 
 def traced(config, seq, **options):
     job = Job(name="model", config=config, seq=seq, batch=1, gpu=GPUS["h100"], **options)
-    return FakeRun(job).trace_plain(1, seq)
+    return MetaTracer(job).trace("plain", 1, seq)
 
 
 def saved_bytes(trace):

@@ -25,8 +25,8 @@ def planned(tmp_path, monkeypatch):
         model.save_pretrained(folder)
         projection = projection_of(load_config(str(folder)), 64, folder, tmp_path / "drive", **options)
         estimate = projection.estimate(row, 64)
-        code = python_for(projection.job, projection.run, estimate, projection.hardware)
-        return code, projection.traces(row, 64).plain
+        code = python_for(projection.job, projection.tracer, estimate, projection.hardware)
+        return code, projection.trace("plain", 64)
 
     return plan
 

@@ -1,35 +1,13 @@
-"""Traces of models without weights: shortcuts against the long way, and figures against measured ones."""
+"""Traces of models without weights: the search for a size, and figures against measured ones."""
 
 import pytest
 
 from offload.options import Level
-from offload.planning import skipping
 from offload.planning.advice import describe_thread
 from offload.planning.largest import largest_size
-from offload.planning.replay import replay_plain
 from tests.harness.planning import config_of, projection_of
 
 from benchmarks import published_runs  # isort: skip
-
-
-@pytest.mark.parametrize(
-    ("kind", "layers", "mix"), [("llama", 7, [Level.ALL_BUT_ATTENTION]), ("gpt_oss", 10, None)]
-)
-def test_skipping_layers_changes_nothing(monkeypatch, kind, layers, mix):
-    def trace():
-        run = projection_of(config_of(kind, num_hidden_layers=layers)).run
-        return run.trace_mix(mix, 1, 4096) if mix else run.trace_plain(1, 4096)
-
-    copied, with_copies = [], skipping.with_copies
-    monkeypatch.setattr(skipping, "with_copies", lambda *given: (with_copies(*given), copied.append(1))[0])
-    short = trace()
-    monkeypatch.setattr(skipping, "_MARGINS", ())
-    whole = trace()
-    assert len(copied) == 1
-    assert short.sizes == whole.sizes
-    assert sum(short.by_layer(), ()) == pytest.approx(sum(whole.by_layer(), ()))
-    assert short.seconds == pytest.approx(whole.seconds)
-    assert replay_plain(short).peak_bytes == replay_plain(whole).peak_bytes
 
 
 @pytest.mark.parametrize("power", [0.7, 1, 2])
@@ -59,8 +37,8 @@ def test_the_training_thread_takes_as_long_as_in_its_benchmark(monkeypatch, leve
     """`measured` is over checkpointing's 4.1 ms for a layer, on a CPU, which launches no kernels."""
     monkeypatch.setattr("offload.planning.simulated_gpu.LAUNCH_SECONDS", 0)
     config = config_of("llama", num_hidden_layers=8)
-    run = projection_of(config, lora_rank=8, full_logits=True, tile=tile).run
-    assert run.trace_mix([level], 1, 64).seconds / 8 == pytest.approx(measured * 4.1e-3, rel=0.1)
+    tracer = projection_of(config, lora_rank=8, full_logits=True, tile=tile).tracer
+    assert tracer.trace(level, 1, 64).seconds / 8 == pytest.approx(measured * 4.1e-3, rel=0.1)
 
 
 @pytest.mark.parametrize("name", ["Q and V", "QLoRA for all", "all weights", "with checkpointing", "TRL"])

@@ -9,7 +9,7 @@ from offload.planning.advice import recommend
 from offload.planning.bandwidth import Bandwidth, Channel, Clock, SimulatedTransfer
 from offload.planning.estimates import Estimator, Traces
 from offload.planning.hardware import Drives, Hardware
-from offload.planning.replay import Storage, replay, replay_plain
+from offload.planning.replay import Destinations, replay, replay_plain
 from offload.planning.trace import Allocate, Compute, Drop, Pack, Release, Trace, Unpack
 
 GIB = 1 << 30
@@ -35,7 +35,9 @@ def advise(memory, ram=0, speed=4 * GIB, **drives):
     """Checkpointing saves an eighth as much, and repeats forward."""
     disk = Drives(directories=["/ssd"], bandwidth=link(speed), **drives)
     hardware = Hardware(memory=memory, drives=disk, bus=link(64 * GIB), ram=ram)
-    estimates = Estimator(Traces(chain(8 * GIB), chain(backward_seconds=3.0)), hardware).estimate_all()
+    traces = {"plain": chain(8 * GIB), "checkpoint": chain(backward_seconds=3.0)}
+    estimator = Estimator(Traces(traces, traces.get), hardware)
+    estimates = [estimator.estimate(name) for name in estimator.rows]
     return {row.name: row for row in estimates}, recommend(estimates, hardware, "checkpoint()")
 
 
@@ -58,14 +60,14 @@ def test_plain_training_holds_everything():
 
 
 def test_a_fast_drive_is_hidden():
-    outcome = replay(chain(), Storage(link(2 * GIB)), keep=0)
+    outcome = replay(chain(), Destinations(link(2 * GIB)), keep=0)
     assert outcome.seconds == 96
     assert outcome.bytes_written == outcome.peak_scratch_bytes == (LAYERS - 1) * GIB
     assert outcome.peak_bytes <= WEIGHTS + 3 * GIB
 
 
 def test_a_slow_drive_sets_the_pace_and_the_bound_holds():
-    outcome = replay(chain(), Storage(link(GIB / 10)), keep=0)
+    outcome = replay(chain(), Destinations(link(GIB / 10)), keep=0)
     assert outcome.bytes_written >= (LAYERS - 3) * GIB
     assert outcome.seconds == pytest.approx(2 * outcome.bytes_written / GIB * 10, rel=0.02)
     assert outcome.peak_bytes <= WEIGHTS + 4 * GIB
@@ -83,17 +85,17 @@ def test_on_the_cpu_read_buffers_stay_resident_between_reads():
         if n == layers // 2:
             backward += [Allocate(len(saved)), Release(len(saved))]
     traces = (Trace(forward, backward, sizes, torch.device(kind, 0), False, 0, 0) for kind in ("cpu", "cuda"))
-    on_cpu, on_gpu = (replay(trace, Storage(link(GIB)), keep=0).peak_bytes for trace in traces)
+    on_cpu, on_gpu = (replay(trace, Destinations(link(GIB)), keep=0).peak_bytes for trace in traces)
     assert on_gpu < 5 * large <= on_cpu
 
 
 def test_the_overhead_is_paid_both_ways():
-    outcome = replay(chain(), Storage(Bandwidth(8 * GIB, 8 * GIB, overhead_per_byte=0.25 / GIB)), keep=0)
+    outcome = replay(chain(), Destinations(Bandwidth(8 * GIB, 8 * GIB, overhead_per_byte=0.25 / GIB)), keep=0)
     assert outcome.seconds == pytest.approx(96 + 2 * 0.25 * (LAYERS - 1))
 
 
 def test_the_second_step_writes_early_so_a_slower_drive_will_do():
-    outcome = replay(chain(), Storage(link(GIB / 3)), keep=24 * GIB)
+    outcome = replay(chain(), Destinations(link(GIB / 3)), keep=24 * GIB)
     assert outcome.bytes_written == 7 * GIB
     assert outcome.seconds == 96
 
@@ -152,13 +154,13 @@ def test_wear_and_a_slow_drive_are_mentioned():
 
 
 def test_the_ram_tier_spares_the_disk_what_fits_in_it():
-    outcome = replay(chain(), Storage(link(GIB), bus=link(64 * GIB), host=20 * GIB), keep=0)
+    outcome = replay(chain(), Destinations(link(GIB), bus=link(64 * GIB), host=20 * GIB), keep=0)
     assert (outcome.peak_host_bytes, outcome.bytes_written) == (20 * GIB, 11 * GIB)
-    assert outcome.seconds < replay(chain(), Storage(link(GIB / 2)), keep=0).seconds
+    assert outcome.seconds < replay(chain(), Destinations(link(GIB / 2)), keep=0).seconds
 
 
 def test_auto_keep_follows_the_simulated_memory():
-    tight, ample = (replay(chain(), Storage(link(4 * GIB)), "auto", memory * GIB) for memory in (25, 50))
+    tight, ample = (replay(chain(), Destinations(link(4 * GIB)), "auto", memory * GIB) for memory in (25, 50))
     assert ample.bytes_written == 0
     assert 12 * GIB < tight.bytes_written < 20 * GIB
     assert 18 * GIB < tight.peak_bytes <= 25 * GIB

@@ -1,4 +1,8 @@
-"""The models that `offload plan` knows, from their configuration alone. A model's own code is never run."""
+"""Finds the configuration of a model for `offload plan`. Code that comes with a model is never run.
+
+`LanguageModel` and `DiffusionModel` are the two families that can be built from one. They have the same
+methods: some build the model and run its step, and those named `*_code` write the program that does the same.
+"""
 
 import contextlib
 import json
@@ -32,7 +36,7 @@ SHAPES: Mapping[str, Mapping[str, object]] = {
     "llama-8b": _llama(32, 4096, 14336, 32, tied=False),
     "llama-70b": _llama(80, 8192, 28672, 64, tied=False),
 }
-"""Those of Llama 3.1 and 3.2."""
+"""The configurations of Llama 3.1 and 3.2, which are built in."""
 
 _HUB_NAMES = {
     "llama-1b": "meta-llama/Llama-3.2-1B",
@@ -46,7 +50,7 @@ _HUB_NAMES = {
 class DiffusersConfig:
     settings: Mapping[str, Any]
     subfolder: str
-    """Of a pipeline, or empty."""
+    """The model's folder within a pipeline, or an empty string."""
 
     @property
     def quantization_config(self) -> Any:
@@ -54,7 +58,7 @@ class DiffusersConfig:
 
 
 def load_config(name: str) -> Any:
-    """Of a built-in shape, a folder or a model on the Hub: transformers' own, or a `DiffusersConfig`."""
+    """Returns the configuration of a built-in shape, a folder or a model on the Hub."""
     transformers = import_library("transformers")
     if _is_built_in(name):
         return transformers.LlamaConfig(**SHAPES[name.lower()])
@@ -79,7 +83,7 @@ def load_config(name: str) -> Any:
 
 
 def pretrained_name(name: str) -> str:
-    """What `from_pretrained` takes."""
+    """Returns the name under which `from_pretrained` finds the model."""
     if os.path.isfile(name):
         return os.path.dirname(name) or os.curdir
     return _HUB_NAMES[name.lower()] if _is_built_in(name) else name

@@ -1,4 +1,4 @@
-"""Transformers of diffusers. Their inputs are made up from a count of tokens and their arguments' names."""
+"""The family of diffusers' transformers. Their inputs are made up from a token count and argument names."""
 
 import contextlib
 import inspect
@@ -22,7 +22,7 @@ _TEXT_WIDTHS = "joint_attention_dim text_dim text_embed_dim caption_channels cro
 
 
 class _Input(NamedTuple):
-    """A tensor of ones. It prints as the code that makes it."""
+    """Describes an input of ones. It prints as the code that makes it."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.bfloat16
@@ -35,7 +35,7 @@ class _Input(NamedTuple):
 
 
 class DiffusionModel:
-    """Implements `Family`."""
+    """Builds and runs a diffusers transformer. `LanguageModel` documents the methods."""
 
     library = "diffusers"
 
@@ -117,7 +117,9 @@ class DiffusionModel:
         return int(self._config.get("max_text_seq_length", _PROMPT_TOKENS))
 
     def _grid(self, tokens: int) -> tuple[int, ...]:
-        """Frames, if it has any, rows and columns: about as many of each, for the fewest spare tokens."""
+        """Returns frames (for video), rows and columns: about as many of each, with the fewest
+        spare tokens.
+        """
         sides = 2 if "3D" in self._kind.__name__ else 1
         root = math.ceil(tokens ** (1 / (sides + 1)))
         options = itertools.product(range(root, root * 5 // 4 + 1), repeat=sides)

@@ -1,6 +1,7 @@
-"""Stand-ins for a GPU's fused kernels, which allocate and save what those do.
+"""Stand-ins for a GPU's fused kernels, which allocate and save what the real ones do.
 
-On fake tensors torch would pick unfused attention, and transformers a loop in Python for each scan.
+Without them, torch would pick unfused attention for meta tensors, and transformers would run each recurrent
+layer's scan as a loop in Python.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ _EVERY_TOKEN = 0
 _DELTA_RULE_CHUNK = 64
 
 
-# From its name `recompute` knows it for attention, with the heads before the tokens as in torch's kernels.
+# `recompute` recognises attention by this name, and expects heads before tokens as in torch's kernels.
 @torch.library.custom_op("offload_plan::_flash_attn_scaled_dot_product_forward", mutates_args=())
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, span: int, mask: Tensor | None
@@ -47,7 +48,7 @@ def _attention_backward(query: Tensor, key: Tensor, value: Tensor, span: int) ->
 
 @_attention_backward.register_fake
 def _attention_gradients(query: Tensor, key: Tensor, value: Tensor, span: int) -> list[Tensor]:
-    """The last is the float32 buffer in which the kernel sums the queries' gradient."""
+    """Returns the three gradients, and the float32 buffer in which the kernel sums the queries' gradient."""
     return [*map(torch.empty_like, (query, key, value)), torch.empty_like(query, dtype=torch.float32)]
 
 
@@ -63,7 +64,7 @@ def _differentiate_attention(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
 
 flash_attention.register_autograd(_differentiate_attention, setup_context=_save_for_attention)
 
-# Backward has five products to forward's two: the scores are made again.
+# Backward has five matrix products to forward's two, since it computes the scores again.
 _ATTENTION_PRODUCTS = {
     "offload_plan::_flash_attn_scaled_dot_product_forward": 2,
     "offload_plan::attention_backward": 5,
@@ -98,7 +99,7 @@ def _fused(unfused: Callable[..., Tensor]) -> Callable[..., Tensor]:
         if not query.is_meta or query.dim() != 4:
             return unfused(query, key, value, attn_mask, dropout_p, is_causal, **options)
         if attn_mask is not None and attn_mask.dtype is torch.bool:
-            attn_mask = attn_mask.to(query.dtype)  # Each call makes one to add, and saves it.
+            attn_mask = attn_mask.to(query.dtype)  # SDPA makes an additive mask in each call, and saves it.
         span = query.shape[-2] if is_causal else _EVERY_TOKEN
         output: Tensor = flash_attention(query, key, value, span, attn_mask)[0]
         return output.transpose(1, 2)
@@ -107,7 +108,7 @@ def _fused(unfused: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 class _Scan(torch.autograd.Function):
-    """Saves its inputs, and makes the state at the start of each chunk again in backward."""
+    """A fused scan, which saves only its inputs and recomputes each chunk's state in backward."""
 
     @staticmethod
     def forward(ctx: Any, state_bytes: int, like: Tensor, *others: Tensor) -> Tensor:
@@ -122,13 +123,13 @@ class _Scan(torch.autograd.Function):
 
 
 class ChunkDeltaRuleFunction(_Scan):
-    """From its name `recompute` knows it for attention, as it does flash-linear-attention's."""
+    """Has the name of flash-linear-attention's function, by which `recompute` recognises attention."""
 
     forward = staticmethod(_Scan.forward)
 
 
 def _pass_over(like: Tensor, others: Sequence[Tensor], state_bytes: int) -> list[Tensor]:
-    """Scans are bound by memory traffic: through the inputs, and twice through the states."""
+    """Makes a scan's memory traffic, which sets its time: once over the inputs, and twice over the states."""
     states = like.new_zeros(state_bytes, dtype=torch.uint8)
     results = [each.clone() for each in (like, *others)]
     states.zero_()
@@ -136,7 +137,7 @@ def _pass_over(like: Tensor, others: Sequence[Tensor], state_bytes: int) -> list
 
 
 def _delta_rule(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> tuple[Tensor, None]:
-    # Besides the states, three temporaries of the values' size.
+    # The kernel has the chunks' states, and three temporaries of the values' size.
     state_bytes = value.nbytes * (key.shape[-1] // _DELTA_RULE_CHUNK + 3)
     return ChunkDeltaRuleFunction.apply(state_bytes, value, query, key, *_tensors(args, options)), None
 
@@ -158,7 +159,7 @@ def _tensors(args: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:
     ]
 
 
-# By their names in transformers' modules, with the Python module that has the real kernel.
+# For the name of each fallback in transformers: the package with the real kernel, and our stand-in.
 _SCANS: dict[str, tuple[str, Callable[..., Any]]] = {
     "torch_chunk_gated_delta_rule": ("fla", _delta_rule),
     "chunk_kimi_delta_attention": ("fla", _delta_rule),
@@ -168,13 +169,13 @@ _SCANS: dict[str, tuple[str, Callable[..., Any]]] = {
 
 
 class Scans:
-    """Those of a transformers model: linear attention and state-space layers."""
+    """Replaces the scans of a transformers model's linear attention and state-space layers."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = {sys.modules[type(part).__module__] for part in model.modules()}
         self._found = [(module, name) for module in modules for name in _SCANS if name in vars(module)]
         self.libraries: set[str] = set()
-        """Those whose kernels have been stood in for."""
+        """The packages whose kernels have been stood in for so far."""
 
     @contextlib.contextmanager
     def fused(self) -> Iterator[None]:

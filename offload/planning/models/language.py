@@ -1,4 +1,4 @@
-"""Language models of transformers: dense, mixtures of experts, hybrids and vision-language models."""
+"""The family of transformers' language models: dense, hybrid, with experts, or with a vision tower."""
 
 import contextlib
 import copy
@@ -24,7 +24,7 @@ _PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm"}
 
 
 class LanguageModel:
-    """Implements `Family`. `longest` is the most tokens that a sequence will have."""
+    """Builds and runs a language model. `longest` is the most tokens that a sequence will have."""
 
     library = "transformers"
 
@@ -41,21 +41,23 @@ class LanguageModel:
         self._checkpointing = "activation_checkpointing" if is_renamed else "gradient_checkpointing"
 
     def build(self) -> Any:
+        """Returns the model in bfloat16, on the default device."""
         config = copy.deepcopy(self._job.config)
         vars(config).pop("quantization_config", None)
         model = getattr(self._transformers, self._loader).from_config(config, dtype=torch.bfloat16)
         self._scans = Scans(model)
         self._body = self._name_of_body(model)
         self._is_eager = model.config.get_text_config()._attn_implementation == "eager"
-        self._asks_for = self._better_attention(model)
-        if self._asks_for:
+        self._attention = self._better_attention(model)
+        if self._attention:
             self._transformers.AttentionInterface.register(_STAND_IN, _attend_without_mask)
             model.set_attn_implementation(_STAND_IN)
         return model
 
     @contextlib.contextmanager
     def kernels(self, model: Any) -> Iterator[None]:
-        # A row holds one sequence. transformers would find that out from the positions' values.
+        """Makes the model call stand-ins for the GPU's fused kernels within the block."""
+        # No sequences are packed. transformers would need the positions' values to find that out.
         masks = importlib.import_module("transformers.masking_utils")
         unpacked = patched(masks, "find_packed_sequence_indices", lambda _: lambda *_: None)
         with fused_attention(), self._scans.fused(), unpacked:
@@ -74,6 +76,10 @@ class LanguageModel:
             model.disable_input_require_grads()  # The first call turns that on, and the second not off.
 
     def loss(self, model: Any, batch: int, seq: int, own_loss: bool) -> Tensor:
+        """Runs forward.
+
+        With `own_loss` the model gets labels, and otherwise the loss is computed in chunks.
+        """
         tokens = torch.zeros(batch, seq, dtype=torch.int64, device="meta")
         if own_loss:
             loss: Tensor = model(input_ids=tokens, labels=tokens, use_cache=False).loss
@@ -83,10 +89,10 @@ class LanguageModel:
         return tiled_loss(functools.partial(_cross_entropy, model), hidden, targets) / tokens[:, 1:].numel()
 
     def assumptions(self, batch: int, seq: int) -> Iterator[str]:
-        if self._asks_for:
+        if self._attention:
             without = "scores" if self._is_eager else "a mask"
             yield (
-                f"Attention is {self._asks_for}, which the program below asks for. By default this model "
+                f"Attention is {self._attention}, which the program below asks for. By default this model "
                 f"would make {without} for every pair of tokens."
             )
         elif self._is_eager:
@@ -112,19 +118,22 @@ class LanguageModel:
             yield f"The model is extended beyond the {longest:,} positions in its configuration."
 
     def setup_code(self) -> Iterator[str]:
+        """Yields the lines that come before the model is loaded."""
         for library in sorted(self._scans.libraries):
             yield 'if device == "cuda":'
             yield f"    import {library}  # The plan counts on its kernels: pip install {_PACKAGES[library]}"
-        if self._asks_for:
-            yield f'attention = "{self._asks_for}" if device == "cuda" else None  # It trains only on a GPU.'
+        if self._attention:
+            yield f'attention = "{self._attention}" if device == "cuda" else None  # It trains only on a GPU.'
 
     def loader_code(self) -> tuple[str, list[str]]:
-        return f"transformers.{self._loader}", ["attn_implementation=attention"] * bool(self._asks_for)
+        """Returns the class that loads the model, and the keyword arguments that the plan relies on."""
+        return f"transformers.{self._loader}", ["attn_implementation=attention"] * bool(self._attention)
 
     def checkpointing_code(self) -> str:
         return f"model.{self._checkpointing}_enable()"
 
     def forward_code(self, own_loss: bool) -> Iterator[str]:
+        """Yields the lines that replace the model's `forward`, before it is sharded or attached."""
         if own_loss:
             return
         yield from [
@@ -148,7 +157,7 @@ class LanguageModel:
         return "model(input_ids=tokens, labels=tokens, use_cache=False).loss" if own_loss else "model(tokens)"
 
     def _name_of_body(self, model: Any) -> str:
-        """The outermost part that takes tokens and stops short of the output layer."""
+        """Returns the name of the outermost module that takes tokens and has no output layer."""
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         for name, part in model.named_modules():
             if isinstance(part, self._transformers.PreTrainedModel):
@@ -158,12 +167,16 @@ class LanguageModel:
         return str(model.base_model_prefix)
 
     def _better_attention(self, model: Any) -> str | None:
-        """torch's own kernel has no sinks or soft cap, and takes a window only as a mask."""
+        """Names an attention implementation for a model that SDPA would serve badly, if it supports one.
+
+        SDPA has no attention sinks or soft cap, and takes a sliding window only as a mask over all pairs of
+        tokens.
+        """
         windows = [getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size")]
         if not (self._is_eager or any(window and window <= self._longest for window in windows)):
             return None
         parts = [part for part in model.modules() if isinstance(part, self._transformers.PreTrainedModel)]
-        # The first comes with torch.
+        # Flex attention is preferred, since it comes with torch.
         flags = {"flex_attention": "_supports_flex_attn", "flash_attention_2": "_supports_flash_attn"}
         usable = (name for name, flag in flags.items() if all(getattr(part, flag) for part in parts))
         return next(usable, None) if model._can_set_attn_implementation() else None

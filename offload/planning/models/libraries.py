@@ -1,4 +1,4 @@
-"""The optional libraries that models are built with."""
+"""Imports and quietens the optional libraries that the planner builds models with."""
 
 import contextlib
 import importlib
@@ -23,7 +23,7 @@ def import_library(name: str) -> Any:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """They give advice on a run that won't happen."""
+    """Suppresses the libraries' warnings and logs, which give advice on a run that won't happen."""
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

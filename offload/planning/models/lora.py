@@ -1,4 +1,4 @@
-"""Adapters, made by PEFT itself, so that the plan counts what its program gets."""
+"""Adds LoRA adapters with PEFT itself, so that the plan counts what its printed program gets."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +11,12 @@ from offload.planning.models.libraries import import_library
 
 
 def lora_settings(model: nn.Module, rank: int, targets: Sequence[str]) -> dict[str, object]:
-    """For `peft.LoraConfig`. With no `targets`: every linear layer but the output, and fused experts."""
+    """Returns arguments for `peft.LoraConfig`. With no `targets`, they select PEFT's "all-linear"."""
     linears = {name.rpartition(".")[2] for name, part in model.named_modules() if isinstance(part, nn.Linear)}
     if targets:
         _check_targets(model, targets, linears)
         return {"r": rank, "target_modules": list(targets)}
-    # A router may return more than a product. Mamba's kernels take `out_proj`'s weight, past any adapter.
+    # A router may return a tuple, and Mamba's kernels read `out_proj.weight` and so bypass its adapter.
     unfit = {"router", "out_proj"} if _has_mamba_layers(model) else {"router"}
     excluded = sorted(unfit & linears)
     return {"r": rank, "target_modules": "all-linear"} | ({"exclude_modules": excluded} if excluded else {})
@@ -33,7 +33,7 @@ def add_adapters(model: nn.Module, settings: dict[str, object], in_float32: bool
 
 
 def _check_targets(model: nn.Module, targets: Sequence[str], linears: set[str]) -> None:
-    """PEFT is silent about a misspelt name as long as another one matches."""
+    """Raises for a misspelt name, which PEFT ignores as long as another name matches."""
     paths = [f".{name}" for name, _ in model.named_modules()]
     for target in targets:
         if not any(path.endswith(f".{target}") for path in paths):

@@ -1,4 +1,4 @@
-"""Frozen weights as bitsandbytes holds and multiplies them."""
+"""Stand-ins for bitsandbytes' quantized linear layers, with the same sizes and temporaries."""
 
 import functools
 import importlib
@@ -18,7 +18,7 @@ _NF4_BYTES = 1 / 2 + (1 + 4 / 256) / 64
 
 
 def stored_as(config: Any) -> str | None:
-    """The quantization that a model's own configuration names: one of ours, or "mxfp4"."""
+    """Returns the quantization that a model's configuration names: "nf4", "int8", "mxfp4" or `None`."""
     settings = getattr(config, "quantization_config", None)
     if not settings:
         return None
@@ -36,7 +36,9 @@ def stored_as(config: Any) -> str | None:
 
 
 def quantizable_layers(model: Any) -> list[nn.Module]:
-    """Those that loading would replace: plain linear layers but the output, and so no fused experts."""
+    """Returns the layers that loading would quantize: linear ones but the output layer, and no
+    fused experts.
+    """
     transposed = importlib.import_module("transformers.pytorch_utils").Conv1D  # GPT-2's linear layer.
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     return [
@@ -64,17 +66,17 @@ def unquantized_expert_bytes(model: nn.Module) -> int:
 
 def _product(how: str, outputs: int, hidden: Tensor) -> Tensor:
     output: Tensor = _QuantizedProduct.apply(hidden, outputs, how)
-    return output.clone() if how == "nf4" else output  # PEFT does.
+    return output.clone() if how == "nf4" else output  # PEFT clones the result of a 4-bit layer.
 
 
 class _QuantizedProduct(torch.autograd.Function):
-    """Each pass unpacks the weight for a moment."""
+    """A product that dequantizes its weight for a moment, in forward and again in backward."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, outputs: int, how: str) -> Tensor:
         ctx.inputs = hidden.shape[-1]
         if how == "int8":
-            ctx.hidden = hidden  # Where no hook sees it, so neither checkpointing nor offloading frees it.
+            ctx.hidden = hidden  # As in bitsandbytes. No hook sees it, so nothing can free it.
         return hidden @ hidden.new_zeros(ctx.inputs, outputs)
 
     @staticmethod
