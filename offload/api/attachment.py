@@ -113,8 +113,7 @@ class Attachment:
         self._nesting.inside = True
         try:
             with self._offloader:
-                output = forward(*args, **kwargs)  # By name, so that the run doesn't take it for a leak.
-            return output
+                return forward(*args, **kwargs)
         finally:
             self._nesting.inside = False
 

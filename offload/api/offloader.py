@@ -5,7 +5,6 @@ forward pass begins and ends, and has counters of its own. `attach` enters one a
 """
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Self
 
@@ -57,7 +56,7 @@ class Offloader:
         if run := self._run:
             pop_hooks()
             if error_type is None:
-                run.forward_ends(sys._getframe().f_back)
+                run.forward_ends()
             else:
                 run.engine.release_finished()
 

@@ -1,10 +1,12 @@
-"""Room for the gaps in a CPU's heap.
+"""Leaves room under the target for the gaps in a CPU's heap.
 
-A step that fills its room with tensors needs more than that from the heap. It then stays within its target
-only by handing freed pages back, and faulting them in again costs far more than keeping a little less.
+A step that fills its room with tensors needs more than that from the heap. It then stays under the target
+only by handing freed pages back to the system. Faulting them in again has cost a fifth of a step's time,
+which is far more than keeping fewer activations costs.
 """
 
-# Tried in turn. If the last but one is no cure, the target is too tight for any, and the room is given back.
+# These shares of the room are left free in turn, until the heap is no longer trimmed. If a quarter doesn't
+# help, the target is too tight for any share, and the room is used in full again.
 _SHARES = (0, 1 / 8, 1 / 4, 0)
 # The heap takes a step to settle after any change.
 _STEPS_TO_BE_SURE = 2
@@ -17,7 +19,7 @@ class Fragmentation:
 
     @property
     def share(self) -> float:
-        """Of the room, which is to be left free."""
+        """The share of the room that is to be left free."""
         return _SHARES[self._attempt]
 
     def heap_trimmed(self) -> None:

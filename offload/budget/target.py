@@ -1,7 +1,8 @@
-"""`memory=`: keeps the peak of the whole step under a target.
+"""Keeps the peak of a whole step under the `memory` target, on one device.
 
-The first step, and any that is larger than those before, keeps nothing and measures what else takes memory.
-Later steps may hold whatever that leaves. All steps watch the real usage too, and back off at once.
+The first step is a *measuring* step. It keeps no activations in memory, and samples how much else is there.
+Later steps may hold whatever that leaves, as `headroom.py` explains. They watch the real usage too, and move
+activations out at once when it nears the target.
 """
 
 from collections.abc import Callable
@@ -15,40 +16,40 @@ from offload.engine.keep import Budget
 from offload.engine.scheduler import DeviceScheduler
 from offload.storage.free_memory import Usage
 
-# "auto" leaves the rest to fragmentation and to other programs.
+# "auto" takes this share of what is available, and leaves the rest to fragmentation and other programs.
 _AUTO_SHARE = 0.9
-# Of the target, for what happens between two samples.
+# This share of the target is left free for what is allocated between two samples.
 _MARGIN_SHARE = 0.02
 # A sample takes tens of microseconds, so small tensors share one.
 _SAMPLES_PER_TARGET = 256
 # Growth of less than this fraction of the margin between two samples is noise.
 _SAMPLES_PER_MARGIN = 64
-# What an operation may allocate before the next sample, in units of the tensor that it saves or uses.
+# Before the next sample, an operator is assumed to allocate this many times the tensor that it saves or uses.
 _TEMPORARIES = 2
 # Streamed weights leave room for this many layers' activations to be on their way to the drive.
 _LAYERS_IN_FLIGHT = 4
 
 
 class Weights(Protocol):
-    """Streamed weights, as a target knows them."""
+    """The part of the streamed weights that a target controls. The planner has its own implementation."""
 
     def bytes_in_memory(self, device: torch.device) -> int: ...
 
     def bytes_by_place(self) -> dict[str, int]:
-        """Among them `drive` and `host`, if any wait there."""
+        """Returns the bytes that wait in each place, such as "drive" and "host"."""
 
     def keep(self, device: torch.device, room: int) -> int:
-        """As many layers as fit in `room` stay on the device. Returns how much of it they take."""
+        """Keeps as many layers on the device as fit in `room`, and returns their bytes."""
 
 
 class MemoryTarget:
     """Sets the limits of one device's scheduler, from the steps and samples that it is told of."""
 
     def __init__(
-        self, scheduler: DeviceScheduler, memory: int | str, weights: Weights, place: torch.device
+        self, scheduler: DeviceScheduler, memory: int | str, weights: Weights, device: torch.device
     ) -> None:
         self.scheduler = scheduler
-        self.weights, self._place, self._kept_weights = weights, place, 0
+        self.weights, self._torch_device, self._kept_weights = weights, device, 0
         self._device, self._policy = scheduler.device, scheduler.policy
         self._device.require_exact_usage()
         scheduler.budget = Budget()
@@ -57,19 +58,19 @@ class MemoryTarget:
         self.measuring = True
         self.samples: list[Sample] = []
         self.layers = 0
-        """For `Sample.layers`. Whoever knows the model keeps it current, and watches input sizes."""
+        """The number of layer calls whose activations exist now. The tuner keeps it up to date."""
         self.baseline = 0
-        """What was in use before this step, with the streamed weights that stay for all of it."""
+        """The memory that was in use before this step, with the streamed weights that stay throughout."""
         self.peak = 0
-        """Of this step."""
+        """The highest usage in this step so far."""
         self.was_frugal = True
         """Whether this step has kept nothing that it could have moved or recomputed."""
         self.is_exhausted = False
         """Whether this step has come so near the target that moving activations is not enough."""
         self.allowance = 0
-        """The most that the engine may hold."""
+        """The most saved bytes that the engine may hold in memory."""
         self.before_limiting: Callable[[], None] = lambda: None
-        """Is called when an unlimited allowance is in doubt, so that the engine can be given all there is."""
+        """It is called before an unlimited allowance ends, so that the engine gets the deferred tensors."""
         self._growth = NO_GROWTH
         self._margin = int(self.target * _MARGIN_SHARE)
         self._fragmentation = Fragmentation()
@@ -81,13 +82,16 @@ class MemoryTarget:
 
     @property
     def room(self) -> int:
-        """By how much this step may grow."""
+        """The bytes by which this step may grow."""
         room = self.target - self._shortfall - self._margin - self.baseline
         return room - int(max(0, room) * self._fragmentation.share)
 
     @property
     def _heap_ceiling(self) -> int:
-        """Freed memory may fill half the margin, or a step that just fits would always trim the heap."""
+        """The usage at which the heap is trimmed.
+
+        At any lower one, a step that just fits would always trim it.
+        """
         return self.target - self._margin // 2
 
     def step_begins(self, usage: Usage) -> None:
@@ -99,7 +103,7 @@ class MemoryTarget:
         self.samples = tightest(self.samples)
         self._follows_layers = self._reached_backward = self.is_exhausted = False
         self._saved_so_far, self.layers, self._growth = [], 0, NO_GROWTH
-        self.peak = usage.peak  # The optimizer's, say.
+        self.peak = usage.peak  # It may have been in the optimizer's step.
         self._measure_baseline(force=was_measuring)
         self._shortfall = self._find_shortfall()
         self._keep_weights(0 if self.measuring else self._room_for_weights())
@@ -108,7 +112,7 @@ class MemoryTarget:
         self.was_frugal = self.allowance == self._kept_weights == 0
 
     def expect(self, growth: Growth) -> None:
-        """The model's layers will save this much more than when they were measured."""
+        """Adjusts the allowance for layers that will save `growth` more than when they were measured."""
         self._follows_layers = True
         if not self.measuring:
             self._growth = growth
@@ -118,13 +122,15 @@ class MemoryTarget:
             )
 
     def measure_again(self) -> None:
-        """This step is larger than any before. What is known of those stays valid."""
+        """Makes the rest of this step a measuring step. The samples of earlier ones stay valid."""
         self.measuring, self._growth = True, NO_GROWTH
         self._keep_weights(0)
         self._set_allowance(0)
 
     def block_is_coming(self, nbytes: int) -> None:
-        """Without layers to go by, a step that saves more than the measured one shows by its blocks."""
+        """Notices from its saved bytes that a step is larger than the measured one, if no layer
+        tells that.
+        """
         saved, expected = self._saved_so_far, self._saved_when_measured
         saved.append(nbytes + (saved[-1] if saved else 0))
         if saved[-1] > expected[min(len(saved), len(expected)) - 1] and not self._follows_layers:
@@ -136,9 +142,10 @@ class MemoryTarget:
             self._follow_device_limit()
 
     def sampled(self, usage: Usage, nbytes: int, peak_bound: int = 0) -> None:
-        """An operation on a tensor of `nbytes` is about to run. The peak is since the last sample.
+        """Takes a memory sample, just before an operator on a tensor of `nbytes` runs.
 
-        Where it isn't known, `peak_bound` is what it may have been at most.
+        `usage.peak` is the highest usage since the last sample. If that isn't known, `peak_bound` is an upper
+        bound.
         """
         now, peak = usage
         self.peak = max(self.peak, peak)
@@ -178,7 +185,10 @@ class MemoryTarget:
         self.samples.append(Sample(unmovable - more_unmovable - self.baseline, movable, self.layers))
 
     def _room_for_weights(self) -> int:
-        """They come before activations, since each layer that stays spares the drive two reads a step."""
+        """Returns the room for streamed weights.
+
+        They go first, since a layer that stays spares two reads a step.
+        """
         if not self.samples:
             return 0
         unmovable, movable, layers = map(max, zip(*self.samples, strict=True))
@@ -186,12 +196,14 @@ class MemoryTarget:
         return int(self.room + self._kept_weights - unmovable - in_flight)
 
     def _keep_weights(self, room: int) -> None:
-        kept = self.weights.keep(self._place, room)
+        kept = self.weights.keep(self._torch_device, room)
         self.baseline += kept - self._kept_weights
         self._kept_weights = kept
 
     def _find_shortfall(self) -> int:
-        """The device may be full before the target is reached, and keeping more fragments it more."""
+        """Returns by how much the device falls short of the target, as from fragmentation or
+        other programs.
+        """
         return max(0, self.target - self._device.usage_limit())
 
     def _follow_device_limit(self) -> None:
@@ -204,6 +216,7 @@ class MemoryTarget:
             self._set_allowance(allowance(self.samples, self.room, self._growth))
 
     def _back_off(self, excess: int, resident: int, is_sampled: bool) -> None:
+        """Frees `excess` bytes by lowering the allowance, and then by evicting streamed weights."""
         self.is_exhausted |= excess > resident
         if excess > resident and self._kept_weights:
             self._keep_weights(self._kept_weights + resident - excess)
@@ -213,29 +226,37 @@ class MemoryTarget:
             self._set_allowance(max(0, min(self.allowance, resident) - excess))
 
     def _measure_baseline(self, force: bool) -> None:
-        """Where that takes handing freed memory back, only if something has changed."""
+        """Measures the baseline.
+
+        On a CPU that needs a trim of the heap, so it is done only after a change.
+        """
         allocated = self._device.allocated_bytes() - self._policy.resident_bytes
         has_moved = abs(allocated - self._allocated_at_baseline) > self._margin // 4
         if force or has_moved or not self._device.hoards_freed_memory():
-            passing_weights = self.weights.bytes_in_memory(self._place) - self._kept_weights
+            passing_weights = self.weights.bytes_in_memory(self._torch_device) - self._kept_weights
             self.baseline = self._reclaim() - self._policy.resident_bytes - passing_weights
             self._allocated_at_baseline = allocated
 
     def _is_settled(self, usage: Usage) -> bool:
-        """A heap that has stopped growing below the target serves the step from what it already has."""
+        """Returns whether a CPU's heap has stopped growing below the target, so that it needs
+        no attention.
+        """
         is_flat = usage.now <= self._last_usage + self._margin // _SAMPLES_PER_MARGIN
         is_safe = usage.peak <= self._heap_ceiling
         return is_flat and is_safe and self._device.hoards_freed_memory() and not self.measuring
 
     def _should_reclaim(self, now: int, near_ceiling: bool) -> bool:
-        """Memory that is handed back must be faulted in again, so only when it matters."""
+        """Returns whether to hand freed pages back.
+
+        They must be faulted in again, so it is done only if needed.
+        """
         grown = now - self._after_reclaim
         if not self._device.hoards_freed_memory() or grown <= 0:
             return False
         return near_ceiling or (self.measuring and grown > self._margin // 2)
 
     def _reclaim(self) -> int:
-        """Returns what is in use afterwards."""
+        """Hands freed memory back to the system, and returns the usage afterwards."""
         self.scheduler.route.backend.release_buffers()
         self._device.reclaim_freed_memory()
         self._after_reclaim = self._device.usage().now

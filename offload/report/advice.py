@@ -1,4 +1,4 @@
-"""The report's last line: the one change that would help most."""
+"""Chooses the report's last line: the one change that would help most."""
 
 from typing import NamedTuple
 
@@ -8,10 +8,10 @@ from offload.sizes import format_size
 
 
 class Situation(NamedTuple):
-    """What the advice has to know besides the report."""
+    """The facts about the run that the advice needs besides the report."""
 
     for_model: ModelConfig | None
-    """`None` under `to_ssd`."""
+    """The settings of `attach`, or `None` under `to_ssd`."""
     has_target: bool
     device_bytes: int
     has_layers: bool
@@ -21,7 +21,7 @@ class Situation(NamedTuple):
 
 
 def advise(report: Report, situation: Situation) -> str:
-    """The first rule that applies."""
+    """Returns the advice of the first rule that applies."""
     settings = situation.for_model or ModelConfig()
 
     def use(option: str) -> str:

@@ -1,9 +1,12 @@
-"""Warns when offloading does less than the user will have assumed."""
+"""Warns when offloading does less than the user will have assumed, and says why.
+
+Most warnings come from the engine's counters. Activations that never reach our hooks aren't counted there, so
+they are found by comparing how much memory a forward pass allocated with how much the hooks saw.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import NamedTuple
 
 import torch
 
@@ -13,22 +16,23 @@ from offload.engine.engine import Engine
 from offload.errors import PendingWarnings
 from offload.options import Config, misspelt_variables
 from offload.report.inventory import Inventory
-from offload.report.outputs import bytes_in_variables
 from offload.report.totals import Totals
 from offload.sizes import format_size
 from offload.stats import Reason
 from offload.storage.free_memory import allocated_bytes
 from offload.storage.scratch import location_warning
 
-# Below these, nobody needs telling.
+# Smaller amounts than these get no warning.
 _NOTABLE_BYTES = 32 << 20
 _NOTABLE_STALL_SECONDS = 0.25
 
-# Of a step's activations, the share that may stay in memory unannounced.
+# This share of a step's activations may stay in memory without a warning.
 _NOTABLE_SHARE = 0.4
 _NOTABLE_OVERSHOOT = 0.01
+# A loss saves about as much as the logits that the program keeps, so hidden bytes must clearly exceed that.
+_HIDDEN_OVER_SAVED = 1.5
 
-# The other reasons are as they should be, or have warnings of their own.
+# The reasons that are missing here are expected, or have warnings of their own.
 _CAUSES = {
     Reason.IN_USE: "something else still held them, so writing them would have freed nothing. Look for a "
     "list or cache that keeps activations, such as `use_cache=True` or `output_hidden_states=True`.",
@@ -52,50 +56,62 @@ _HIDING_PLACES = (
 )
 
 
-class _ForwardStart(NamedTuple):
-    program_bytes: int
-    totals: Totals
-
-
 class Alerts:
+    """Queues the warnings of one run."""
+
     def __init__(self, engine: Engine, inventory: Inventory, warnings: PendingWarnings) -> None:
         self._engine = engine
         self._inventory = inventory
         self._warnings = warnings
         self._writes_before = engine.writes_finished
         self._forwards = self._growth = self._unseen = self._unpacked_bytes = 0
-        self._at_start: _ForwardStart | None = None
+        self._at_start: tuple[int, Totals] | None = None
+        self._allocated_at_last_save = 0
         self._by_compiled_graph: Counter[int] = Counter()
         self._saved_at_layer: list[int] = []
         self._disk_room = 0.0
         for message in _warnings_about(engine.config):
             warnings.add(message, message)
 
+    @property
+    def examines_forward(self) -> bool:
+        """Whether `tensor_is_saved` is to be called in this forward pass."""
+        return self._at_start is not None
+
     def forward_begins(self, totals: Callable[[], Totals]) -> None:
         # Only forwards 1, 2, 4, 8 and so on are examined, so that the cost fades.
         self._forwards += 1
-        self._at_start = None
+        self._at_start, self._allocated_at_last_save = None, 0
         if self._forwards.bit_count() == 1:
-            self._at_start = _ForwardStart(self._program_bytes(), totals())
+            self._at_start = self._program_bytes(), totals()
 
-    def forward_ends(self, totals: Callable[[], Totals], caller: FrameType | None) -> None:
-        """Compares by how much memory grew with what the hooks saw. `caller` has the `with` block."""
+    def tensor_is_saved(self) -> None:
+        if self._at_start:
+            self._allocated_at_last_save = allocated_bytes()
+
+    def forward_ends(self, totals: Callable[[], Totals]) -> None:
+        """Warns if the forward pass allocated far more than it offered to the hooks."""
         start, self._at_start = self._at_start, None
         if start is None:
             return
-        now = totals()
-        kept = now.bytes_kept - start.totals.bytes_kept
+        (bytes_before, before), now = start, totals()
+        kept = now.bytes_kept - before.bytes_kept
         seen = kept.total() - kept[Reason.PARAMETER] - kept[Reason.HOST]
-        offered = seen + kept[Reason.HOST] + now.bytes_written - start.totals.bytes_written
-        self._growth = self._program_bytes() - start.program_bytes
+        offered = seen + kept[Reason.HOST] + now.bytes_written - before.bytes_written
+        self._growth = self._program_bytes() - bytes_before
         # Weights count as seen here, since those that were cast for the call are part of the growth.
         unseen = self._growth - seen - kept[Reason.PARAMETER]
-        if unseen >= _NOTABLE_BYTES:
-            unseen -= bytes_in_variables(caller)
-        # Libraries allocate much at their first use, and kvikio as its requests overlap. A leak comes again.
+        if self._allocated_at_last_save:
+            # What comes after the last saved tensor is the forward's result, such as logits.
+            unseen -= max(0, allocated_bytes() - self._allocated_at_last_save)
+        # Libraries allocate much at their first use, so only growth that repeats itself is reported.
         unseen_before, self._unseen = self._unseen, unseen
-        if unseen_before >= unseen / 2:
-            self._explain_unseen(unseen, offered)
+        if unseen_before >= unseen / 2 and unseen >= max(_NOTABLE_BYTES, _HIDDEN_OVER_SAVED * offered):
+            self._warnings.add(
+                "never offered",
+                f"About {format_size(unseen)} of activations were never offered to offload, and stay in "
+                f"memory. {_HIDING_PLACES}",
+            )
 
     def layer_begins(self, layer_count: int) -> None:
         """Warns early in the first forward if its layers won't all fit on the drives."""
@@ -107,7 +123,7 @@ class Alerts:
             self._disk_room = self._engine.disk_room()
         elif config.keep != "auto":
             needed = (saved[-1] - saved[-2]) * layer_count - config.keep - config.host
-            # The first layer's figure includes what all layers share, such as a mask, so it must be clear.
+            # The first layer also saves what all layers share, such as a mask, so it must overflow by far.
             if needed > self._disk_room * (2 if len(saved) == 2 else 1):
                 self._warnings.add(
                     "space",
@@ -142,6 +158,9 @@ class Alerts:
         self._explain_stall(totals.stall_seconds, totals.seconds)
 
     def check_target(self, target: int, peak: int, baseline: int, is_frugal: bool) -> None:
+        """Warns of a peak above the target: as unreachable if the step kept nothing, and else as an
+        overshoot.
+        """
         if is_frugal and peak > target:
             weights = format_size(self._inventory.weight_bytes())
             self._warnings.add(
@@ -161,7 +180,9 @@ class Alerts:
             )
 
     def _program_bytes(self) -> int:
-        """Without weights, which FSDP gathers in forward."""
+        """Returns the allocated bytes, without I/O buffers and without weights, which FSDP gathers in
+        forward.
+        """
         allocated = allocated_bytes() + pinned_bytes()
         return allocated - self._engine.library_buffer_bytes - self._inventory.weight_bytes()
 
@@ -188,14 +209,6 @@ class Alerts:
                     f"Of {format_size(saved)} of saved activations, {format_size(kept[reason])} stayed in "
                     f"memory because {_CAUSES[reason]}",
                 )
-
-    def _explain_unseen(self, nbytes: int, offered: int) -> None:
-        if nbytes >= max(_NOTABLE_BYTES, offered):
-            self._warnings.add(
-                "never offered",
-                f"About {format_size(nbytes)} of activations were never offered to offload, and stay in "
-                f"memory. {_HIDING_PLACES}",
-            )
 
     def _explain_stall(self, stalled: float, elapsed: float) -> None:
         if stalled >= max(_NOTABLE_STALL_SECONDS, elapsed / 2):

@@ -1,4 +1,4 @@
-"""Counts the modules that were recomputed and tiled in a step."""
+"""Counts the modules that were recomputed and tiled in a step, for the report's `coverage` line."""
 
 from collections import defaultdict
 
@@ -20,7 +20,7 @@ class Coverage:
         self._by_role[role].add(id(module))
 
     def __str__(self) -> str:
-        """Such as "recomputed 32 of 32 layers; attention stored in 8; tiled 32 MLPs and the head"."""
+        """Returns text such as "recomputed 32 of 32 layers; attention stored in 8; tiled 32 MLPs"."""
         counts = {role: len(modules) for role, modules in self._by_role.items()}
         clauses = []
         if "offered" in counts:

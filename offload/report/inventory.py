@@ -1,4 +1,4 @@
-"""The models and optimizers that a run has met, and the memory that they take."""
+"""Keeps track of the models and optimizers that a run has met, to count the memory that they take."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from offload.weights.summary import StreamedWeights
 
 
 class Inventory:
-    """It holds them weakly, so that a sweep's models are freed."""
+    """The models and optimizers of one run. It holds them weakly, so that a sweep's old models are freed."""
 
     def __init__(self) -> None:
         self.layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -33,14 +33,16 @@ class Inventory:
             yield from (weight for group in optimizer.param_groups for weight in group["params"])
 
     def weight_bytes(self, device: torch.device | None = None) -> int:
-        """With buffers. Without a `device`, on all of them."""
+        """Returns the bytes of weights and buffers in the memory of one device, or of all devices."""
         buffers = (buffer for model in list(self._models) for buffer in model.buffers())
         streamed = self.streamed
         resident = (each for each in self.weights() if not streamed.has(each))
         return _bytes_on(device, [*resident, *buffers]) + streamed.bytes_in_memory(device)
 
     def streamable_bytes(self, device: torch.device) -> int:
-        """The layers' frozen weights, unless they are sharded."""
+        """Returns the bytes that `stream_weights` could move: the layers' frozen weights that
+        aren't sharded.
+        """
         weights = (weight for layer in list(self.layers) for weight in layer.parameters())
         return _bytes_on(
             device, (each for each in weights if not each.requires_grad and local_part_of(each) is each)

@@ -1,4 +1,11 @@
-"""Follows the first few steps, and makes the report of them."""
+"""Follows the first few training steps, and builds the `Report` from what it sees.
+
+A step's *phase* is forward, loss, backward or optimizer. Under `to_ssd` no module is wrapped, so the phase is
+inferred from who saves and uses tensors. In a language model, for example:
+
+    embedding, layer 1 ... layer N | norm, head, loss, and their backward | layer N ... layer 1
+               forward             |                 loss                 |      backward
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
@@ -6,7 +13,6 @@ from types import FrameType
 from typing import NamedTuple
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 
 from offload._torch.modules import calling_modules
@@ -27,7 +33,7 @@ BYTES_PER_SAMPLE = 256 << 10
 
 # The first step is not typical: it has no optimizer state, and `memory` makes it frugal.
 _STEPS = 3
-# Of the step's growth, what the loss must add to be blamed for a peak that comes while it runs.
+# A peak during the loss is attributed to it only if the loss adds this share of the step's growth.
 _LOSS_SHARE = 0.25
 _CPU = torch.device("cpu")
 
@@ -41,14 +47,15 @@ class _Peak(NamedTuple):
 
 
 @dataclass
-class _Step:
-    """All that follows the last repeated layer counts as the loss, up to the last layer's backward."""
+class _StepRecord:
+    """What is known so far of the step that is being recorded."""
 
     gradients: int
     phase: Phase = "forward"
     sampled_phase: Phase | None = None
     in_backward: bool = False
     last_layer_order: int = -1
+    """The order of the last tensor that a layer saved. Those after it belong to the loss."""
     first_usage: int = 0
     usage_after_layers: int = 0
     activations: int = 0
@@ -60,6 +67,11 @@ class _Step:
 
 
 class Recorder:
+    """Records a run's first steps.
+
+    `Run` calls it only while it is `active`, from forward to backward's end.
+    """
+
     def __init__(self, engine: Engine, inventory: Inventory, for_model: ModelConfig | None) -> None:
         self.active = False
         self.notes: dict[str, None] = {}
@@ -69,7 +81,7 @@ class Recorder:
         self._for_model = for_model
         self._report: Report | None = None
         self._steps_left = _STEPS
-        self._step = _Step(0)
+        self._step = _StepRecord(0)
         self._peak = self._step.peak
         self._weight_bytes = self._optimizer_bytes = 0
         self._has_layers = self._layers_have_mlps = self._tiles_reach_loss = False
@@ -80,7 +92,7 @@ class Recorder:
 
     @property
     def phase_has_changed(self) -> bool:
-        """Since the last sample."""
+        """Whether the phase has changed since the last memory sample."""
         return self._step.phase != self._step.sampled_phase
 
     @property
@@ -95,7 +107,7 @@ class Recorder:
             "activations": peak.activations,
         }
         parts, rest = {}, peak.nbytes
-        for name, nbytes in known.items():
+        for name, nbytes in known.items():  # The parts were counted at other moments, so they are capped.
             parts[name] = min(nbytes, rest)
             rest -= parts[name]
         report = replace(
@@ -117,16 +129,17 @@ class Recorder:
         return replace(report, advice=advise(report, situation))
 
     def device(self) -> torch.device:
-        """Where training runs."""
+        """Returns the device that training runs on: the first GPU in use, or else the CPU."""
         devices = self._engine.schedulers or (weight.device for weight in self._inventory.weights())
         return next((device for device in devices if device.type == "cuda"), _CPU)
 
     def step_begins(self) -> None:
         if not self.is_finished:
-            self._step = _Step(self._inventory.gradient_bytes(self.device()))
+            self._step = _StepRecord(self._inventory.gradient_bytes(self.device()))
             self.coverage, self.active = Coverage(), True
 
     def tensor_is_saved(self, order: int, caller: FrameType | None) -> None:
+        """Finds from the stack which module saves a tensor, and so which phase the step is in."""
         modules, step, loss_caller = calling_modules(caller), self._step, _caller_of_loss(caller)
         if modules:
             self._inventory.add_model(modules[-1])
@@ -136,7 +149,7 @@ class Recorder:
         elif loss_caller is not None or step.usage_after_layers:
             step.phase = "loss"
         self._tiles_reach_loss |= (loss_caller or "").startswith(("transformers.", "offload."))
-        # A Linear says less than the MLP that it is in.
+        # The report names the innermost module that has parts, since "MLP" says more than "Linear".
         owners = [module for module in modules if any(True for _ in module.children())] or modules
         name = type(owners[0]).__name__ if owners else "outside modules"
         step.saver = name if loss_caller is None else "the loss"
@@ -150,6 +163,7 @@ class Recorder:
         step.in_backward, step.phase = True, "loss" if is_loss else "backward"
 
     def layer_tensor(self, saving: bool) -> None:
+        """Notes that a recomputed layer saves a tensor or uses one, which the engine's hooks don't see."""
         if saving:
             self._layer_saves(self._step.last_layer_order)
         else:
@@ -159,13 +173,14 @@ class Recorder:
         self._step.spared[technique][name] += max(0, nbytes)
 
     def sampled(self, usage: Usage) -> None:
+        """Notes a memory sample, and what the memory held if it is the step's highest."""
         step, activations = self._step, self._activation_bytes()
         step.first_usage = step.first_usage or usage.now
         if usage.peak > step.peak.nbytes:
-            is_past = usage.peak > usage.now
+            peak_is_past = usage.peak > usage.now
             gradients = self._inventory.gradient_bytes(self.device()) if step.in_backward else step.gradients
             # What backward used since the last sample has been freed by now.
-            at_peak = max(activations, step.activations) if is_past else activations
+            at_peak = max(activations, step.activations) if peak_is_past else activations
             step.peak = _Peak(usage.peak, self._phase_of(usage), gradients, self._optimizer_bytes, at_peak)
         if step.phase == "forward" and step.last_layer_order >= 0:
             step.usage_after_layers = usage.now
@@ -178,7 +193,9 @@ class Recorder:
         self._peak = max(self._peak, step.peak, key=lambda peak: peak.nbytes)
         self._weight_bytes = self._inventory.weight_bytes(device)
         self._has_layers = bool(layers)
-        self._layers_have_mlps = any(_has_mlp(layer) for layer in layers)
+        self._layers_have_mlps = any(
+            sum(each.dim() == 2 for each in layer.parameters()) > 1 for layer in layers
+        )
         by_reason: defaultdict[Reason | None, Counter[str]] = defaultdict(Counter)
         while step.blocks:
             block, saver = step.blocks.popitem()
@@ -205,7 +222,7 @@ class Recorder:
     def optimizer_stepped(self, optimizer: Optimizer, usage: Usage, step_seconds: float) -> None:
         assert self._report is not None
         inventory, device = self._inventory, self.device()
-        if not inventory.optimizers:  # With gradient accumulation, its state may be news for a later step.
+        if not inventory.optimizers:  # Its state is new, so a later step may have a higher peak.
             self._steps_left = max(self._steps_left, _STEPS - 1)
         inventory.optimizers.add(optimizer)
         self._optimizer_bytes = inventory.optimizer_bytes(device)
@@ -218,14 +235,18 @@ class Recorder:
     def _layer_saves(self, order: int) -> None:
         step = self._step
         step.phase, step.last_layer_order = "forward", max(order, 0)
-        if step.peak.phase == "loss" and not step.in_backward:  # It was something between two layers.
+        if (
+            step.peak.phase == "loss" and not step.in_backward
+        ):  # That peak was between two layers, and not after the last.
             step.peak = step.peak._replace(phase="forward")
 
     def _phase_of(self, usage: Usage) -> Phase:
         step = self._step
-        is_past = usage.peak > usage.now
+        peak_is_past = usage.peak > usage.now
         # A loss outside the block has no samples of its own: it lies between forward's and backward's.
-        in_loss = step.phase == "loss" or (is_past and step.in_backward and step.sampled_phase != "backward")
+        in_loss = step.phase == "loss" or (
+            peak_is_past and step.in_backward and step.sampled_phase != "backward"
+        )
         before_loss = step.usage_after_layers or step.first_usage
         if in_loss and usage.peak - before_loss >= _LOSS_SHARE * (usage.peak - step.first_usage):
             return "loss"
@@ -237,7 +258,7 @@ class Recorder:
 
 
 def _caller_of_loss(caller: FrameType | None) -> str | None:
-    """If one of torch's losses saves the tensor, the name of the Python module that called it."""
+    """Returns the name of the Python module that called one of torch's losses, if one saves the tensor."""
     if caller is None or caller.f_globals.get("__name__") != "torch.nn.functional":
         return None
     if not any(word in caller.f_code.co_name for word in ("loss", "cross_entropy", "log_softmax", "kl_div")):
@@ -245,7 +266,3 @@ def _caller_of_loss(caller: FrameType | None) -> str | None:
     while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith("torch."):
         caller = caller.f_back
     return str(caller.f_globals.get("__name__", ""))
-
-
-def _has_mlp(layer: nn.Module) -> bool:
-    return sum(weight.dim() == 2 for weight in layer.parameters()) > 1

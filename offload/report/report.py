@@ -1,4 +1,4 @@
-"""The report of a step: what the peak was made of, where the activations went, and what would help."""
+"""`Report`, which says what a step's peak was made of, where its activations went, and what would help."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -21,12 +21,12 @@ _WHEN = {
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """One of the first training steps. Print it, or read its fields. Sizes are in bytes."""
+    """Describes one of the first training steps. Print it, or read its fields. Sizes are in bytes."""
 
     device: str
 
     peak_bytes: int
-    """The highest of the measured steps: resident size on the CPU, and allocated memory on a GPU."""
+    """The highest usage in the measured steps: resident size on the CPU, and allocated memory on a GPU."""
 
     peak_phase: Phase
 
@@ -59,18 +59,20 @@ class Report:
     """Where streamed weights wait: `drive`, `host` or `device`; or `held_by_others` or `write_failed`."""
 
     tokens_to_hide_reads: int | None = None
-    """If forward had to wait for streamed weights: about how many tokens in a batch would end that."""
+    """About how many tokens a batch needs to hide the reads of streamed weights, if forward
+    waited for them.
+    """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"streamed": {}, **state})  # Earlier releases pickled fewer fields.
 
     @property
     def terabytes_per_day(self) -> float:
-        """Written by nonstop training."""
+        """The terabytes that nonstop training would write in a day."""
         return self.bytes_written / self.step_seconds * _SECONDS_A_DAY / 1e12
 
     def as_dict(self) -> dict[str, Any]:
-        """Ready for `json.dumps`."""
+        """Returns the fields in a form that `json.dumps` accepts."""
         return dataclasses.asdict(self) | {"terabytes_per_day": self.terabytes_per_day}
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""What a step has done."""
+"""The sums of the counters over one training step, which the report and the warnings read."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -9,4 +9,4 @@ class Totals(NamedTuple):
     stall_seconds: float
     bytes_written: int
     bytes_kept: Counter[str]
-    """By reason."""
+    """The saved bytes that stayed in memory, by `Reason`."""

@@ -1,1 +1,1 @@
-"""One training run: its steps, memory samples and warnings."""
+"""A training run: where its steps begin and end, its memory samples, and its warnings."""

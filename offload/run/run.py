@@ -1,4 +1,9 @@
-"""`Run`: the one owner of a training run's steps, memory samples, target, report and warnings."""
+"""`Run`, which ties together everything that happens in one training run.
+
+It hears from the `with` block, the saved-tensor hooks and the layers. From those events it decides where each
+step begins and ends, and when to sample memory. It passes that on to the memory target and its tuner, to the
+report's recorder, and to the alerts. Those parts know nothing of one another.
+"""
 
 import functools
 import os
@@ -39,10 +44,7 @@ _SHARED_RUNS_KEPT = 4
 
 
 class Run(ModelListener):
-    """Hears from the `with` block, the hooks and the layers, and tells the target, recorder and alerts.
-
-    It holds no model strongly. Its offloaders and graphs hold it, so it ends with the last of those.
-    """
+    """One training run. Its offloaders and autograd graphs keep it alive, and it keeps no model alive."""
 
     def __init__(self, config: Config, for_model: ModelConfig | None = None) -> None:
         """`for_model` is `None` for `to_ssd`. Raises OffloadError if a directory or backend can't be used."""
@@ -55,7 +57,7 @@ class Run(ModelListener):
         self._start_engine()
 
     def _start_engine(self) -> None:
-        # A target sets its schedulers' limits, so it can't share them.
+        # A memory target sets its engine's limits, so it can't share that engine with other runs.
         self.engine = shared_engine(self._config) if self._config.memory is None else Engine(self._config)
         self.deferred = DeferredTensors(self.engine)
         self._step = Step()
@@ -77,7 +79,7 @@ class Run(ModelListener):
     def flush(self) -> None:
         self.deferred.hand_over()
         self.engine.flush()
-        self._pause()
+        self._between_passes()
 
     def give_warnings(self) -> None:
         self.warnings.take_over(self.engine.warnings)
@@ -92,7 +94,7 @@ class Run(ModelListener):
     # Steps
 
     def forward_begins(self, counters: Counters) -> None:
-        """Several forwards before one backward are one step."""
+        """Begins a step, unless this forward joins earlier ones that still await their backward."""
         if self.engine.inherited:
             self._start_engine()
         if current_backward() != -1:  # A checkpoint around the block runs it again.
@@ -103,26 +105,27 @@ class Run(ModelListener):
             self._target_on(device)  # It must see the memory before the first weights are read.
         self._step.count_in(counters)
         self._alerts.forward_begins(self._step.totals)
+        self._update_watching()
 
-    def forward_ends(self, caller: FrameType | None) -> None:
+    def forward_ends(self) -> None:
         if current_backward() == -1 and not self._step.backward_began:
-            self._alerts.forward_ends(self._step.totals, caller)
+            self._alerts.forward_ends(self._step.totals)
+            self._update_watching()
             self._watch_the_loss()
-        self._pause()
+        self._between_passes()
 
     def _begin_step(self, step: Step) -> None:
         last_step, self._step = self._step, step
         self.deferred.hand_over()
         self._recorder.step_begins()
-        self._update_watching()
         if self._recorder.active:
-            self._sampler(self._recorder.device()).sample()  # What came before is no part of the report.
+            self._sampler(self._recorder.device()).sample()  # This keeps earlier peaks out of the report.
         for device, target in self._targets.items():
             if target:
                 target.step_begins(self._sampler(device).sample())
         if self._tuner:
             self._tuner.step_begins(last_step.totals().stall_seconds)
-            # The report is made of blocks.
+            # The report needs the engine's record of each tensor, so nothing is deferred until it is done.
             if self._tuner.keeps_everything and self._recorder.is_finished:
                 self.deferred.device = self._tuner.device
 
@@ -130,7 +133,7 @@ class Run(ModelListener):
         return bool(self.engine.live_bytes()) or self.deferred.are_needed()
 
     def _begin_step_if_last_is_over(self) -> None:
-        """One `with` block can span several steps."""
+        """Begins a step within a `with` block that spans several, once the last one's graph is gone."""
         if self._step.backward_began and current_backward() == -1 and not self._has_graph():
             self._begin_step(self._step.next())
 
@@ -157,7 +160,7 @@ class Run(ModelListener):
             _awaiting_optimizer.add(self)
         self._update_watching()
         self._alerts.backward_ends(totals)
-        self._pause()
+        self._between_passes()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         if not self._recorder.active:
@@ -167,8 +170,8 @@ class Run(ModelListener):
             if target := self._targets.get(device):
                 self._alerts.check_target(target.target, usage.peak, target.baseline, is_frugal=True)
 
-    def _pause(self) -> None:
-        """Between passes, where there is time for the trace and the warnings."""
+    def _between_passes(self) -> None:
+        """Does the work that is too slow for a hook: saving the trace, and giving warnings."""
         self.engine.release_finished()
         self.engine.save_trace()
         self.give_warnings()
@@ -178,6 +181,7 @@ class Run(ModelListener):
     def before_save(self, storage: torch.UntypedStorage, order: int, caller: FrameType | None) -> None:
         self._begin_step_if_last_is_over()
         nbytes, target = storage.nbytes(), self._target_on(storage.device)
+        self._alerts.tensor_is_saved()
         if self._recorder.active:
             self._recorder.tensor_is_saved(order, caller)
         if target and Block.of(storage) is None:
@@ -255,14 +259,16 @@ class Run(ModelListener):
     # Memory
 
     def _update_watching(self) -> None:
-        # A `with` block that spans several steps learns from its tensors that the next has begun.
-        self.watches_tensors = self._config.memory is not None or not self._recorder.is_finished
+        self.watches_tensors = (
+            self._config.memory is not None or not self._recorder.is_finished or self._alerts.examines_forward
+        )
 
     def _watched_devices(self) -> set[torch.device]:
         with_target = {device for device, target in self._targets.items() if target}
         return with_target | {self._recorder.device()} if self._recorder.active else with_target
 
     def _target_on(self, device: torch.device) -> MemoryTarget | None:
+        """Returns the device's memory target, if it has one, and creates it at first use."""
         if self._config.memory is None or device.type not in ("cpu", "cuda"):
             return None
         if device not in self._targets:
@@ -282,6 +288,7 @@ class Run(ModelListener):
         return self._samplers[device]
 
     def sample_if_due(self, device: torch.device, nbytes: int) -> None:
+        """Samples memory if the report or the target needs that before an operator on `nbytes` runs."""
         target = self._targets.get(device)
         if self._recorder.active and device.type in ("cpu", "cuda"):
             interval = 0 if self._recorder.phase_has_changed else BYTES_PER_SAMPLE
@@ -296,7 +303,10 @@ class Run(ModelListener):
             self._sample(device, nbytes)
 
     def _sample(self, device: torch.device, nbytes: int) -> None:
-        """An operation on a tensor of `nbytes` is about to run."""
+        """Gives a sample to the report and the target.
+
+        An operator on a tensor of `nbytes` is about to run.
+        """
         self.engine.release_finished()
         usage = self._sampler(device).sample()
         if self._recorder.active and device == self._recorder.device():
@@ -305,7 +315,9 @@ class Run(ModelListener):
             target.sampled(usage, nbytes, self._sampler(device).peak_bound)
 
     def _watch_the_loss(self) -> None:
-        """What runs between the block and backward calls no hook of ours, and may well make the peak."""
+        """Watches memory between the `with` block and backward, where no hook runs and the peak
+        may well be.
+        """
         for device in self._watched_devices():
             self._sample(device, 0)
             if (target := self._targets.get(device)) and target.measuring:
@@ -319,7 +331,7 @@ _awaiting_optimizer: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
 def shared_run(config: Config) -> Run:
-    """The run of all `to_ssd` blocks with these settings."""
+    """Returns the run that all `to_ssd` blocks with these settings share."""
     with _lock:
         run = _shared_runs.get(config) or _shared_runs.setdefault(config, Run(config))
         if run in _recent:

@@ -1,4 +1,9 @@
-"""Samples a device's memory, without resetting the peak counter that users rely on."""
+"""Samples a device's memory usage for the target and the report.
+
+The device's peak counter belongs to the user, so it is never reset. It therefore shows a peak between two
+samples only if that is the process's highest so far. Where another peak matters, as in a loss outside the
+model, a GPU's is bounded by the bytes allocated meanwhile, and a CPU's is polled from a thread.
+"""
 
 import threading
 from collections.abc import Callable
@@ -18,21 +23,27 @@ class MemorySampler:
         self._poller: _Poller | None = None
         self._usage_less_allocations: int | None = None
         self.peak_bound = 0
-        """What the last sample's peak may have been at most, where that was watched for by counting."""
+        """An upper bound on the peak before the last sample, or 0 if none was needed."""
 
     def is_due(self, nbytes: int, bytes_per_sample: int) -> bool:
-        """A sample takes tens of microseconds, so small tensors share one."""
+        """Counts a tensor, and returns whether to sample.
+
+        That takes tens of microseconds, so small ones share.
+        """
         self._unsampled_bytes += nbytes
         return self._unsampled_bytes >= bytes_per_sample
 
     def may_have_grown(self) -> bool:
-        """Since this was last asked. If not, the sample that was due counts as taken."""
+        """Returns whether usage may have grown since the last call.
+
+        The sample that was due counts as taken.
+        """
         before, self._growth_count = self._growth_count, self._device.growth_count()
         self._unsampled_bytes = 0
         return before is None or before != self._growth_count
 
     def sample(self) -> Usage:
-        """Its `peak` is since the last sample, if that was the process's highest or was watched for."""
+        """Returns the usage now, and the peak since the last sample as far as that is known."""
         poller, self._poller, self._unsampled_bytes = self._poller, None, 0
         watched_peak = poller.stop() if poller else 0
         now, peak = self._device.usage()
@@ -43,7 +54,7 @@ class MemorySampler:
         return Usage(now, peak if is_record else max(now, watched_peak))
 
     def watch_until_next_sample(self, is_wanted: Callable[[], object]) -> None:
-        """For a stretch in which no hook runs, such as a loss outside the model."""
+        """Watches for a peak in a stretch in which none of our hooks runs."""
         # A GPU's tensors come and go faster than a thread can poll, but its allocator counts them.
         if allocated := self._device.bytes_ever_allocated():
             self._usage_less_allocations = self._device.usage().now - allocated
@@ -52,6 +63,8 @@ class MemorySampler:
 
 
 class _Poller:
+    """A thread that records the highest usage, until it is stopped or no longer wanted."""
+
     def __init__(self, device: Device, is_wanted: Callable[[], object]) -> None:
         self._peak = 0
         self._stopped = threading.Event()

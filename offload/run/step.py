@@ -1,4 +1,4 @@
-"""One training step: its forwards, and the backward passes up to the next forward."""
+"""One training step: every forward pass up to a backward, and every backward up to the next forward."""
 
 import time
 from collections import Counter
@@ -9,6 +9,8 @@ from offload.stats import Stats
 
 
 class Step:
+    """Sums the counters of the offloaders that take part in one step."""
+
     def __init__(self) -> None:
         self.backward_began = False
         self._began = time.monotonic()
@@ -24,14 +26,14 @@ class Step:
             self._counters_at_start[counters] = counters.snapshot("")
 
     def next(self) -> "Step":
-        """For a `with` block that spans several steps."""
+        """Returns the following step, for a `with` block that spans several."""
         step = Step()
         for counters in list(self._counters_at_start):
             step.count_in(counters)
         return step
 
     def totals(self) -> Totals:
-        """So far."""
+        """Returns what the step has done so far."""
         written, stalled, kept = 0, 0.0, Counter[str]()
         for counters, before in list(self._counters_at_start.items()):
             now = counters.snapshot("")

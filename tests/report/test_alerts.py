@@ -188,3 +188,13 @@ def test_a_plan_leaves_the_warnings_to_the_real_run(tmp_path):
     offload.plan(forward, tmp_path, drive_speed="1GB/s")
     (message,) = warnings_of(forward, x, tmp_path)
     assert "Nothing was offloaded" in message
+
+
+def test_logits_that_a_loss_outside_the_block_will_use_are_not_taken_for_activations(tmp_path):
+    x, head = leaf(MIB), torch.randn(16, 1024)
+    for _ in range(4):  # Any warning of ours is an error.
+        with offload.to_ssd(tmp_path):
+            logits = (x + 1).sin().view(-1, 16) @ head
+        logits.sum().backward()
+        assert logits.nbytes == 64 * MIB
+        del logits
