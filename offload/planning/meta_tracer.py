@@ -29,6 +29,7 @@ from offload.planning.models.lora import add_adapters, lora_settings
 from offload.planning.models.quantization import quantizable_layers, quantize
 from offload.planning.recorder import record
 from offload.planning.simulated_gpu import SimulatedGpu
+from offload.planning.skipping import find_templates, kind_of, skipping, with_skipped_layers
 from offload.planning.thread_time import with_thread_waits
 from offload.planning.trace import Trace
 from offload.planning.training_state import TrainingState
@@ -59,33 +60,71 @@ class MetaTracer:
             )
         self.supports_checkpointing = self.family.supports_checkpointing(self.model)
         self._state = TrainingState(job, self.model, self.layers)
+        name_of = {module: name for name, module in self.model.named_modules()}
+        self._names = [name_of[layer] for layer in self.layers]
+        self._kinds = list(map(kind_of, self._names, self.layers))
+        self._skips_layers = True
+        self._called_layers: Sequence[int] = ()
+        self._warmed_up: set[int] = set()
 
     def trace(self, mode: Mode, batch: int, seq: int) -> Trace:
         job = self._job
         if batch * seq > _MOST_TILES * (job.tile if type(job.tile) is int else _USUAL_TILE):
             raise ConfigError(f"{batch * seq:,} tokens make over {_MOST_TILES:,} tiles, too many to trace")
-        with self._failures_explained():
-            if mode == "plain":
-                return self._record(self.model, [Level.NONE], batch, seq)
+        if self._skips_layers:
+            try:
+                return self._trace(mode, batch, seq)
+            except OffloadError:  # The model may need its skipped layers. Any other error comes again below.
+                self._skips_layers = False
+        return self._trace(mode, batch, seq)
+
+    def _trace(self, mode: Mode, batch: int, seq: int) -> Trace:
+        is_attached = mode not in ("plain", "checkpoint")
+        mix = (
+            mode
+            if isinstance(mode, tuple)
+            else [Level({"plain": "none", "checkpoint": "all"}.get(mode, mode))]
+        )
+        # A mix has a level for each call, and the last trace has shown which layers those calls are of.
+        level_of = (
+            dict(zip(self._called_layers, mix, strict=True)) if len(mix) > 1 and self._skips_layers else {}
+        )
+        kinds = [(kind, level_of.get(index)) for index, kind in enumerate(self._kinds)]
+        templates = find_templates(kinds) if self._skips_layers else list(range(len(kinds)))
+        running_mix = [level for index, level in level_of.items() if templates[index] == index] or mix
+        with self._failures_explained(), contextlib.ExitStack() as stack:
+            model, layers = self._attached if is_attached else (self.model, self.layers)
             if mode == "checkpoint":
-                with self.family.checkpointing(self.model):
-                    return self._record(self.model, [Level.ALL], batch, seq)
-            trace = self._record(self._attached, [mode] if isinstance(mode, Level) else mode, batch, seq)
-        if not job.stream_weights:
-            return trace
-        # The layers that the step doesn't call, such as a vision tower's, come last.
-        sizes = frozen_bytes_by_layer(self.model, self.layers, Config.min_bytes)
-        indices = dict.fromkeys([*trace.called_layers, *range(len(sizes))])
-        return replace(trace, streamed=[sizes[index] for index in indices])
+                stack.enter_context(self.family.checkpointing(model))
+            stack.enter_context(skipping(model, self._names, templates))
+            stack.enter_context(self._simulating(model))
+            own_loss = self._job.full_logits or bool(is_attached and self._job.tile)
+            if is_attached and not self._warmed_up.issuperset(templates):
+                # A layer's first call is inspected, and so isn't typical.
+                self.family.loss(model, 1, _WARM_UP_TOKENS, own_loss).backward()
+                self._warmed_up.update(templates)
+            model.zero_grad()
+            self._gpu.begin_step()
+            stack.enter_context(listening_to(layers, FixedLevels(running_mix)))
+            trace = record(
+                lambda: self.family.loss(model, batch, seq, own_loss), self._gpu, Config.min_bytes, layers
+            )
+            if len(set(templates)) < len(templates):
+                trace = with_skipped_layers(trace, templates)
+        self._called_layers = trace.called_layers
+        if is_attached and self._job.stream_weights:
+            # The layers that the step doesn't call, such as a vision tower's, come last.
+            sizes = frozen_bytes_by_layer(self.model, self.layers, Config.min_bytes)
+            indices = dict.fromkeys([*trace.called_layers, *range(len(sizes))])
+            trace = replace(trace, streamed=[sizes[index] for index in indices])
+        return with_thread_waits(self._state.added_to(trace), mix)
 
     @functools.cached_property
-    def _attached(self) -> Any:
-        """A copy of the model with recomputation and tiles installed."""
+    def _attached(self) -> tuple[Any, Sequence[torch.nn.Module]]:
+        """A copy of the model with recomputation and tiles installed, and its layers."""
         model = copy.deepcopy(self.model)
         self._patch = ModelPatch(model, find_layers(model), ModelConfig(recompute="all", tile=self._job.tile))
-        with self._simulating(model):  # A layer's first call is inspected, and so isn't typical.
-            self._loss(model, 1, _WARM_UP_TOKENS).backward()
-        return model
+        return model, self._patch.layers
 
     def _build(self) -> Any:
         job = self._job
@@ -98,19 +137,6 @@ class MetaTracer:
             if job.quantize:
                 quantize(linears, job.quantize)
         return model.train()
-
-    def _loss(self, model: Any, batch: int, seq: int) -> torch.Tensor:
-        is_tiled = bool(self._job.tile) and model is not self.model
-        return self.family.loss(model, batch, seq, own_loss=self._job.full_logits or is_tiled)
-
-    def _record(self, model: Any, levels: Sequence[Level], batch: int, seq: int) -> Trace:
-        """The layers' calls get the `levels` in turn, which start again when they run out."""
-        layers = self.layers if model is self.model else self._patch.layers
-        model.zero_grad()
-        self._gpu.begin_step()
-        with self._simulating(model), listening_to(layers, FixedLevels(levels)):
-            trace = record(lambda: self._loss(model, batch, seq), self._gpu, Config.min_bytes, layers)
-        return with_thread_waits(self._state.added_to(trace), levels)
 
     @contextlib.contextmanager
     def _simulating(self, model: Any) -> Iterator[None]:

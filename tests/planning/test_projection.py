@@ -1,13 +1,44 @@
-"""Traces of models without weights: the search for a size, and figures against measured ones."""
+"""Traces of models without weights: shortcuts against the long way, and figures against measured ones."""
 
 import pytest
 
 from offload.options import Level
+from offload.planning import meta_tracer, skipping
 from offload.planning.advice import describe_thread
 from offload.planning.largest import largest_size
+from offload.planning.replay import replay_plain
 from tests.harness.planning import config_of, projection_of
 
 from benchmarks import published_runs  # isort: skip
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers", "mode", "options", "running"),
+    [
+        ("llama", 7, Level.ALL_BUT_ATTENTION, {}, 5),
+        ("llama", 7, "checkpoint", {"lora_rank": 4}, 5),
+        ("llama", 13, (Level.ALL,) * 7 + (Level.NONE,) * 6, {"lora_rank": 4, "tile": 1024}, 10),
+        ("gpt_oss", 10, "plain", {}, 6),
+        # Each layer's input is held until the graph is dropped, which a copy of its events wouldn't show.
+        ("llama", 7, "plain", {"lora_rank": 4, "quantize": "int8"}, 7),
+    ],
+)
+def test_skipping_layers_changes_nothing(monkeypatch, kind, layers, mode, options, running):
+    def trace():
+        tracer = projection_of(config_of(kind, num_hidden_layers=layers), **options).tracer
+        tracer.trace("plain", 1, 256)
+        return tracer.trace(mode, 1, 4096)
+
+    recorded, record = [], meta_tracer.record
+    monkeypatch.setattr(meta_tracer, "record", lambda *given: recorded.append(record(*given)) or recorded[-1])
+    short = trace()
+    assert len(recorded[-1].called_layers) == running
+    monkeypatch.setattr(skipping, "_LONGEST_PERIOD", 0)
+    whole = trace()
+    assert short.sizes == whole.sizes
+    assert sum(short.by_layer(), ()) == pytest.approx(sum(whole.by_layer(), ()))
+    assert short.seconds == pytest.approx(whole.seconds)
+    assert replay_plain(short).peak_bytes == replay_plain(whole).peak_bytes
 
 
 @pytest.mark.parametrize("power", [0.7, 1, 2])
