@@ -81,6 +81,10 @@ def test_finetuning_a_model_in_a_folder(run_example, model_folder):
 def test_finetuning_with_every_option_on_cuda(run_example, model_folder, plain_cuda, monkeypatch):
     pytest.importorskip("peft")
     monkeypatch.setenv("OFFLOAD_MIN_BYTES", "0")
+    # A process's first attention changes torch's priorities. This test must not depend on which test that is.
+    torch.nn.functional.scaled_dot_product_attention(
+        *torch.zeros(3, 1, 1, 8, 8, device=plain_cuda).bfloat16()
+    )
     flags = "--dtype bfloat16 --default-kernels --lora 4 --recompute auto --tile 16 --stream-weights"
     sizes = "--length", 32, "--steps", 2
     output = run_example("finetune_smollm2.py", "--model", model_folder, *flags.split(), *sizes, on_cuda=True)
