@@ -116,6 +116,8 @@ class Run(ModelListener):
 
     def _begin_step(self, step: Step) -> None:
         last_step, self._step = self._step, step
+        if last_step.optimized_weights:  # Otherwise gradients are being accumulated.
+            _awaiting_optimizer.discard(self)
         self.deferred.hand_over()
         self._recorder.step_begins()
         if self._recorder.active:
@@ -163,7 +165,13 @@ class Run(ModelListener):
         self._between_passes()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
-        if not self._recorder.active:
+        """Records the first optimizer to step, and any other that updates further weights of the model."""
+        weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        done = self._step.optimized_weights
+        if not self._recorder.active and (
+            not done or (weights - done) & set(map(id, self.inventory.weights()))
+        ):
+            done |= weights
             device = self._recorder.device()
             usage = self._sampler(device).sample()
             self._recorder.optimizer_stepped(optimizer, usage, self._step.totals().seconds)
@@ -344,8 +352,8 @@ def shared_run(config: Config) -> Run:
 def _watch_optimizers() -> None:
     @never_compiled
     def after_step(optimizer: Optimizer, *_: object) -> None:
-        while _awaiting_optimizer:
-            _awaiting_optimizer.pop()._optimizer_stepped(optimizer)
+        for run in list(_awaiting_optimizer):
+            run._optimizer_stepped(optimizer)
 
     register_optimizer_step_post_hook(after_step)
 

@@ -13,6 +13,8 @@ class Step:
 
     def __init__(self) -> None:
         self.backward_began = False
+        self.optimized_weights: set[int] = set()
+        """The `id` of each weight that an optimizer has updated after this step."""
         self._began = time.monotonic()
         # With a fresh `to_ssd` for each forward, a step spans several offloaders.
         self._counters_at_start: dict[Counters, Stats] = {}

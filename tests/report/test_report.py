@@ -168,3 +168,37 @@ def test_tiles_are_not_suggested_for_convolutions(tmp_path):
     handle = offload.attach(model, tmp_path, memory="8GiB")
     train(model, torch.randn(4, 8, 64))
     assert "tile" not in handle.report.advice
+
+
+def test_every_optimizer_of_the_model_counts(tmp_path):
+    model, stranger = sines(), torch.optim.Adam(sines().parameters())
+    weights = list(model.parameters())
+    optimizers = [torch.optim.SGD(weights[:2], momentum=0.9), torch.optim.AdamW(weights[2:])]
+    for weight in stranger.param_groups[0]["params"]:
+        weight.grad = torch.zeros_like(weight)
+    handle = offload.attach(model, tmp_path)
+    for _ in range(3):
+        model(torch.randn(4, WIDTH)).mean().backward()
+        for optimizer in (*optimizers, stranger):
+            optimizer.step()
+
+    inventory = handle._offloader._run.inventory
+    assert set(inventory.optimizers) == set(optimizers)
+    assert handle.report.peak_parts["weights"] == WEIGHT_BYTES
+
+
+def test_a_peak_in_the_second_optimizer(tmp_path, plain_cuda):
+    model = sines(plain_cuda)
+    first, *others = model.parameters()
+    optimizers = [torch.optim.SGD([first], momentum=0.9), torch.optim.AdamW(others)]
+    handle = offload.attach(model, tmp_path)
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(3):
+        model(torch.randn(4, WIDTH, device=plain_cuda)).mean().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        model.zero_grad()
+
+    report = handle.report
+    assert (report.peak_phase, report.peak_bytes) == ("optimizer", torch.cuda.max_memory_allocated())
+    assert report.peak_parts["optimizer_state"] == first.nbytes + 2 * sum(each.nbytes for each in others)
