@@ -2,10 +2,14 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.nn.utils import parametrize
+
+from offload._torch.dispatch import unobserved
 
 _C: Any = torch._C
 
@@ -26,6 +30,20 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 def determinism() -> tuple[bool, bool]:
     """The arguments of `use_deterministic_algorithms`: `mode` and `warn_only`."""
     return _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+
+
+class ParametrizationCache:
+    """What `parametrize.cached()` holds. Two are equal if they hold the very same tensors."""
+
+    def __init__(self) -> None:
+        self._depth, self._weights = parametrize._cache_enabled, parametrize._cache.copy()
+
+    def __eq__(self, other: Any) -> bool:
+        ids = ({key: id(weight) for key, weight in each._weights.items()} for each in (self, other))
+        return bool(self._depth == other._depth and next(ids) == next(ids))
+
+    def restore(self) -> None:
+        parametrize._cache_enabled, parametrize._cache = self._depth, self._weights.copy()
 
 
 def _setting(getter: str, setter: str, *key: str) -> list[tuple[Callable[[], Any], Callable[[Any], None]]]:
@@ -53,6 +71,20 @@ KERNEL_SETTINGS = [
     ),
 ]
 """A getter and a setter for each switch that chooses a kernel, such as those of `sdpa_kernel`."""
+
+
+@functools.cache
+def settle_attention_priorities(device: torch.device) -> None:
+    """Makes torch choose an attention kernel once, so that a snapshot of its priorities stays true.
+
+    On an H100 and later, the first such choice moves cuDNN to the front of a global order. A snapshot from
+    before that would give a second run another kernel than the first had.
+    """
+    with unobserved(), warnings.catch_warnings(action="ignore"), contextlib.suppress(RuntimeError):
+        # It warns and raises if the program has turned off every kernel that suits this sample.
+        query = torch.empty(1, 1, 8, 8, device=device)
+        torch._fused_sdp_choice(query, query, query)
+
 
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 

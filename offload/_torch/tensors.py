@@ -159,5 +159,10 @@ def is_parameter_constructor(caller: FrameType) -> bool:
     return caller.f_code is torch.nn.Parameter.__new__.__code__
 
 
+def norm_of_each(tensors: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    """Returns their norms in float32, on a GPU with one launch for all that have the same type."""
+    return torch._foreach_norm(tensors, 2, torch.float32)
+
+
 add_to_each: Callable[[list[torch.Tensor], list[torch.Tensor]], object] = torch._foreach_add_
 """In place, and on a GPU with one launch."""

@@ -1,21 +1,22 @@
-"""A call's arguments and context variables as they were, with the tensors taken out to be saved."""
+"""A snapshot of a call's arguments and context variables, with the tensors taken out to be saved."""
 
 import contextvars
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
-from offload._torch.tensors import is_plain, negative_view
+from offload._torch.tensors import is_plain, negative_view, version_of
 from offload.model.caches import EmptiedTensor
-from offload.model.contents import is_plain_object
+from offload.model.contents import ATOMS, COPIED_BYTES, UNSET, Variable, is_plain_object, slots_of
 from offload.model.generators import is_generator
 from offload.model.hugging_face import is_part_of_cache
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ATOMS = frozenset({type(None), bool, int, float, str})
 # A tensor this small is a counter or a time step, which programs change in place.
 _COUNTER_ELEMENTS = 16
 # An argument may be an object with further objects in it, but not the way to all of a trainer.
@@ -23,12 +24,25 @@ _OBJECT_DEPTH = 2
 
 
 class _Slot:
-    """The place of a tensor."""
+    """Stands for a tensor in the snapshot: either a position among the saved ones, or a counter's copy."""
 
-    __slots__ = ("position",)
+    __slots__ = ("_counter", "_original", "_position", "_version")
 
-    def __init__(self, position: int) -> None:
-        self.position = position
+    def __init__(self, tensor: Tensor, position: int | None) -> None:
+        self._position, self._counter = position, _copy_of_counter(tensor) if position is None else None
+        # flash-linear-attention caches what it derives from `cu_seqlens` by that tensor's identity, and waits
+        # for the GPU when it gets another object.
+        is_constant = tensor.is_cuda and not (
+            tensor.is_floating_point() or tensor.requires_grad or tensor.is_inference()
+        )
+        self._original = weakref.ref(tensor) if is_constant else None
+        self._version = version_of(tensor) if is_constant else 0
+
+    def tensor(self, saved: Sequence[Tensor]) -> Tensor:
+        original = self._original() if self._original else None
+        if original is not None and version_of(original) == self._version:
+            return original
+        return saved[self._position or 0] if self._counter is None else _copy_of_counter(self._counter)
 
 
 class Arguments:
@@ -36,7 +50,7 @@ class Arguments:
 
     def __init__(self, call: Call) -> None:
         self.tensors: list[Tensor] = []
-        """For the caller to save, and then to clear."""
+        """The caller saves these, and then clears the list."""
         self.generators: list[Any] = []
         self.modules: list[nn.Module] = []
         copier = _Copier(self._take_out)
@@ -46,12 +60,10 @@ class Arguments:
         self._copied_variables = _copy_values(self._context, list(self._context), copier)
 
     def call(self, function: Callable[..., Any], tensors: Sequence[Tensor]) -> Any:
-        """With the context variables as they were, and `tensors` in the places of those taken out."""
+        """Calls `function` as at the snapshot, with `tensors` in the places of those that were taken out."""
 
         def put_in(leaf: Any) -> Any:
-            if type(leaf) is _Slot:
-                return tensors[leaf.position]
-            return _copy_of_counter(leaf) if type(leaf) is Tensor else leaf
+            return leaf.tensor(tensors) if type(leaf) is _Slot else leaf
 
         copier, context = _Copier(put_in), self._context.copy()
         args, kwargs = copier.copy(self._call, _OBJECT_DEPTH)
@@ -66,15 +78,15 @@ class Arguments:
                 self.modules.append(leaf)
             return leaf
         if type(leaf) is Tensor and not leaf.requires_grad and leaf.numel() <= _COUNTER_ELEMENTS:
-            return _copy_of_counter(leaf)
+            return _Slot(leaf, None)
         if type(leaf) is EmptiedTensor or leaf.is_inference():  # Autograd can't save either.
             return leaf
         self.tensors.append(leaf)
-        return _Slot(len(self.tensors) - 1)
+        return _Slot(leaf, len(self.tensors) - 1)
 
 
 def _copy_of_counter(tensor: Tensor) -> Tensor:
-    """One that is expanded, as a time step for a batch often is, stays so."""
+    """Copies a tiny tensor. One that is expanded, as a time step for a batch often is, stays so."""
     # A clone would apply a lazy conjugation or negation, and so have other bytes than the first run saw.
     if tensor.is_conj():
         return _copy_of_counter(tensor.conj()).conj()
@@ -96,8 +108,9 @@ class _Copier:
         self._copies: dict[int, Any] = {}
 
     def copy(self, value: Any, object_depth: int) -> Any:
-        kind, key = type(value), id(value)
-        if kind in _ATOMS or (kind is tuple and not value):
+        kind: Any = type(value)
+        key = id(value)
+        if kind in ATOMS or (kind is tuple and not value):
             return value
         if key in self._copies:
             return self._copies[key]
@@ -111,15 +124,17 @@ class _Copier:
         elif issubclass(kind, (dict, list)):
             twin = self._copies[key] = value.copy() if kind is dict else copy.copy(value)
             for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(item) not in _ATOMS and (copied := self.copy(item, object_depth)) is not item:
+                if type(item) not in ATOMS and (copied := self.copy(item, object_depth)) is not item:
                     twin[place] = copied
         elif kind is set:
             twin = set(value)
+        elif kind is np.ndarray and value.nbytes <= COPIED_BYTES:
+            twin = value.copy(order="K")
         elif issubclass(kind, (Tensor, nn.Module)) or is_generator(value):
             twin = self._convert(value)
         elif is_part_of_cache(value):
             twin = self._copy_object(value, object_depth)
-        elif object_depth and is_plain_object(value):
+        elif object_depth and (is_plain_object(value) or slots_of(kind)):
             twin = self._copy_object(value, object_depth - 1)
         else:
             twin = value
@@ -130,7 +145,11 @@ class _Copier:
         # Not `copy.copy`, which runs the class's own code for pickling.
         kind: Any = type(value)
         twin = self._copies[id(value)] = kind.__new__(kind)
-        vars(twin).update({name: self.copy(item, object_depth) for name, item in vars(value).items()})
+        if kind.__dictoffset__:
+            vars(twin).update({name: self.copy(item, object_depth) for name, item in vars(value).items()})
+        for name in slots_of(kind):
+            if (item := Variable(value, name).get()) is not UNSET:
+                Variable(twin, name).set(self.copy(item, object_depth))
         return twin
 
 

@@ -1,5 +1,8 @@
-"""Checks by its numbers that a second run did what the first did. Nothing here waits for a GPU until
-backward ends, and then once.
+"""Checks by its numbers that a second run computed what the first did.
+
+The second run's tensors go into the first run's graph, so a difference would be a wrong gradient. Snapshots
+rule out most causes, and this catches the rest. Nothing here waits for a GPU until backward ends, and then
+once.
 """
 
 import functools
@@ -15,6 +18,7 @@ from torch import Tensor
 from offload._native import add_checksums
 from offload._torch.autograd import after_backward, current_backward
 from offload._torch.dispatch import never_compiled, unobserved
+from offload._torch.runtime import is_any_autocast_enabled
 from offload._torch.tensors import storage_address
 from offload.errors import OffloadError
 from offload.model.checkable import checkable_part_of
@@ -30,47 +34,59 @@ _INTEGERS_BY_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 LIKELY_CAUSES = (
     "Something that it reads has changed since forward, and can't be put back: a global, a closure, a "
-    "thread-local, a generator that it doesn't own, or a weight or large buffer that was written to."
+    "thread-local, or a weight or large buffer that was written to."
 )
 
 
 class Checksums:
-    """Of one run's tensors, each under a key of its own.
+    """The checksums of one run's tensors, each under a key of its own.
 
-    While `exact` is set, which is for the CPU, any bit counts. Otherwise rounding is allowed.
+    If it is `exact`, any bit counts: the extension takes a CRC of a CPU's tensor, and operators sum a GPU's
+    bits. Otherwise operators sum the values, and two runs may differ by `rounding`.
     """
 
     def __init__(self, exact: bool) -> None:
         self.exact = exact
+        self.rounding = 0.0
+        """The tolerance of the coarsest type that the tensors have, or were computed in under autocast."""
         self.crcs: dict[Hashable, int] = {}
         self.freed: list[Hashable] = []
         """The keys of tensors whose storage has been resized to nothing."""
         self.joined: list[Tensor] = []
         """The tensors' fingerprints, in one piece for each device and type."""
         self.layouts: list[list[tuple[Hashable, int]]] = []
-        """For each of those, whose numbers it has, and how many."""
+        """For each of those pieces, the keys whose numbers it has, and how many numbers each has."""
         self._parts: defaultdict[tuple[torch.device, torch.dtype], list[Keyed]] = defaultdict(list)
 
+    @staticmethod
+    def of_numbers(keys: Sequence[Hashable], numbers: Tensor) -> "Checksums":
+        """Returns exact checksums that have one of the numbers under each key."""
+        checksums = Checksums(exact=True)
+        checksums.layouts, checksums.joined = [[(key, 1) for key in keys]], [numbers]
+        return checksums
+
     def add(self, tensors: list[Keyed], in_full: bool) -> None:
-        """`in_full` costs a pass over each tensor. A few values from all over it show a wide change."""
+        """`in_full` costs a pass over each tensor. Otherwise a sample is read, which shows a wide change."""
         if {type(tensor) for _, tensor in tensors} != {Tensor}:
             tensors = _checkable_parts_of(tensors)
-        if self.exact:
+        if self.exact and tensors and tensors[0][1].is_cpu:
             tensors = add_checksums(self.crcs, tensors, in_full)
         if tensors:
-            self._add_by_operators(_checkable_parts_of(tensors), in_full)
+            with unobserved():
+                for key, tensor in _checkable_parts_of(tensors):
+                    self._add_by_operators(key, tensor, in_full, with_bits=in_full and self.exact)
 
     def add_masks(self, tensors: list[Keyed]) -> None:
-        """For what may be attention's additive mask, one of whose infinities would swallow a whole sum."""
+        """Adds what may be attention's additive mask, one of whose infinities would swallow a whole sum."""
         if self.exact:
             self.add(tensors, in_full=True)
             return
-        for key, tensor in tensors:
-            if (part := checkable_part_of(tensor)) is not None:
-                with unobserved():
-                    sample = fingerprint_of(part, in_full=False)
-                    whole = part if tensor.requires_grad else _bits_of(part)  # A learned one may round.
-                self._add_by_operators([(key, whole), ((key, "sample"), sample)], in_full=True)
+        with unobserved():
+            for key, tensor in tensors:
+                if (part := checkable_part_of(tensor)) is not None:
+                    whole = part if tensor.requires_grad else _bits_of(part)  # A learned mask may round.
+                    self._add_by_operators(key, whole, in_full=True)
+                    self._add_by_operators((key, "sample"), part, in_full=False)
 
     def finish(self) -> "Checksums":
         """Lets go of the tensors."""
@@ -79,16 +95,30 @@ class Checksums:
                 self.layouts.append([(key, part.numel()) for key, part in parts])
                 self.joined.append(torch.cat([part for _, part in parts]))
         self._parts.clear()
+        if self.joined and not self.exact and is_any_autocast_enabled():
+            device = self.joined[0].device.type
+            self._allow_rounding_of(
+                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+            )
         return self
 
-    def _add_by_operators(self, tensors: Iterable[Keyed], in_full: bool) -> None:
-        with unobserved():
-            for key, tensor in tensors:
-                if storage_address(tensor) and tensor.numel():
-                    part = fingerprint_of(tensor, in_full)
-                    self._parts[part.device, part.dtype].append((key, part))
-                elif tensor.numel() and not tensor.is_meta:
-                    self.freed.append(key)
+    def _add_by_operators(
+        self, key: Hashable, tensor: Tensor, in_full: bool, with_bits: bool = False
+    ) -> None:
+        if not (storage_address(tensor) and tensor.numel()):
+            self.freed += [key] if tensor.numel() and not tensor.is_meta else []
+            return
+        fingerprints = [fingerprint_of(tensor, in_full)]
+        # A sum of floats rounds a small change away, and a sum of their bits can wrap around a large one.
+        if with_bits and (bits := _bits_of(tensor)) is not tensor:
+            fingerprints.append(fingerprint_of(bits, in_full))
+        for part in fingerprints:
+            self._parts[part.device, part.dtype].append((key, part))
+        if not self.exact:
+            self._allow_rounding_of(tensor.dtype.to_real())
+
+    def _allow_rounding_of(self, dtype: Any) -> None:
+        self.rounding = max(self.rounding, _ROUNDING.get(dtype, 0))
 
 
 def _checkable_parts_of(tensors: Iterable[Keyed]) -> list[Keyed]:
@@ -110,9 +140,9 @@ class _Comparison(NamedTuple):
 def expect_same(
     first: Checksums, second: Checksums, error: Callable[[], OffloadError], ignored: Container[Hashable] = ()
 ) -> None:
-    """Raises `error()` when this backward pass ends, if they differ under a key that isn't `ignored` then.
+    """Raises `error()` when this backward pass ends, if they differ under a key that isn't `ignored` by then.
 
-    The second may lack keys.
+    The second may lack keys. Outside of backward, it compares them at once.
     """
     if not second.joined and second.crcs.items() <= first.crcs.items():
         return
@@ -123,13 +153,28 @@ def expect_same(
         (_pending.get(backward) or _Pending(backward)).comparisons.append(comparison)
 
 
+def differing_keys(pairs: Sequence[tuple[Checksums, Checksums]]) -> list[set[Hashable]]:
+    """Returns the keys under which each pair's second differs from its first. It waits once for a GPU."""
+    values = iter(_on_host([part for pair in pairs for each in pair for part in each.joined]))
+    results = []
+    for first, second in pairs:
+        differing = {key for key, crc in second.crcs.items() if crc != first.crcs.get(key)}
+        expected, actual = ([next(values) for _ in each.joined] for each in (first, second))
+        if first.layouts != second.layouts or not all(map(np.array_equal, expected, actual)):
+            wanted, got = _by_key(first, expected), _by_key(second, actual)
+            rounding = first.rounding
+            differing |= {key[0] for key in got if not _are_close(wanted.get(key), got[key], rounding)}
+        results.append(differing)
+    return results
+
+
 class _Pending:
-    """One backward pass's comparisons. Its callback owns them, so they go if it fails."""
+    """The comparisons of one backward pass. Its callback owns them, so they go if the pass fails."""
 
     def __init__(self, backward: int) -> None:
         self.comparisons: list[_Comparison] = []
         _pending[backward] = self
-        # Queued twice, to come after DDP's and FSDP's callbacks, for which other ranks wait.
+        # It is queued twice, to come after DDP's and FSDP's callbacks, for which other ranks wait.
         after_backward(functools.partial(after_backward, self._finish))
 
     @never_compiled
@@ -141,30 +186,22 @@ _pending: weakref.WeakValueDictionary[int, _Pending] = weakref.WeakValueDictiona
 
 
 def _compare(comparisons: Sequence[_Comparison]) -> None:
-    values = iter(
-        _on_host([part for each in comparisons for part in (*each.first.joined, *each.second.joined)])
-    )
-    for first, second, error, ignored in comparisons:
-        differing = [key for key, crc in second.crcs.items() if crc != first.crcs.get(key)]
-        expected, actual = ([next(values) for _ in each.joined] for each in (first, second))
-        if first.layouts != second.layouts or not all(map(np.array_equal, expected, actual)):
-            rounding = max((_ROUNDING.get(part.dtype, 0) for part in first.joined), default=0)
-            wanted, got = _by_key(first, expected), _by_key(second, actual)
-            differing += [key for key in got if not _are_close(wanted.get(key), got[key], rounding)]
-        if any(key not in ignored for key in differing):
-            raise error()
+    differences = differing_keys([(each.first, each.second) for each in comparisons])
+    for comparison, keys in zip(comparisons, differences, strict=True):
+        if any(key not in comparison.ignored for key in keys):
+            raise comparison.error()
 
 
-def _by_key(checksums: Checksums, values: Sequence[np.ndarray]) -> dict[Any, np.ndarray]:
-    parts: dict[Any, np.ndarray] = {}
+def _by_key(checksums: Checksums, values: Sequence[np.ndarray]) -> dict[tuple[Hashable, Any], np.ndarray]:
+    """A tensor may have sums of its values and of its bits, so the key here includes their type."""
+    parts: dict[tuple[Hashable, Any], np.ndarray] = {}
     for layout, joined in zip(checksums.layouts, values, strict=True):
-        keys, lengths = zip(*layout, strict=True)
+        keys, lengths = [(key, joined.dtype) for key, _ in layout], [length for _, length in layout]
         parts.update(zip(keys, np.split(joined, np.cumsum(lengths[:-1], dtype=int)), strict=True))
     return parts
 
 
 def _on_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """With one wait for each GPU."""
     with unobserved():
         copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
         for device in {tensor.device for tensor in tensors if tensor.is_cuda}:

@@ -1,14 +1,16 @@
-"""A shallow picture of dicts, lists and sets, which can tell quickly whether any has changed."""
+"""Shallow snapshots of Python's mutable objects, which can tell quickly whether any of them has changed."""
 
 import argparse
+import functools
 import operator
 import sys
 import weakref
-from collections import UserDict, deque
-from collections.abc import Callable, Iterable
-from types import SimpleNamespace
-from typing import Any
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Sequence
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from offload._native import dict_clock, flatten_contents, has_contents
@@ -17,29 +19,52 @@ Container = dict[Any, Any] | list[Any] | set[Any] | deque[Any]
 CONTAINERS = (dict, list, set, deque)
 ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 """The types of values that have nothing inside them."""
-SEARCH_DEPTH = 3
-"""From an attribute or a variable to an object, to its dict, to a list in that."""
 LONGEST_SETTING = 1000
-"""A longer container is data, so its items are not looked at."""
+"""A longer container holds data and not settings, so its items are not looked into."""
+COPIED_BYTES = 1 << 20
+"""Larger buffers and arrays are masks, tables and quantized weights, which forward seldom writes."""
+UNSET = object()
+"""The value of a `Variable` that doesn't exist."""
 
-# Objects of these packages are machinery, such as loggers, locks and sharding, and no model's settings.
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "offload", "accelerate", "deepspeed", "tqdm"}
+# What these packages keep is machinery, such as loggers, locks, caches and sharding, and no model's state.
+_LIBRARIES = {
+    *sys.stdlib_module_names,
+    "torch",
+    "numpy",
+    "triton",
+    "offload",
+    "accelerate",
+    "deepspeed",
+    "tqdm",
+}
 _is_plain: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 
 
+def is_library(module_name: object) -> bool:
+    """Whether the Python module of that name belongs to a library whose state is left alone."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
 def is_plain_object(value: object) -> bool:
-    """Whether it is just its attributes, as a configuration or a dataclass is."""
-    kind = type(value)
+    """Whether the object is nothing but its `__dict__`, as a configuration or a dataclass is."""
+    kind: Any = type(value)
     if kind not in _is_plain:
-        is_library = (kind.__module__ or "").partition(".")[0] in _LIBRARIES
-        has_more = (
-            kind.__new__ is not object.__new__
-            or hasattr(kind, "__del__")
-            or bool(getattr(kind, "__slots__", ()))
+        is_namespace = kind in (SimpleNamespace, argparse.Namespace, UserDict, UserList)
+        _is_plain[kind] = is_namespace or (
+            _is_ordinary(kind) and kind.__dictoffset__ != 0 and not slots_of(kind)
         )
-        is_namespace = kind in (SimpleNamespace, argparse.Namespace, UserDict)
-        _is_plain[kind] = is_namespace or not (is_library or has_more or kind.__dictoffset__ == 0)
     return _is_plain[kind]
+
+
+@functools.lru_cache(maxsize=1024)
+def slots_of(kind: type) -> tuple[str, ...]:
+    """Returns the names of the `__slots__` of a class whose objects are nothing but their attributes."""
+    members = (item for base in kind.__mro__ for item in vars(base).items()) if _is_ordinary(kind) else ()
+    return tuple(name for name, member in members if type(member) is MemberDescriptorType)
+
+
+def _is_ordinary(kind: Any) -> bool:
+    return kind.__new__ is object.__new__ and not (hasattr(kind, "__del__") or is_library(kind.__module__))
 
 
 def items_in(container: Iterable[Any]) -> Iterable[Any]:
@@ -53,30 +78,81 @@ def leaves_of(value: object) -> list[Any]:
     return [leaf for item in items_in(value) for leaf in leaves_of(item)]
 
 
-class Contents:
-    """What the containers hold now. `convert` gives what to keep in place of an item."""
+class Variable(NamedTuple):
+    """One name that can be assigned: a global, an attribute of a class, a slot, or a closure's cell.
 
-    def __init__(self, containers: Iterable[Container], convert: Callable[[Any], Any] | None = None) -> None:
+    A snapshot takes globals one by one, since the others in their module are none of the layer's business.
+    """
+
+    owner: Any
+    """The dict of globals, the class, the object with slots, or the cell."""
+    name: str
+
+    def get(self) -> Any:
+        owner, name = self
+        if type(owner) is dict:
+            return owner.get(name, UNSET)
+        try:
+            return vars(owner)[name] if isinstance(owner, type) else object.__getattribute__(owner, name)
+        except (KeyError, AttributeError, ValueError):
+            return UNSET
+
+    def set(self, value: Any) -> None:
+        owner, name = self
+        if type(owner) is dict:
+            owner.pop(name) if value is UNSET else owner.update({name: value})
+        else:
+            base: Any = type if isinstance(owner, type) else object
+            base.__delattr__(owner, name) if value is UNSET else base.__setattr__(owner, name, value)
+
+
+class Contents:
+    """A snapshot of what some containers, variables and small NumPy arrays hold.
+
+    It keeps the items themselves, and does not look into them. `StateSearch` finds the nested ones.
+    """
+
+    def __init__(
+        self,
+        containers: Iterable[Container],
+        variables: Sequence[Variable] = (),
+        arrays: Sequence[np.ndarray] = (),
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """`convert` gives what to keep in place of an item. Such a snapshot never counts as current."""
         self.containers = sorted(containers, key=id)  # In memory order, they are quicker to go through.
         self._taken_at = dict_clock()
         # A module has a dozen dicts for hooks, and nearly all are empty.
         self._empty = [container for container in self.containers if not container]
         self._filled = [container for container in self.containers if container]
         self._copies = [_copy_of(container) for container in self._filled]
+        self._variables, self._values = variables, list(map(Variable.get, variables))
+        self._arrays = [(array, array.copy()) for array in arrays]
         self._items: list[object] | None = flatten_contents(self.containers)
         if convert:
             self._copies = [_converted(contents, convert) for contents in self._copies]
-            self._items = None
+            self._values, self._items = list(map(convert, self._values)), None
 
     def is_current(self) -> bool:
-        return self._items is not None and has_contents(self.containers, self._items, self._taken_at)
+        """Whether everything still holds the very objects, and the arrays the very bytes, that it did."""
+        return (
+            self._items is not None
+            and has_contents(self.containers, self._items, self._taken_at)
+            and all(map(operator.is_, map(Variable.get, self._variables), self._values))
+            and not (self._arrays and any(array.tobytes() != old.tobytes() for array, old in self._arrays))
+        )
 
     def put_back(self, convert: Callable[[Any], Any] | None = None) -> None:
-        """Touches only the containers that differ, since other threads may be reading the rest."""
+        """Restores the snapshot. It touches only what differs, as other threads may be reading the rest."""
         for container in filter(None, self._empty):
             container.clear()
         for container, contents in zip(self._filled, self._copies, strict=True):
             _fill(container, _converted(contents, convert) if convert else contents)
+        for variable, value in zip(self._variables, self._values, strict=True):
+            if variable.get() is not value:
+                variable.set(convert(value) if convert else value)
+        for array, old in self._arrays:
+            array[...] = old
 
 
 def _copy_of(container: Container) -> dict[Any, Any] | list[Any]:

@@ -1,64 +1,77 @@
-"""Saves and restores random generators, and finds out whether a forward draws from the shared ones."""
+"""Saves and restores random generators, so that a second run draws the numbers that the first did."""
 
 import contextlib
 import ctypes
-import functools
 import random
-import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 import torch
 
 from offload._native import have_same_bytes
-from offload._torch.dispatch import never_compiled
 
 PYTHON_GENERATORS: tuple[Any, ...] = (random, np.random)
 """Every thread draws from these two."""
 
 _KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
-_SHARED_INSTANCES = (random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
-_Mt19937 = ctypes.c_char * (624 * 4 + 4)
-# CPython's generator is an object's header, and then its state.
-_PYTHONS_MEMORY = _Mt19937.from_address(id(_SHARED_INSTANCES[0]) + object.__basicsize__)
-_last_states: dict[Any, tuple[object, Any]] = {}
+_MT19937_BYTES = 624 * 4 + 4
 
 
 def is_generator(value: object) -> bool:
-    """Not `isinstance`, which would wake lazy proxies."""
+    """Whether it is a random generator with a state. `isinstance` would wake lazy proxies."""
     is_instance = issubclass(type(value), _KINDS) and type(value) is not random.SystemRandom
     return is_instance or value is random or value is np.random
 
 
+def is_python_generator(value: Any) -> bool:
+    """Whether it is a generator, or a method of one, whose draws no operator shows."""
+    is_method = type(value).__name__ in ("method", "builtin_function_or_method")
+    owner = getattr(value, "__self__", None) if is_method else value
+    return is_generator(owner) and not isinstance(owner, torch.Generator)
+
+
 def torch_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
-    """The default ones of the CPU and of these devices."""
+    """Returns the default generators of the CPU and of these devices."""
     gpus = {device.index for device in devices if device.type == "cuda"}
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
 
 
 class RandomState:
+    """A snapshot of some generators."""
+
     def __init__(self, generators: Iterable[Any]) -> None:
-        self._states = [(generator, _state_of(generator)) for generator in generators]
+        self._states: list[tuple[Any, Any]] = []
+        self.add(generators)
 
     def __bool__(self) -> bool:
         return bool(self._states)
 
-    def forget_unused(self, others_use: Iterable[Any] = ()) -> None:
-        """Keeps only the generators that have moved since, unless it was other threads that moved them."""
-        self._states = [
-            (generator, state)
-            for generator, state in self._states
-            if generator not in others_use and not _are_equal(state, _state_of(generator))
-        ]
+    def add(self, generators: Iterable[Any]) -> None:
+        self._states += [(generator, _state_of(generator)) for generator in generators]
+
+    def extend(self, other: "RandomState") -> None:
+        """Adds the states of a later snapshot."""
+        self._states += other._states
+
+    def forget_unused(self) -> None:
+        """Keeps only the generators that have moved since."""
+        self._states = [pair for pair in self._states if not _are_equal(pair[1], _state_of(pair[0]))]
+
+    def split_off(self, generators: Iterable[Any]) -> "RandomState":
+        """Moves these generators to a snapshot of their own, and returns it."""
+        other, moved = RandomState(()), set(map(id, generators))
+        other._states = [pair for pair in self._states if id(pair[0]) in moved]
+        self._states = [pair for pair in self._states if id(pair[0]) not in moved]
+        return other
 
     def restore(self) -> None:
-        for generator, state in self._states:
+        for generator, state in reversed(self._states):  # Of two states of one generator, the older wins.
             _set_state(generator, state)
 
     @contextlib.contextmanager
     def rewound(self) -> Iterator[None]:
+        """Inside the block the generators are as in the snapshot. Afterwards they are as before the block."""
         present = RandomState(generator for generator, _ in self._states)
         try:
             self.restore()
@@ -67,50 +80,25 @@ class RandomState:
             present.restore()
 
 
-class DrawFinder:
-    """Inside the `with`, looks for code on this thread that uses Python's or NumPy's shared generator.
-
-    Their states can't tell: a data loader's thread moves them too, and would repeat its samples if they were
-    rewound under it.
-    """
-
-    def __init__(self) -> None:
-        # A profiler's function can't always be put back, so under one we assume the worst.
-        self.may_draw = self._is_profiled = sys.getprofile() is not None
-        self._seen: set[CodeType] = set()
-        self._importing: FrameType | None = None
-
-    def __enter__(self) -> None:
-        if not self._is_profiled:
-            sys.setprofile(self._on_event)
-
-    def __exit__(self, *_: object) -> None:
-        if not self._is_profiled:
-            sys.setprofile(None)
-
-    @never_compiled
-    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
-        code = frame.f_code
-        if self._importing:
-            self._importing = None if event == "return" and frame is self._importing else self._importing
-        elif event == "call" and code.co_name == "<module>":
-            self._importing = frame
-        elif event == "call" and code not in self._seen:
-            self._seen.add(code)
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "offload"):
-                self.may_draw |= any(
-                    _leads_to_shared(each, frame.f_globals.get(each)) for each in code.co_names
-                )
+_numpy_states: dict[bytes, Any] = {}
 
 
-def _leads_to_shared(name: str, value: object) -> bool:
-    owner = getattr(value, "__self__", None) if type(value).__name__.endswith("method") else value
-    return name == "random" or any(owner is each for each in (*PYTHON_GENERATORS, *_SHARED_INSTANCES))
+def _numpy_state() -> Any:
+    """Copying NumPy's shared state is slow, so the last copy serves for as long as its memory is the same."""
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    is_usual = type(bits) is np.random.MT19937
+    memory = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else b""
+    state = _numpy_states.get(memory)
+    # NumPy hands out a spare normal deviate without touching that memory.
+    if state is None or state["has_gauss"] or not is_usual:
+        _numpy_states.clear()
+        state = _numpy_states[memory] = np.random.get_state(legacy=False)
+    return state
 
 
 def _state_of(generator: Any) -> Any:
-    if generator is random or generator is np.random:
-        return _shared_state(generator)
+    if generator is np.random:
+        return _numpy_state()
     if issubclass(type(generator), torch.Generator):
         return generator.get_state()
     if hasattr(generator, "getstate"):
@@ -118,27 +106,6 @@ def _state_of(generator: Any) -> Any:
     if hasattr(generator, "get_state"):
         return generator.get_state(legacy=False)
     return getattr(generator, "bit_generator", generator).state
-
-
-def _shared_state(generator: Any) -> Any:
-    """Copying one is slow, so the last copy serves for as long as the generator's memory is the same."""
-    if generator is random:
-        memory, spare = _PYTHONS_MEMORY, _SHARED_INSTANCES[0].gauss_next
-    elif type(bits := np.random.get_bit_generator()) is np.random.MT19937:  # type: ignore[attr-defined]
-        memory, spare = _memory_of(bits), None
-    else:
-        return np.random.get_state(legacy=False)
-    last = _last_states.get(generator)  # Its bytearray compares with the memory in place.
-    # NumPy hands out a spare normal deviate without touching that memory.
-    if last is None or last[0] != (memory, spare) or (generator is np.random and last[1]["has_gauss"]):
-        state = random.getstate() if generator is random else np.random.get_state(legacy=False)
-        last = _last_states[generator] = (bytearray(memory), spare), state
-    return last[1]
-
-
-@functools.lru_cache(maxsize=1)
-def _memory_of(bits: np.random.MT19937) -> Any:
-    return _Mt19937.from_address(bits.ctypes.state_address)
 
 
 def _set_state(generator: Any, state: Any) -> None:
@@ -157,4 +124,4 @@ def _are_equal(before: Any, now: Any) -> bool:
         return have_same_bytes(before, now)  # An operator would take several times as long.
     if isinstance(before, dict):
         return all(_are_equal(before[key], now[key]) for key in before)
-    return bool((before == now).all() if isinstance(before, np.ndarray) else before == now)
+    return bool(before.tobytes() == now.tobytes() if isinstance(before, np.ndarray) else before == now)

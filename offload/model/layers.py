@@ -43,6 +43,11 @@ def choose_layers(model: nn.Module, wanted: Sequence[object] | None) -> list[nn.
     return list(dict.fromkeys(_outermost(model, wanted)))
 
 
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """Whether FSDP1 or FSDP2 gathers this module's weights for each of its calls."""
+    return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
+
+
 def parts_of(module: nn.Module) -> Iterator[nn.Module]:
     """Its children, with lists, which are never called themselves, replaced by their members."""
     for child in module.children():

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from offload._torch.operators import Operator, arguments_by_name, is_mutating, is_random, name_of
+from offload.model.contents import leaves_of
 
 
 class Kind(Enum):
@@ -35,6 +36,10 @@ _PATTERNS = {
     Kind.COLLECTIVE: r"(c10d|_?c10d_functional\w*|_dtensor|fsdp)::.*",
 }
 
+# These add with atomics, or leave the choice of algorithm to cuDNN or cuSPARSE.
+_UNORDERED_ON_GPU = re.compile(
+    r"aten::_*(index_(add|reduce)|scatter|bincount|histc|cumsum|embedding_bag|segment_reduce|sparse|\w*conv|cudnn_rnn)"
+)
 _SHORT_TEXT = 8
 
 
@@ -68,9 +73,33 @@ def draws_numbers(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, 
     return bool(arguments_by_name(operator, args, kwargs).get("dropout_p", True))
 
 
+def draws_on_cpu(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether this call takes from a generator for the CPU."""
+    return draws_numbers(operator, args, kwargs) and not _is_on_gpu(args, kwargs)
+
+
 def may_round_differently(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether two calls on a CPU can give other bits: threads add in any order, or the kernel is unknown."""
+    """Whether two such calls can give other bits, even if two have been seen to agree.
+
+    That is so where threads add in any order, where cuDNN picks an algorithm anew for each thread, and for
+    any kernel that we know nothing about.
+    """
     name = name_of(operator)
-    if "put" in name and name.startswith("aten::"):
+    if not name.startswith(("aten::", "prim::", "prims::", "profiler::")):
+        return kind_of(operator) in (Kind.OTHER, Kind.COLLECTIVE)
+    if "put" in name:
         return bool(arguments_by_name(operator, args, kwargs).get("accumulate"))
-    return not name.startswith(("aten::", "prim::", "prims::", "profiler::"))
+    return bool(_UNORDERED_ON_GPU.match(name)) and _is_on_gpu(args, kwargs)
+
+
+def padded_rows_of(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    """Returns the rows of a grouped product's result, if its groups leave some unset. It waits for a GPU."""
+    if name_of(operator) != "aten::_grouped_mm" or args[0].is_meta:
+        return None
+    offsets = arguments_by_name(operator, args, kwargs)["offs"]
+    return len(args[0]) if offsets is not None and args[0].dim() == 2 and offsets[-1] < len(args[0]) else None
+
+
+def _is_on_gpu(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    devices = (each.device for each in leaves_of(args) if isinstance(each, Tensor))
+    return getattr(kwargs.get("device") or next(devices, None), "type", None) == "cuda"

@@ -11,7 +11,8 @@ from torch import nn
 
 from offload._torch.tensors import local_part_of
 from offload.model.generators import PYTHON_GENERATORS, RandomState, is_generator
-from offload.model.state import ModuleState, TensorValues
+from offload.model.state import ModuleState
+from offload.model.tensor_values import TensorValues
 
 # No user's model lives in these, and through them everything in the process could be reached.
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}

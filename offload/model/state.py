@@ -1,63 +1,118 @@
-"""The one way to save and restore a module's state, for second runs, `verify` and `plan`."""
+"""Snapshots of the Python state that a module's code reaches.
+
+There are two kinds of such state, and a second run treats them differently.
+
+`ModuleState` is the module's own: its weights, buffers, attributes, hooks and parts. It is *rewound*, so that
+the second run sees it as the first did:
+
+    loss = model(x)
+    layer.scale = 0.5   # The second run still sees the old scale.
+    loss.backward()
+
+`SharedState` is what the module's code names outside the module: globals, closures, attributes of classes.
+The rest of the program uses those too, so they are never rewound. They are only *preserved*: what a second
+run does to them is undone. If the program changes one that matters before backward, the checksums differ.
+"""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from offload._torch.autograd import gradient_hooks_of
-from offload._torch.dispatch import unobserved
-from offload._torch.modules import own_buffers
-from offload._torch.tensors import is_plain, set_versions, version_of
-from offload.autograd.geometry import Geometry
-from offload.model.contents import (
-    ATOMS,
-    CONTAINERS,
-    LONGEST_SETTING,
-    SEARCH_DEPTH,
-    Container,
-    Contents,
-    is_plain_object,
-    items_in,
-)
-from offload.model.generators import is_generator
-from offload.model.wrapping import wrapping_of
-
-# Larger buffers are masks, tables and quantized weights, which forward nearly always only reads.
-COPIED_BYTES = 1 << 20
+from offload._torch.modules import module_hooks
+from offload.autograd.streamed import source_of
+from offload.model.contents import Contents, Variable
+from offload.model.search import SEARCH_DEPTH, StateSearch
+from offload.model.tensor_values import TensorValues, is_small
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
 
 
-class ModuleState:
-    """A shallow picture of modules: parameters, buffers, attributes, hooks, and the containers among them.
+class _Snapshot:
+    """Holds the objects that a search has found, and not their values. `TensorValues` copies those."""
 
-    It holds the objects, not their values. `TensorValues` and `RandomState` do that.
-    """
-
-    def __init__(self, modules: Iterable[nn.Module], inside_hooks: bool = True) -> None:
-        """`inside_hooks`: it is taken and used where the modules' own hooks have gathered their weights."""
-        found = _Search(modules, inside_hooks)
+    def __init__(self, found: StateSearch) -> None:
+        self.containers, self.variables = found.containers, found.variables
         self.weights, self.buffers, self.generators = found.weights, found.buffers, found.generators
         self.small_buffers = list(filter(_is_worth_copying, self.buffers))
         self.large_tensors = [*self.weights, *itertools.filterfalse(_is_worth_copying, self.buffers)]
-        """Those that aren't worth copying at every call."""
+        """The weights, and the buffers that aren't worth copying at every call."""
+        self.large_arrays, self._iterators = found.large_arrays, found.iterators
+        self._small_arrays = found.small_arrays
+
+    def names_of_iterators(self) -> set[Any]:
+        """Returns the attributes and variables that hold an iterator, whose position nothing can put back."""
+        if not self._iterators:
+            return set()
+        named = [pair for each in self.containers if isinstance(each, dict) for pair in each.items()]
+        named += [(variable.name, variable.get()) for variable in self.variables]
+        return {name for name, value in named if any(value is each for each in self._iterators)}
+
+    def _take_contents(self, convert: Any = None) -> Contents:
+        return Contents(self.containers, self.variables, self._small_arrays, convert)
+
+
+class SharedState(_Snapshot):
+    """A snapshot of some variables, and of everything that they and the `objects` lead to."""
+
+    def __init__(
+        self, variables: Sequence[Variable], objects: Iterable[Any] = (), depth: int = SEARCH_DEPTH
+    ) -> None:
+        found = StateSearch()
+        found.add([*map(Variable.get, variables), *objects], depth)
+        for each in found.callables:  # A hook may be a method of an object that collects results.
+            if isinstance(each, functools.partial):
+                found.add([each.func, *each.args, *each.keywords.values()])
+            else:
+                found.add([getattr(each, "__self__", None)])
+        found.variables += variables
+        super().__init__(found)
+        self.contents = self._take_contents()
+        self.holds_much = bool(found.computed or self.large_tensors or self.large_arrays)
+        """Whether keeping this snapshot for the next call could keep much memory from being freed."""
+
+    @contextlib.contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Undoes what the block does to this state, which must still be current."""
+        try:
+            with TensorValues(self.small_buffers).rewound():
+                yield
+        finally:
+            if not self.contents.is_current():
+                self.contents.put_back()
+
+
+class ModuleState(_Snapshot):
+    """A snapshot of modules. It serves call after call, for as long as nothing in it changes."""
+
+    def __init__(self, modules: Iterable[nn.Module], inside_hooks: bool = True) -> None:
+        """`inside_hooks` says that it is taken and used in `forward`, where sharded weights are gathered."""
+        found, outer_hooks = StateSearch(), set()
+        for module in modules:
+            found.add_module(module, is_gathered=inside_hooks)
+            outer_hooks |= set(map(id, module_hooks(module)))
+        super().__init__(found)
         self.large_tensors += [each.detach() for each in found.computed if not is_small(each)]
-        self.containers = found.containers
+        self.classes = set(map(type, found.modules))
+        self.callables = [each for each in found.callables if id(each) not in outer_hooks]
+        """The functions that `forward` may call: attributes, and the hooks of the modules' parts."""
         self.is_lazy = found.is_lazy
         """Whether some weights have yet to be made by a first call."""
+        self.shared: SharedState | None = None
+        """The latest snapshot of what these modules' code names, which `NamedVariables` keeps here."""
         self._requires_grad = list(map(_REQUIRES_GRAD, self.weights))
         # With its graph, a result that a layer keeps would chain every step to the one before.
-        self._contents = Contents(found.containers, _Detached.of if found.computed else None)
+        self._contents = self._take_contents(_Detached.of if found.computed else None)
         self._has_computed = bool(found.computed)
 
     def is_current(self) -> bool:
-        """Whether a new picture would be the same, so that this one can serve again."""
+        """Whether a new snapshot would be the same, so that this one can serve again."""
         return (
             not self.is_lazy
             and self._contents.is_current()
@@ -65,22 +120,22 @@ class ModuleState:
         )
 
     def present_contents(self) -> Contents:
-        """What the picture's containers hold now."""
-        return self._contents if self._contents.is_current() else Contents(self.containers)
+        """Returns what this snapshot's containers hold now."""
+        return self._contents if self._contents.is_current() else self._take_contents()
 
     def preserved(self) -> contextlib.AbstractContextManager[None]:
-        """What the block does to these modules' attributes, containers and hooks is undone."""
+        """Undoes what the block does to these modules' attributes, containers and hooks."""
         return self._undone_afterwards(rewind=False)
 
     def rewound(self) -> contextlib.AbstractContextManager[None]:
-        """Inside the block the modules are as in the picture. Afterwards they are as before the block."""
+        """Inside the block the modules are as in the snapshot. Afterwards they are as before the block."""
         return self._undone_afterwards(rewind=True)
 
     @contextlib.contextmanager
     def _undone_afterwards(self, rewind: bool) -> Iterator[None]:
         present = self.present_contents()
         hooks = list(filter(None, map(gradient_hooks_of, self.weights)))
-        pictures = (present, Contents(hooks)) if hooks else (present,)
+        snapshots = (present, Contents(hooks)) if hooks else (present,)
         requires_grad = list(map(_REQUIRES_GRAD, self.weights))
         try:
             if rewind and present is not self._contents:
@@ -89,61 +144,21 @@ class ModuleState:
                 _set_requires_grad(self.weights, self._requires_grad)
             yield
         finally:
-            for contents in pictures:
+            for contents in snapshots:
                 if not contents.is_current():
                     contents.put_back()
             _set_requires_grad(self.weights, requires_grad)
 
 
-class TensorValues:
-    """Copies of tensors' bytes. They go back into the same memory, so that every alias sees them."""
-
-    def __init__(self, tensors: Iterable[Tensor], device: str | None = None) -> None:
-        """The copies stay on each tensor's own device, unless another is given."""
-        self._device = device
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        for tensor in tensors:
-            self.add(tensor)
-
-    def __bool__(self) -> bool:
-        return bool(self._copies)
-
-    def add(self, tensor: Tensor) -> None:
-        if is_plain(tensor) and not tensor.is_meta:
-            with unobserved():
-                self._copies.append((tensor, _bytes_under(tensor).to(self._device, copy=True)))
-
-    def restore(self) -> None:
-        with unobserved():
-            for tensor, values in self._copies:
-                memory = _bytes_under(tensor)
-                # What is unchanged may be mapped read-only. On a GPU, comparing would wait for it.
-                if memory.shape == values.shape and not (memory.is_cpu and torch.equal(memory, values)):
-                    memory.copy_(values)
-
-    @contextlib.contextmanager
-    def rewound(self) -> Iterator[None]:
-        tensors = [tensor for tensor, _ in self._copies]
-        present, versions = TensorValues(tensors, self._device), list(map(version_of, tensors))
-        try:
-            self.restore()
-            yield
-        finally:
-            present.restore()
-            set_versions(tensors, versions)  # Or graphs that saved them would refuse their backward.
-
-
-def is_small(tensor: Tensor) -> bool:
-    """Whether it is cheap to copy at every call."""
-    return is_plain(tensor) and tensor.untyped_storage().nbytes() <= COPIED_BYTES
-
-
 def _is_worth_copying(buffer: Tensor) -> bool:
-    """BatchNorm's statistics change with no version bump, so small buffers always are, but for masks."""
-    return is_small(buffer) and not (buffer.dtype is torch.bool and buffer.dim() > 1)
+    """Nearly every small buffer is, since BatchNorm's statistics change with no version bump."""
+    is_mask = buffer.dtype is torch.bool and buffer.dim() > 1
+    return is_small(buffer) and not is_mask and source_of(buffer.untyped_storage()) is None
 
 
 class _Detached(NamedTuple):
+    """Stands in a snapshot for a tensor that has a graph."""
+
     values: Tensor
     is_copy: bool
 
@@ -155,89 +170,12 @@ class _Detached(NamedTuple):
 
     @staticmethod
     def revive(item: Any) -> Any:
+        """Returns a tensor that requires a gradient, so that a second run saves what the first did."""
         if type(item) is not _Detached:
             return item
         with torch.enable_grad():
             leaf = item.values.detach().requires_grad_()
-            return leaf.clone() if item.is_copy else leaf.view_as(leaf)
-
-
-class _Search:
-    """Finds what the modules' attributes lead to."""
-
-    def __init__(self, modules: Iterable[nn.Module], inside_hooks: bool) -> None:
-        self.containers: list[Container] = []
-        self.weights: list[Tensor] = []
-        self.buffers: list[Tensor] = []
-        self.computed: list[Tensor] = []
-        self.generators: list[Any] = []
-        self.is_lazy = False
-        self._seen: set[int] = set()
-        for module in modules:
-            self._add_module(module, is_sharded=False, is_root=inside_hooks)
-
-    def _add_module(self, module: nn.Module, is_sharded: bool, is_root: bool = False) -> None:
-        if id(module) in self._seen:
-            return
-        self._seen |= {id(module), id(vars(module)["_modules"])}
-        is_lazy = isinstance(module, nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params()
-        self.is_lazy |= is_lazy
-        # FSDP swaps weights in and out on a schedule of its own, and must find them as it left them.
-        is_sharded |= _is_sharded(module) and not is_root
-        if is_sharded or is_lazy:
-            self._add(own_buffers(module), 1)
-        else:
-            self.containers += [vars(module), vars(module)["_modules"]]
-            for value in vars(module).values():
-                if type(value) not in ATOMS:
-                    self._add(value, SEARCH_DEPTH)
-            self._add_patches(vars(module).get("forward"))
-        for child in module.children():
-            self._add_module(child, is_sharded)
-
-    def _add_patches(self, forward: Any) -> None:
-        """Ours may be removed before backward. kohya's adapters are modules that only `forward` leads to."""
-        while forward is not None:
-            if wrapping := wrapping_of(forward):
-                self.containers.append(vars(wrapping))
-            elif isinstance(forward, MethodType) and isinstance(forward.__self__, nn.Module):
-                self._add_module(forward.__self__, is_sharded=False)
-            forward = getattr(forward, "__wrapped__", None)
-
-    def _add(self, value: Any, depth: int) -> None:
-        kind = type(value)
-        if kind in ATOMS or id(value) in self._seen:
-            return
-        if issubclass(kind, nn.Module):  # Not a part, but the model around it, say.
-            return
-        self._seen.add(id(value))
-        if issubclass(kind, Tensor):
-            self._add_tensor(value)
-        elif is_generator(value):
-            self.generators.append(value)
-        elif depth and issubclass(kind, (tuple, *CONTAINERS)):
-            if not issubclass(kind, tuple):
-                self.containers.append(value)
-            for item in items_in(value) if len(value) <= LONGEST_SETTING else ():
-                self._add(item, depth - 1)
-        elif depth > 1 and is_plain_object(value):
-            self._add(vars(value), depth - 1)
-
-    def _add_tensor(self, tensor: Tensor) -> None:
-        if nn.parameter.is_lazy(tensor) or tensor.is_inference():
-            return
-        if not tensor.is_leaf:
-            self.computed.append(tensor)
-        elif tensor.requires_grad or isinstance(tensor, nn.Parameter):
-            self.weights.append(tensor)
-            if type(tensor) not in (Tensor, nn.Parameter) and isinstance(tensor, nn.Parameter):
-                self.containers.append(vars(tensor))  # bitsandbytes' first call takes its scales from here.
-        else:
-            self.buffers.append(tensor)
-
-
-def _is_sharded(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
+            return leaf.clone() if item.is_copy else leaf[...]
 
 
 def _set_requires_grad(weights: list[Tensor], flags: list[bool]) -> None:
@@ -245,12 +183,3 @@ def _set_requires_grad(weights: list[Tensor], flags: list[bool]) -> None:
         return
     for weight, flag in zip(weights, flags, strict=True):
         weight.requires_grad_(flag)
-
-
-def _bytes_under(tensor: Tensor) -> Tensor:
-    """From its first element to its last, with a version counter of its own."""
-    start, storage = tensor.storage_offset() * tensor.element_size(), tensor.untyped_storage()
-    nbytes = min(Geometry.of(tensor).span() * tensor.element_size(), max(0, storage.nbytes() - start))
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
-        storage, start if nbytes else 0, (nbytes,), (1,)
-    )

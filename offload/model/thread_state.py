@@ -9,6 +9,7 @@ import torch
 
 from offload._torch.runtime import (
     KERNEL_SETTINGS,
+    ParametrizationCache,
     determinism,
     function_modes,
     is_any_autocast_enabled,
@@ -24,6 +25,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
     (torch.get_num_threads, torch.set_num_threads),
     (determinism, lambda state: torch.use_deterministic_algorithms(state[0], warn_only=state[1])),
     (function_modes, set_function_modes),
+    (ParametrizationCache, ParametrizationCache.restore),
 ]
 _GETTERS = [get for get, _ in _SETTINGS]
 

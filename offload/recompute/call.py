@@ -1,4 +1,4 @@
-"""Gives backward the tensors of one call of a layer, by running it again when the first is asked for."""
+"""One recomputed call of a layer, from its first run to the second, which backward's first unpack starts."""
 
 import weakref
 from typing import Any
@@ -10,6 +10,7 @@ from offload._torch.dispatch import never_compiled
 from offload.model.layer_call import LayerCall, LayerListener
 from offload.recompute.first_run import FirstRun, OnTensor
 from offload.recompute.record import CallRecord
+from offload.recompute.rehearsal import Rehearsal
 from offload.recompute.saved import Placeholder, nbytes_of
 from offload.recompute.second_run import SecondRun
 
@@ -24,17 +25,22 @@ class RecomputedCall:
         self._unused: set[int] = set()
 
     def run(self) -> Any:
-        call = self._record.call
-        call.listeners = (*call.listeners, _DropsTensors(self._record))
-        return self.first_run.run((call.args, call.kwargs), self._unpack)
+        """Runs the layer in forward, and returns its output. Raises FailedRehearsal."""
+        record = self._record
+        record.call.listeners = (*record.call.listeners, _DropsTensors(record))
+        rehearsal = Rehearsal(record) if record.is_rehearsed else None
+        output = self.first_run.run(self._unpack)
+        if rehearsal and self.first_run.is_repeatable and record.placeholders:
+            rehearsal.run(self.first_run.measurement)
+        return output
 
     @never_compiled
     def _unpack(self, placeholder: Placeholder) -> Tensor:
         if not self.first_run.has_ended:
             return self.first_run.unpack(placeholder)
         self._record.call.enter_backward()
-        if placeholder.witness is not None:
-            placeholder.check_version(placeholder.witness)
+        if placeholder.version_alias is not None:
+            placeholder.check_version(placeholder.version_alias)
         if placeholder.kept:
             return placeholder.kept.get()[0]
         if placeholder.tensor is None:
@@ -42,7 +48,7 @@ class RecomputedCall:
         tensor = placeholder.tensor
         assert tensor is not None
         self._unused.discard(placeholder.index)
-        if keeps_graph():  # Otherwise autograd drops the placeholder.
+        if keeps_graph():  # Otherwise autograd drops the placeholder, and the tensor with it.
             placeholder.tensor = None
         if self._on_tensor:
             self._on_tensor(nbytes_of(tensor), False)

@@ -1,12 +1,21 @@
-"""Chooses the tensors that show whether a layer's second run differs, and takes both runs' checksums."""
+"""Chooses which of a call's tensors are checked, and how precisely, and takes each run's checksums.
 
-from collections.abc import Container, Mapping, Sequence
+Reading every saved tensor in full would cost a pass over all activations, twice. But a change spreads
+forward, so after a layer's first calls only its last activation is read in full, and the rest are sampled.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor
 
-from offload.model.checkable import is_checkable
-from offload.model.checksums import Checksums
+from offload._torch.dispatch import unobserved
+from offload._torch.tensors import storage_address
+from offload.model.checkable import checkable_part_of, is_checkable
+from offload.model.checksums import Checksums, Keyed
 from offload.model.contents import is_plain_object, leaves_of
 from offload.recompute.blind_spots import BlindSpots
 from offload.recompute.profile import LayerProfile
@@ -15,50 +24,113 @@ from offload.recompute.saved import Placeholder
 Held = Sequence[tuple[Placeholder, Tensor]]
 
 
+class Precision(Enum):
+    EXACT = auto()
+    ROUNDED = auto()
+    FIRST_ROW = auto()
+    """For a tensor whose later rows may be garbage. It allows rounding too."""
+
+
+ALL_PRECISIONS = tuple(Precision)
+_EXACT, _ROUNDED, _FIRST_ROW = ((precision,) for precision in Precision)
+
+
+class RunChecksums(dict[Precision, Checksums]):
+    """The checksums of one run, at each precision that it has needed."""
+
+    def __missing__(self, precision: Precision) -> Checksums:
+        return self.setdefault(precision, Checksums(exact=precision is Precision.EXACT))
+
+    def add(self, tensors: list[Keyed], precisions: Iterable[Precision], in_full: bool = True) -> None:
+        for precision in precisions:
+            self[precision].add(
+                _first_rows(tensors) if precision is Precision.FIRST_ROW else tensors, in_full
+            )
+
+    def freed(self) -> list[Hashable]:
+        return [key for checksums in self.values() for key in checksums.freed]
+
+
 class RunCheck:
-    """For one call of a layer. A saved tensor goes by its index, which is the same in every run."""
+    """The check for one call. A saved tensor goes by its index, which is the same in every run.
+
+    A call that is about to be rehearsed takes its checksums at every precision, since it isn't yet known
+    which will hold. Its second run takes only those that the rehearsal has chosen.
+    """
 
     def __init__(self, profile: LayerProfile, is_on_cpu: bool) -> None:
-        self._profile = profile
-        self._is_on_cpu = is_on_cpu
-        # Until the layer has been inspected, its kernels aren't known to be deterministic.
-        self._began_exact = is_on_cpu and profile.calls > 0 and not profile.may_round_differently
-        self.first = Checksums(self._began_exact)
+        self.first = RunChecksums()
         self.blind_spots = BlindSpots()
+        self.repeatability = profile.repeatability
+        self.saved_count = 0
+        """How many tensors the first run has saved so far."""
+        self.released: list[int] = []
+        """The indices of the tensors that the first run let go of before it ended. See scores.py."""
         self.needs_output = False
         """Whether only the layer's output would show a change to one of its saved tensors."""
         self.is_blind = False
-        """Whether nothing would."""
+        """Whether nothing would show it."""
+        self._is_thorough = profile.is_new or self.repeatability is None
+        self._is_on_cpu = is_on_cpu
         self._sampled: list[int] = []
         self._summed: list[int] = []
 
-    def letting_go(self, index: int, tensor: Tensor) -> None:
-        """The first run won't hold this one until it ends."""
-        self.first.add([(index, tensor)], in_full=True)
+    def precisions_at(self, index: int) -> tuple[Precision, ...]:
+        """Returns the precisions for a tensor that is checked in mid-run, when `index` tensors are saved."""
+        if (known := self.repeatability) is None:
+            return ALL_PRECISIONS
+        if known.partly_unset and index >= min(known.partly_unset):
+            return _FIRST_ROW
+        return _EXACT if index < known.exact_count else _ROUNDED
+
+    def tensor_saved(self, placeholder: Placeholder, tensor: Tensor) -> None:
+        self.saved_count += 1
+        self.blind_spots.tensor_saved(placeholder, tensor)
+        if placeholder.held is None:
+            self.first.add([(placeholder.index, tensor)], self.precisions_at(placeholder.index))
 
     def first_run_ended(self, live: Container[int], held: Held, output: Any) -> None:
         """`live` has the indices of the saved tensors that the graph still needs."""
-        not_weights = [pair for pair in held if pair[0].owner is not None]
-        self.first.exact = self._is_on_cpu and not self._profile.may_round_differently
-        if not_weights:
-            self._choose(live, not_weights, output)
-        self._add_chosen(self.first, {each.index: tensor for each, tensor in not_weights}, output)
+        activations = {each.index: tensor for each, tensor in held if each.owner is not None}
+        if activations:
+            self._choose(live, [pair for pair in held if pair[0].index in activations], output)
+        self.add_chosen(self.first, activations, output)
 
-    def second_run_ended(
-        self, checksums: Checksums, tensors: Mapping[int, Tensor], output: Any, let_go: Sequence[int]
-    ) -> None:
-        if let_go:
-            checksums.exact = self._began_exact
-            checksums.add([(index, tensors[index]) for index in let_go], in_full=True)
-        checksums.exact = self.first.exact
-        self._add_chosen(checksums, tensors, output)
+    def add_chosen(self, checksums: RunChecksums, tensors: Mapping[int, Tensor], output: Any) -> None:
+        """Takes the checksums that are due when a run ends."""
+        for indices, in_full in ((self._sampled, False), (self._summed, True)):
+            for precisions, group in self._by_precision(indices).items():
+                checksums.add([(index, tensors[index]) for index in group], precisions, in_full)
+        if self.needs_output or self.repeatability is None:
+            outputs: list[Keyed] = [(("output", at), each) for at, each in enumerate(_activations_in(output))]
+            for precisions in self._by_precision([self.saved_count], is_output=True):
+                checksums.add(outputs, precisions)
+        for each in checksums.values():
+            each.finish()
+
+    def _by_precision(self, indices: list[int], is_output: bool = False) -> Mapping[Any, list[int]]:
+        if (known := self.repeatability) is None:
+            return {ALL_PRECISIONS: indices}
+        _, exact_count, _, partly_unset = known
+        if self.saved_count != known.saved_count:
+            # The indices mean other tensors on this path, and on a GPU its operators may add in any order.
+            exact_count = math.inf if exact_count == math.inf and self._is_on_cpu else 0
+            partly_unset = frozenset(indices if partly_unset and not is_output else ())
+        if exact_count == math.inf and not partly_unset:
+            return {_EXACT: indices}
+        groups: defaultdict[tuple[Precision, ...], list[int]] = defaultdict(list)
+        for index in indices:
+            groups[_FIRST_ROW if index in partly_unset else _EXACT if index < exact_count else _ROUNDED] += [
+                index
+            ]
+        return groups
 
     def _choose(self, live: Container[int], held: Held, output: Any) -> None:
-        """A change spreads forward, so later calls read only the last activation in full."""
         fused, unseen = self.blind_spots.fused, self.blind_spots.unseen(live)
         last_activation = next((each.node for each, _ in reversed(held) if each.requires_grad), -1)
-        is_thorough, sampled, unread = self._profile.is_new, {}, []
-        self.needs_output = held[-1][0].node in fused
+        sampled, unread = {}, []
+        has_garbage = bool(self.repeatability and self.repeatability.partly_unset)
+        self.needs_output = held[-1][0].node in fused or has_garbage
         for placeholder, tensor in held:
             index, node = placeholder.index, placeholder.node
             may_be_unset = node in fused and not placeholder.requires_grad
@@ -66,9 +138,9 @@ class RunCheck:
                 unread.append((placeholder, tensor))
             elif may_be_unset:
                 continue
-            elif is_thorough or node == last_activation:
+            elif self._is_thorough or node == last_activation:
                 self._summed.append(index)
-            elif self.first.exact or placeholder.packed_geometry is None:
+            elif self._is_on_cpu or placeholder.packed_geometry is None:
                 self._sampled.append(index)
             else:  # A sample costs an operator, and the query, key and value projections save the same view.
                 sampled[id(placeholder.owner), placeholder.packed_geometry, tensor.storage_offset()] = index
@@ -77,7 +149,7 @@ class RunCheck:
             self._cover(unread, output)
 
     def _cover(self, unread: Held, output: Any) -> None:
-        """For tensors whose changes no saved activation would show."""
+        """Finds another way to check the tensors whose changes no saved activation would show."""
         readable = filter(is_checkable, _activations_in(output))
         shown = self.blind_spots.leading_to(readable, {placeholder.node for placeholder, _ in unread})
         for placeholder, tensor in unread:
@@ -88,13 +160,15 @@ class RunCheck:
             else:
                 self.is_blind = True
 
-    def _add_chosen(self, checksums: Checksums, tensors: Mapping[int, Tensor], output: Any) -> None:
-        checksums.add([(index, tensors[index]) for index in self._sampled], in_full=False)
-        checksums.add([(index, tensors[index]) for index in self._summed], in_full=True)
-        if self.needs_output:
-            outputs = _activations_in(output)
-            checksums.add([(("output", place), each) for place, each in enumerate(outputs)], in_full=True)
-        checksums.finish()
+
+def _first_rows(tensors: list[Keyed]) -> list[Keyed]:
+    parts = ((key, checkable_part_of(tensor)) for key, tensor in tensors)
+    with unobserved():
+        return [
+            (key, part[(0,) * (part.dim() - 1)])
+            for key, part in parts
+            if part is not None and storage_address(part)
+        ]
 
 
 def _activations_in(output: Any) -> list[Tensor]:

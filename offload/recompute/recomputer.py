@@ -20,11 +20,13 @@ from offload.model.model_call import ModelCall
 from offload.options import Level
 from offload.recompute.call import RecomputedCall
 from offload.recompute.checkpoints import is_inside_checkpoint, is_rerun_for_others, outside_checkpoints
-from offload.recompute.inspection import Measurement
 from offload.recompute.levels import Cost, LayerCosts
+from offload.recompute.measurement import Measurement
 from offload.recompute.profile import LayerProfile, run_layer
 from offload.recompute.record import CallRecord
+from offload.recompute.rehearsal import SLIGHTLY_DIFFERENT
 from offload.recompute.scores import ReturnedScores
+from offload.recompute.second_run import FailedRehearsal
 
 _CHECKPOINTED = "the model checkpoints it already: reentrantly, selectively, or together with other work"
 _TRANSFORMED = "it runs under a function transform, such as vmap or jvp"
@@ -79,14 +81,37 @@ class Recomputer:
         del leaves
         level = call.level or self._level
         if level is Level.NONE or profile.obstacle:
-            output = run_layer(call, profile, not profile.has_several_checkpoints, *call.args, **call.kwargs)
+            output = _run_saving_activations(call, profile)
         else:
-            output = self._run_recomputed(call, level, profile, holds_saves)
+            output = self._run_or_fall_back(call, level, profile, holds_saves)
         if call.layer not in self._layers:  # It is a deep copy's, and its snapshot would keep it alive.
-            profile.side_effects.state = profile.side_effects.state_with_no_draws = None
+            profile.side_effects.state = None
         for cache, earlier in caches:
             empty_new_entries(cache, earlier)
         return output
+
+    def _run_or_fall_back(
+        self, call: LayerCall, level: Level, profile: LayerProfile, holds_saves: bool
+    ) -> Any:
+        """Recomputes the call, unless the layer fails its rehearsal twice.
+
+        A layer's first call is watched by a dispatch mode, under which torch picks other operators for
+        `ctc_loss` and a broadcast `matmul`. So the second try is without that mode.
+        """
+        observed, was_slight = profile.side_effects, False
+        while not profile.obstacle:
+            try:
+                output = self._run_recomputed(call, level, profile, holds_saves)
+            except FailedRehearsal as difference:
+                if not observed.allows_dispatch_mode:
+                    profile.obstacle = f"it didn't repeat itself when it was run twice: {difference}"
+                observed.allows_dispatch_mode, was_slight = False, str(difference) == SLIGHTLY_DIFFERENT
+                continue
+            if was_slight and profile.repeatability and profile.repeatability.has_rounded:
+                observed.allows_dispatch_mode = True  # It rounds without the mode too.
+            return output
+        self._listener.skipped("recomputed", call.layer, profile.obstacle, warn=True)
+        return _run_saving_activations(call, profile)
 
     def _run_recomputed(self, call: LayerCall, level: Level, profile: LayerProfile, holds_saves: bool) -> Any:
         layer, kind, on_tensor = call.layer, type(call.layer).__name__, None
@@ -114,6 +139,10 @@ class Recomputer:
         """Each mode has its own, or side effects of training would be missed if evaluation came first."""
         by_mode = self._profiles.setdefault(layer, {})
         return by_mode.get(layer.training) or by_mode.setdefault(layer.training, LayerProfile())
+
+
+def _run_saving_activations(call: LayerCall, profile: LayerProfile) -> Any:
+    return run_layer(call, profile, not profile.has_several_checkpoints, *call.args, **call.kwargs)
 
 
 def _has_attention(layer: nn.Module) -> bool:

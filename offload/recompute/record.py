@@ -1,4 +1,4 @@
-"""What the two runs of a layer's call share."""
+"""What the runs of one recomputed call share."""
 
 import weakref
 from collections.abc import Iterator
@@ -7,53 +7,55 @@ from typing import Any
 from offload._torch.autograd import innermost_hooks
 from offload._torch.modules import is_compiled
 from offload.model.call_snapshot import CallSnapshot
-from offload.model.checksums import Checksums
 from offload.model.layer_call import LayerCall
 from offload.options import Level
-from offload.recompute.check import RunCheck
-from offload.recompute.profile import LayerProfile, run_layer
+from offload.recompute.check import RunCheck, RunChecksums
+from offload.recompute.profile import LayerProfile, Repeatability, run_layer
 from offload.recompute.saved import Placeholder
 from offload.recompute.stored_results import StoredResults, stays_in_memory
 from offload.recompute.watch import OperatorWatch
 
 
 class CallRecord:
-    """Make it just before the call. The first run fills it in, and every later one reads it."""
+    """Make this just before the call. The first run fills it in, and every later run reads it."""
 
     def __init__(self, call: LayerCall, level: Level, profile: LayerProfile) -> None:
-        self.call, self.layer, self.name, self.level, self.profile = (
-            call,
-            call.layer,
-            call.name,
-            level,
-            profile,
-        )
-        layer, self.is_timed = call.layer, call.on_measured is not None
+        self.call, self.level, self.profile = call, level, profile
+        self.is_timed = call.on_measured is not None
         self.is_inspected = self.is_timed or profile.calls == 0
-        self.snapshot = CallSnapshot(layer, (call.args, call.kwargs), profile.side_effects)
+        if profile.repeatability is None and call.device().type == "meta":
+            profile.repeatability = Repeatability(saved_count=0)  # The planner's tensors have no values.
+        self.is_rehearsed = profile.repeatability is None and (profile.calls == 0 or _needs_gradients(call))
+        arguments = call.args, call.kwargs
+        self.snapshot = CallSnapshot(call.layer, arguments, profile.side_effects, self.is_rehearsed)
         self.watch = OperatorWatch(profile, self.is_inspected or level is Level.CHEAP)
         self.check = RunCheck(profile, is_on_cpu=not self.snapshot.gpus)
-        # Compiled code reuses its buffers as it likes.
-        self.results = StoredResults(
-            level, innermost_hooks() or stays_in_memory(), is_compiled(layer), self.check.first
-        )
+        # Compiled code reuses its buffers as it likes, so each of its results has to be copied.
+        hooks, copies_results = innermost_hooks() or stays_in_memory(), is_compiled(call.layer)
+        self.results = StoredResults(level, hooks, copies_results, self.check)
         self.placeholders: dict[int, weakref.ref[Placeholder]] = {}
-        """Those that the graph needed when the first run ended, by their index."""
-        self.let_go: list[int] = []
-        """The indices of those whose tensors the first run didn't hold until it ended."""
+        """The placeholders that the graph needed when the first run ended, by their index."""
+        self.storage_sizes: list[int] = []
+        """The sizes of the activations that the first run has dropped, if it is rehearsed."""
         self._dissolves_checkpoint = not profile.has_several_checkpoints
 
     def run_layer(self, /, *args: Any, **kwargs: Any) -> Any:
         return run_layer(self.call, self.profile, self._dissolves_checkpoint, *args, **kwargs)
 
     def live_placeholders(self) -> Iterator[Placeholder]:
-        """Those that the graph still needs."""
+        """Yields the placeholders that the graph still needs."""
         return (placeholder for reference in self.placeholders.values() if (placeholder := reference()))
 
-    def saw_freed_activation(self, checksums: Checksums) -> bool:
-        """The layer's hooks would fill the first run's again, and never the second's.
+    def saw_freed_activation(self, checksums: RunChecksums) -> bool:
+        """Whether the layer has resized a saved activation's storage to nothing, as Megatron's do.
 
-        What needs no gradient may be a sharded weight's data, which both runs share.
+        Its hooks would fill the first run's storage again, and never the second's. A tensor that needs no
+        gradient doesn't count: it may be a sharded weight's data, which both runs share.
         """
-        freed = (self.placeholders[key]() for key in checksums.freed if isinstance(key, int))
-        return any(placeholder and placeholder.requires_grad for placeholder in freed)
+        freed = (self.placeholders.get(key) for key in checksums.freed() if isinstance(key, int))
+        return any(reference and (each := reference()) and each.requires_grad for reference in freed)
+
+
+def _needs_gradients(call: LayerCall) -> bool:
+    """A frozen layer that comes before any trained one saves nothing, so there is nothing to rehearse yet."""
+    return any(each.requires_grad for each in (*call.input_tensors(), *call.layer.parameters()))

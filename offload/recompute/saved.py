@@ -40,8 +40,8 @@ class Placeholder:
         "tensor",
         "unusual_geometry",
         "version",
+        "version_alias",
         "weight_offset",
-        "witness",
     )
 
     def __init__(self, tensor: Tensor, index: int) -> None:
@@ -56,12 +56,12 @@ class Placeholder:
             self.unusual_geometry = _shape_and_strides_of(tensor)
             self.ragged_parts = ragged_parts_of(tensor) if tensor.is_nested else None
         self.weight_offset: int | None = None
-        """Where it starts in the weight that it is all or part of. That weight is then its `witness`."""
+        """Where it starts in the weight that it is a view of. That weight is then its `version_alias`."""
         self.held: Tensor | None = None
         """The first run's tensor, until that run ends and we know whether there can be a second."""
         self.owner: weakref.ref[Tensor] | None = None
         """The tensor that `held` is all or part of, unless that is a weight."""
-        self.witness: Tensor | None = None
+        self.version_alias: Tensor | None = None
         """It shares the version counter of the first run's tensor."""
         self.tensor: Tensor | None = None
         """From a second run."""
@@ -72,7 +72,7 @@ class Placeholder:
         """Not its graph, so that a branch which the layer drops is freed at once, as in plain PyTorch."""
         owner = tensor if (base := base_of(tensor)) is None else base
         if type(owner) is not Tensor and isinstance(owner, nn.Parameter):
-            self.held, self.witness = tensor, owner
+            self.held, self.version_alias = tensor, owner
             self.weight_offset = 0 if base is None else int(tensor.storage_offset() - base.storage_offset())
         else:
             self.held, self.owner = without_graph(tensor), weakref.ref(owner)
@@ -98,7 +98,7 @@ class Placeholder:
         return None
 
     def _is_same_weight(self, tensor: Tensor, offset: int) -> bool:
-        weight = self.witness
+        weight = self.version_alias
         assert weight is not None
         if tensor is weight:
             return offset == 0
@@ -120,11 +120,11 @@ class Placeholder:
         """With a second run's tensor. A jagged one must have the shape that the first run's graph expects."""
         self.tensor = with_ragged_parts(tensor, self.ragged_parts) if self.ragged_parts else tensor
 
-    def check_version(self, witness: Tensor) -> None:
+    def check_version(self, version_alias: Tensor) -> None:
         """Hooks switch autograd's own check off."""
-        if version_of(witness) != self.version:
+        if version_of(version_alias) != self.version:
             kind = torch.empty(0, dtype=self.dtype, device="cpu").type()
-            raise modified_in_place(f"{kind} {list(self.geometry.shape)}", witness, self.version)
+            raise modified_in_place(f"{kind} {list(self.geometry.shape)}", version_alias, self.version)
 
 
 def _shape_and_strides_of(tensor: Tensor) -> Geometry:
@@ -146,7 +146,7 @@ def without_graph(tensor: Tensor) -> Tensor:
 
 
 class VersionWatch:
-    """Gives placeholders their witnesses. Most tensors die with the call, and need none."""
+    """Gives placeholders their version aliases. Most tensors die with the call, and need none."""
 
     def __init__(self, held: Sequence[tuple[Placeholder, Tensor]]) -> None:
         self._owners: list[tuple[Placeholder, weakref.ref[Tensor]]] = []
@@ -156,18 +156,18 @@ class VersionWatch:
             if version_of(tensor) == placeholder.version:
                 self._owners.append((placeholder, placeholder.owner))
             else:
-                _give_witnesses([(placeholder, tensor)])
+                _give_version_aliases([(placeholder, tensor)])
 
     def tensors_released(self) -> None:
         """Those that are still alive have left the call, and can be changed later."""
-        _give_witnesses(
+        _give_version_aliases(
             [(each, owner) for each, reference in self._owners if (owner := reference()) is not None]
         )
 
 
-def _give_witnesses(pairs: Sequence[tuple[Placeholder, Tensor]]) -> None:
+def _give_version_aliases(pairs: Sequence[tuple[Placeholder, Tensor]]) -> None:
     """Those for one tensor share theirs."""
     plain = {id(tensor): tensor for _, tensor in pairs if is_plain(tensor) and not tensor.is_meta}
-    witnesses = dict(zip(plain, version_aliases(plain.values()), strict=True))
+    aliases = dict(zip(plain, version_aliases(plain.values()), strict=True))
     for placeholder, tensor in pairs:
-        placeholder.witness = witnesses.get(id(tensor))
+        placeholder.version_alias = aliases.get(id(tensor))

@@ -1,9 +1,13 @@
-"""A layer's run in backward, which makes again the tensors that its first run saved."""
+"""A later run of a layer, which makes again the tensors that its first run saved.
+
+The graph that backward follows is the first run's. So the gradients are right exactly if this run saves the
+same tensors in the same order, and that is what it checks.
+"""
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +16,17 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch.dispatch import never_compiled
 from offload.errors import OffloadError
-from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
+from offload.model.checksums import LIKELY_CAUSES, expect_same
 from offload.model.hugging_face import own_checkpointing_off
 from offload.model.layer_call import LayerPhase
+from offload.recompute.check import RunChecksums
+from offload.recompute.measurement import Measurement
 from offload.recompute.record import CallRecord
 from offload.recompute.saved import without_graph
+
+
+class FailedRehearsal(Exception):
+    """A layer's rehearsal has not repeated its first run. The message says how it differed."""
 
 
 class _StopEarly(Exception):
@@ -24,46 +34,85 @@ class _StopEarly(Exception):
 
 
 class SecondRun:
-    def __init__(self, record: CallRecord) -> None:
+    def __init__(self, record: CallRecord, is_rehearsal: bool = False) -> None:
+        self.checksums = RunChecksums()
         self._record = record
-        self._checksums = Checksums(record.check.first.exact)
+        self._is_rehearsal = is_rehearsal
 
     def run(self) -> dict[int, Tensor]:
-        """Returns the tensors by their placeholders' indices. Call `expect_same_values` next."""
-        record, inputs = self._record, self._inputs()
+        """Runs for backward, and returns the saved tensors by their index. Call `expect_same_values` next."""
+        inputs, results = self._inputs(), self._record.results
+        contexts = []
+        # Torch may pick other operators under a dispatch mode, unless the rehearsal has ruled that out.
+        needs_mode = self._record.watch.has_used_mode and not self._record.is_rehearsed
+        if (loaded := results.load(self.checksums)) or needs_mode:
+            replay = functools.partial(results.replay, loaded)
+            replay_function = functools.partial(results.replay_function, loaded)
+            contexts.append(self._record.watch.sending_to(replay, replay_function))
+        return self._run(inputs, contexts)
+
+    def rehearse(self, inputs: Sequence[Tensor], measurement: Measurement | None) -> None:
+        """Runs the whole layer with no stored results and no operator watched, and keeps only checksums."""
+        self._run(self._record.snapshot.inputs(inputs), [], measurement)
+
+    def expect_same_values(self, unused: Container[int]) -> None:
+        """When backward ends, raises if a tensor that isn't `unused` by then differs from the first run's."""
+        record, known = self._record, self._record.check.repeatability
+        error = functools.partial(_ran_differently, record.call.name, "it computed other values")
+        # A layer that has never been seen to round gets no tolerance while there is a likelier cause.
+        is_strict = (
+            known and not known.has_rounded and any(not each.exact for each in self.checksums.values())
+        )
+        is_strict = is_strict and record.snapshot.shared_state_changed_since_forward()
+        for precision, checksums in self.checksums.items():
+            if is_strict:
+                record.check.first[precision].rounding = 0
+            expect_same(record.check.first[precision], checksums, error, unused)
+
+    def _run(
+        self,
+        inputs: list[Tensor],
+        contexts: Sequence[contextlib.AbstractContextManager[Any]],
+        measurement: Measurement | None = None,
+    ) -> dict[int, Tensor]:
+        record, check, needed = self._record, self._record.check, self._record.placeholders
         tensors: dict[int, Tensor] = {}
         differences: list[str] = []
-        needed, indices, stops_early = record.placeholders, itertools.count(), not record.check.needs_output
+        indices, last_needed, released = itertools.count(), max(needed), set(check.released)
+        stops_early = not (check.needs_output or self._is_rehearsal)
 
         @never_compiled
         def collect(tensor: Tensor) -> None:
             if (index := next(indices)) in needed:
-                tensors[index] = without_graph(tensor)
-                # Now, while a view still knows its base, and a sharded weight is gathered.
+                if index in released:
+                    self.checksums.add([(index, tensor)], check.precisions_at(index))
+                if not (self._is_rehearsal and index in released):
+                    tensors[index] = without_graph(tensor)
+                # This is the moment, while a view still knows its base, and a sharded weight is gathered.
                 if (placeholder := needed[index]()) and (difference := placeholder.difference_from(tensor)):
                     differences.append(difference)
-            if stops_early and len(tensors) == len(needed):
+                if measurement:
+                    measurement.until_last_save.stop()
+            if stops_early and index == last_needed:
                 raise _StopEarly
 
-        replaying = self._load_results()
-        with own_checkpointing_off([record.layer]), record.snapshot.restored():
-            output = self._run_layer(inputs, saved_tensors_hooks(collect, _refuse_unpack), *replaying)
-            if len(tensors) != len(needed):
+        with own_checkpointing_off([record.call.layer]), record.snapshot.restored():
+            if measurement:
+                measurement.start()
+            output = self._run_layer(inputs, saved_tensors_hooks(collect, _refuse_unpack), *contexts)
+            if measurement:
+                measurement.whole.stop()
+            if next(indices) <= last_needed:
                 raise self._error("it saved fewer tensors")
             if differences:
                 raise self._error(differences[0])
-            record.check.second_run_ended(self._checksums, tensors, output, record.let_go)
-        if record.saw_freed_activation(self._checksums):
+            check.add_chosen(self.checksums, tensors, output)
+        if record.saw_freed_activation(self.checksums):
             raise self._error("it freed the memory of a tensor that it had saved")
         # The hook outlives this call, in any of this run's tensors that the layer has let out.
         collected = tensors.copy()
         tensors.clear()
         return collected
-
-    def expect_same_values(self, unused: Container[int]) -> None:
-        """When backward ends, raises if a tensor that isn't `unused` by then differs from the first run's."""
-        error = functools.partial(_ran_differently, self._record.name, "it computed other values")
-        expect_same(self._record.check.first, self._checksums, error, unused)
 
     def _inputs(self) -> list[Tensor]:
         try:
@@ -73,26 +122,20 @@ class SecondRun:
                 raise
             # Where plain PyTorch would raise, its error is the better one.
             for placeholder in self._record.live_placeholders():
-                if placeholder.witness is not None:
-                    placeholder.check_version(placeholder.witness)
+                if placeholder.version_alias is not None:
+                    placeholder.check_version(placeholder.version_alias)
             raise OffloadError(
-                f"{self._record.name} can't be recomputed, because one of its inputs was changed in place "
-                "after its forward. Give it a clone, or leave it out with layers=."
+                f"{self._record.call.name} can't be recomputed, because one of its inputs was changed in "
+                "place after its forward. Give it a clone, or leave it out with layers=."
             ) from error
 
-    def _load_results(self) -> list[contextlib.AbstractContextManager[None]]:
-        """Returns the context that hands the layer its stored results, if it has any."""
-        results = self._record.results
-        if not (loaded := results.load(self._checksums)):
-            return []
-        replay = functools.partial(results.replay, loaded)
-        return [self._record.watch.sending_to(replay, functools.partial(results.replay_function, loaded))]
-
     def _run_layer(self, inputs: list[Tensor], *contexts: contextlib.AbstractContextManager[Any]) -> Any:
-        """Returns its output, or `None` if it stopped early."""
+        """Returns the layer's output, or `None` if it stopped early."""
+        call = self._record.call
         try:
             with contextlib.ExitStack() as undo:
-                self._record.call.phase = LayerPhase.SECOND_RUN
+                undo.callback(setattr, call, "phase", call.phase)
+                call.phase = LayerPhase.SECOND_RUN
                 for context in (torch.enable_grad(), *contexts):
                     undo.enter_context(context)
                 return self._record.snapshot.arguments.call(self._record.run_layer, inputs)
@@ -100,11 +143,11 @@ class SecondRun:
             return None
         except (OffloadError, torch.OutOfMemoryError, MemoryError):
             raise
-        except Exception as error:  # The layer's own code, which got by the first time.
+        except Exception as error:  # It comes from the layer's own code, which got by the first time.
             raise self._error(f"it raised {type(error).__name__}: {error}") from error
 
-    def _error(self, what: str) -> OffloadError:
-        return _ran_differently(self._record.name, what)
+    def _error(self, what: str) -> Exception:
+        return FailedRehearsal(what) if self._is_rehearsal else _ran_differently(self._record.call.name, what)
 
 
 def _refuse_unpack(_: None) -> Tensor:

@@ -16,13 +16,14 @@ from offload._torch.operators import Operator, name_of
 from offload._torch.trees import tree_flatten, tree_unflatten
 from offload.autograd.rules import is_weight
 from offload.model.checkable import is_checkable
-from offload.model.checksums import Checksums, Keyed
+from offload.model.checksums import Keyed
 from offload.model.generators import RandomState, torch_generators
 from offload.model.layer_call import current
 from offload.model.operators import Kind, attends_to_short_text, draws_numbers, kind_of
 from offload.options import Level
 from offload.recompute.attention_functions import Effects
-from offload.recompute.inspection import CostlyResult, Stopwatch
+from offload.recompute.check import Precision, RunCheck, RunChecksums
+from offload.recompute.measurement import CostlyResult, Stopwatch
 
 Call = tuple[Operator, int]
 """An operator, and how often the layer had called it before."""
@@ -46,7 +47,8 @@ class _Result:
     """Among the stored results of its call."""
     checked_positions: Sequence[int] = ()
     """Of its arguments. A stored result would hide from all later checks that they have changed."""
-    is_checked_exactly: bool = False
+    saved_before: int = 0
+    """How many tensors the layer had saved by then, which decides how precisely those are checked."""
     settings: Sequence[Any] = ()
     """Its other arguments, such as attention's scale."""
     needed: bool = False
@@ -55,7 +57,7 @@ class _Result:
 class StoredResults:
     """For one call of a layer. `record` gets the operators of its first run, and `replay` of a later one."""
 
-    def __init__(self, level: Level, hooks: tuple[Hook, Hook], copy_all: bool, checksums: Checksums) -> None:
+    def __init__(self, level: Level, hooks: tuple[Hook, Hook], copy_all: bool, check: RunCheck) -> None:
         self.costly: list[CostlyResult] = []
         self.stored_bytes = 0
         self.has_attention = False
@@ -64,8 +66,10 @@ class StoredResults:
         """The `attention_functions` that the layer has called."""
         self.attention_operators: list[Operator] | None = []
         """ATen's fused kernels that it has called, or `None` if it has computed attention in another way."""
-        self.checksums = checksums
-        """Of the run that is going on."""
+        self.function_calls = 0
+        self._check = check
+        self._checksums = check.first
+        """Those of the run that is going on."""
         self._level = level
         self._pack, self._unpack = hooks
         self._copy_all = copy_all
@@ -117,6 +121,7 @@ class StoredResults:
         if device is None or current.in_tile or self._in_function:
             return forward(ctx, *args)
         self.functions.add(function)
+        self.function_calls += 1
         call, random_state = self._next_call(function), RandomState(_generators_of(device))
         stopwatch = Stopwatch(device) if is_timed else None
         returned = self._run_function(forward, ctx, args)
@@ -142,9 +147,9 @@ class StoredResults:
     def discard(self) -> None:
         self._stored.clear()
 
-    def load(self, checksums: Checksums) -> dict[Call, _Result]:
+    def load(self, checksums: RunChecksums) -> dict[Call, _Result]:
         """Newest first, as the engine prefetches. A run may change them, so a further one computes anew."""
-        stored, self._stored, self.checksums = self._stored, {}, checksums
+        stored, self._stored, self._checksums = self._stored, {}, checksums
         self._calls.clear()
         # A single one is next in line anyway, and takes less memory if it is fetched when its turn comes.
         if len(stored) > 1:
@@ -233,17 +238,17 @@ class StoredResults:
     def _note_arguments(self, result: _Result, arguments: Sequence[Any], activations: Sequence[int]) -> None:
         result.number, result.settings = next(self._numbers), _settings_among(arguments)
         result.checked_positions = activations
-        result.is_checked_exactly = self.checksums.exact
+        result.saved_before = self._check.saved_count
         self._check_arguments(result, arguments)
 
     def _check_arguments(self, result: _Result, arguments: Sequence[Any]) -> None:
-        self.checksums.exact = result.is_checked_exactly
-        positions = result.checked_positions
+        positions, precisions = result.checked_positions, self._check.precisions_at(result.saved_before)
         keyed: list[Keyed] = [((result.number, position), arguments[position]) for position in positions]
         operands = bisect.bisect_left(positions, _MOST_OPERANDS)
-        self.checksums.add(keyed[:operands], in_full=True)
-        if operands < len(keyed):
-            self.checksums.add_masks(keyed[operands:])
+        self._checksums.add(keyed[:operands], precisions)
+        for precision in precisions if operands < len(keyed) else ():
+            if precision is not Precision.FIRST_ROW:
+                self._checksums[precision].add_masks(keyed[operands:])
 
     def _fetch(self, result: _Result) -> None:
         assert result.leaves is not None

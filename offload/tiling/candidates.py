@@ -9,7 +9,7 @@ from torch import nn
 
 from offload._torch.modules import is_compiled, module_hooks
 from offload.model.hugging_face import is_pretrained_model
-from offload.model.layers import parts_of
+from offload.model.layers import is_fsdp_unit, parts_of
 
 # Torch's other modules are single operators, which make nothing between their input and their output.
 _COMPOSITE = ("container", "normalization", "transformer")
@@ -84,7 +84,7 @@ def obstacle_in(module: nn.Module) -> str | None:
     parts = list(module.modules())[1:]
     if any(map(is_compiled, (module, *parts))):
         return "it is compiled"
-    if any(map(_is_sharded, module.parameters())) or any(map(_is_fsdp_unit, parts)) or _is_fsdp1(module):
+    if any(map(_is_sharded, module.parameters())) or any(map(is_fsdp_unit, parts)) or _is_fsdp1(module):
         return "its weights are sharded, and ranks may have different numbers of tiles"
     if any(map(has_hooks, parts)):
         return "its parts have hooks, which must see the whole input"
@@ -101,10 +101,6 @@ def has_hooks(module: nn.Module | None) -> bool:
 def _is_sharded(weight: nn.Parameter) -> bool:
     """Whether it is a DTensor, or DeepSpeed's ZeRO-3 gathers it for each call."""
     return hasattr(weight, "device_mesh") or hasattr(weight, "ds_id")
-
-
-def _is_fsdp_unit(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
 
 
 def _is_fsdp1(module: nn.Module) -> bool:

@@ -13,12 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from offload.model.side_effects import SideEffects
 from offload.model.state import ModuleState
+from offload.model.variables import NamedVariables
 from offload.model.wrapping import Forward
-from offload.tiling.effects import Effects, Variables, settings_in
 from offload.tiling.graphs import TileGraph, TileGraphs, gradients_of
 from offload.tiling.indices import IndexGuard, wrapped_around
 from offload.tiling.obstacles import (
+    DRAWS_NUMBERS,
     INDEXES_TOKENS,
     INJECTS_GRADIENT,
     KEEPS_SOMETHING,
@@ -35,6 +37,7 @@ from offload.tiling.sampling import (
     finite_norm,
     leaving_no_trace,
 )
+from offload.tiling.settings import settings_in
 from offload.tiling.switches import Switches
 from offload.tiling.tokens import TokenCall, has_a_row_for_each
 from offload.tiling.watcher import OperatorWatcher
@@ -66,7 +69,7 @@ def probe(
     forward: Forward,
     call: TokenCall,
     state: ModuleState,
-    variables: Variables,
+    variables: NamedVariables,
     switches: Switches,
     sample_shape: Sequence[int],
     proves: bool,
@@ -94,9 +97,9 @@ class _Probe:
         call: TokenCall,
         sample_shape: Sequence[int],
         state: ModuleState,
-        variables: Variables,
+        variables: NamedVariables,
         switches: Switches,
-        effects: Effects,
+        effects: SideEffects,
     ) -> None:
         self._forward = forward
         self._call = call
@@ -127,17 +130,17 @@ class _Probe:
         # memory, so the first run at each length isn't measured. These runs have no backward, which could
         # free the graph of something that the module has kept.
         self._run(None, backward=False)
-        settings_after = settings_in(self._state.containers) if self._effects.any() else None
+        settings_after = settings_in(self._state) if self._effects.any() else None
         self._effects.undo()
         self._run(self._tiles[0], backward=False)
-        if settings_after is not None and settings_after != settings_in(self._state.containers):
+        if settings_after is not None and settings_after != settings_in(self._state):
             raise CannotTile(KEEPS_SOMETHING)
 
         short, whole = self._run(self._tiles[0], backward=False), self._run(None, backward=proves)
         whole.watcher.expect_proportional_to(short.watcher)
         is_exact = self._rows[0].is_cpu and not whole.watcher.may_round_differently
         if proves:
-            later_effects = Effects(self._state, self._variables)
+            later_effects = SideEffects(self._state, self._variables)
             self._check_zero_gradient()
             self._check_tiles(whole)
             self._check_changed_token(whole, is_exact)
@@ -245,7 +248,7 @@ class _Probe:
 
         with contextlib.ExitStack() as watching:
             if tile is None and not edit_gradient:  # Watching takes time, and one backward shows enough.
-                watching.enter_context(self._effects.finding_variables())
+                watching.enter_context(self._effects.tracing(on_draw=_refuse_draw))
                 watching.enter_context(watcher.backward())
             gradients = gradients_of(graph.output, inputs, self._gradient_for(graph, tile, edit_gradient))
         for number, part in gradients.items():
@@ -264,10 +267,14 @@ class _Probe:
 
     def _call_module(self, sample: Sequence[Tensor]) -> object:
         is_first, self._has_run = not self._has_run, True
-        with self._effects.finding_variables() if is_first else contextlib.nullcontext():
+        with self._effects.tracing(on_draw=_refuse_draw) if is_first else contextlib.nullcontext():
             return self._call.run(self._forward, sample)
 
 
 def outlier_for(values: Tensor, tensor: Tensor) -> Tensor:
     """Returns values in place of these that are far larger than any in the tensor."""
     return values.sign().add(0.5) * tensor.abs().max() * _OUTLIER
+
+
+def _refuse_draw() -> None:
+    raise CannotTile(DRAWS_NUMBERS)

@@ -6,12 +6,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from offload.errors import OffloadError
-from offload.model.call_snapshot import CallSnapshot, ObservedSideEffects
-from offload.model.generators import RandomState, torch_generators
+from offload.model.call_snapshot import ObservedSideEffects
 from offload.model.state import ModuleState
-from offload.tiling.effects import Effects, Variables, settings_in, settings_outside
-from offload.tiling.obstacles import KEEPS_SOMETHING, CannotTile
+from offload.tiling.obstacles import CannotTile
+from offload.tiling.settings import settings_in, shared_settings
 from offload.tiling.switches import Switches, switch_values
 
 _Result = TypeVar("_Result")
@@ -25,9 +23,7 @@ class ModuleProfile:
 
     def __init__(self, find_obstacle: Callable[[nn.Module], str | None]) -> None:
         """`find_obstacle` tells what rules the module out without a probe."""
-        self.side_effects = ObservedSideEffects(uses_python_generators=False)
-        self.variables: Variables = {}
-        """The globals and closures that the module's code names."""
+        self.side_effects = ObservedSideEffects()
         self.uses_outer_graph = False
         """Whether a call has used a tensor that was computed outside the module. See `TileGraphs`."""
         self.was_undone = False
@@ -42,7 +38,7 @@ class ModuleProfile:
         """Returns a snapshot of the module, or raises CannotTile. The last snapshot usually still serves."""
         if self._state is None or not self._state.is_current():
             state = self.side_effects.state = ModuleState([module])
-            self._settings = settings_in(state.containers)
+            self._settings = settings_in(state)
             self._obstacle = "its weights aren't made yet" if state.is_lazy else self._find_obstacle(module)
             self._state = state
         if self._obstacle:
@@ -51,7 +47,7 @@ class ModuleProfile:
 
     def forget_state(self) -> None:
         """Drops the snapshots, which keep the module alive."""
-        self._state = self.side_effects.state = self.side_effects.state_with_no_draws = None
+        self._state = self.side_effects.state = None
 
     def situation(self, state: ModuleState, device: torch.device, arguments: Sequence[Tensor]) -> Hashable:
         """Returns all that a proof rests on besides the call's shapes. `arguments` may hold flags."""
@@ -62,7 +58,7 @@ class ModuleProfile:
 
     def remembered(self, key: Hashable, probe: Callable[[Switches], _Result]) -> _Result:
         """Returns what `probe` returned for this key, or raises its CannotTile. It runs only if need be."""
-        result, switches = self._results.get((key, settings_outside(self.variables)), (None, None))
+        result, switches = self._results.get((key, self._shared_settings()), (None, None))
         if switches is None or not switches.are_unchanged():
             switches = Switches()
             try:
@@ -72,35 +68,11 @@ class ModuleProfile:
             if len(self._results) >= _REMEMBERED_RESULTS:
                 self._results.clear()
             # The probe may have found more variables.
-            self._results[key, settings_outside(self.variables)] = result, switches
+            self._results[key, self._shared_settings()] = result, switches
         if isinstance(result, str):
             raise CannotTile(result)
         return cast(_Result, result)
 
-
-class Rollback:
-    """Takes back the tiles of a call, if they do something that no sample showed. Make it before they run."""
-
-    def __init__(
-        self, profile: ModuleProfile, snapshot: CallSnapshot, dropout_on: torch.device | None
-    ) -> None:
-        self._profile = profile
-        self._snapshot = snapshot
-        self._effects = Effects(snapshot.state, profile.variables)
-        self._random_state = RandomState(torch_generators([dropout_on]) if dropout_on else ())
-
-    def check(self, module: nn.Module, settings_after: Hashable) -> None:
-        """Raises if the tiles have changed anything, other than by setting the module up as its probe did."""
-        if self._snapshot.changed_state():
-            raise OffloadError(
-                f"{type(module).__name__} has written to a weight or a large buffer for each of its tiles, "
-                "which it didn't do when it was probed. Train with tile=False."
-            )
-        if self._effects.any() and settings_in(self._snapshot.state.containers) != settings_after:
-            raise CannotTile(KEEPS_SOMETHING)
-
-    def undo(self) -> None:
-        self._effects.undo()
-        self._snapshot.values.restore()
-        self._random_state.restore()
-        self._profile.was_undone = True
+    def _shared_settings(self) -> Hashable:
+        assert self._state is not None
+        return shared_settings(self.side_effects.variables.snapshot(self._state))

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from offload._torch.dispatch import dispatch_modes_off
-from offload.model.state import ModuleState, TensorValues
-from offload.tiling.effects import Effects, Variables
+from offload.model.side_effects import SideEffects
+from offload.model.state import ModuleState
+from offload.model.tensor_values import TensorValues
+from offload.model.variables import NamedVariables
 from offload.tiling.graphs import running_tiles
 from offload.tiling.obstacles import DRAWS_NUMBERS, MIXES, CannotTile
 
@@ -24,11 +26,11 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
 
 
 @contextlib.contextmanager
-def leaving_no_trace(state: ModuleState, variables: Variables) -> Iterator[Effects]:
+def leaving_no_trace(state: ModuleState, variables: NamedVariables) -> Iterator[SideEffects]:
     """Undoes what the block does to the module's state, and turns the module's errors into CannotTile."""
     if not all(isinstance(each, torch.Generator) for each in state.generators):
         raise CannotTile(DRAWS_NUMBERS)
-    effects, is_out_of_memory = Effects(state, variables), False
+    effects, is_out_of_memory = SideEffects(state, variables), False
     try:
         # No generator needs rewinding, since `OperatorWatcher` lets nothing draw from one.
         with (

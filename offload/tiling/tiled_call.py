@@ -52,7 +52,7 @@ class TilePlan(NamedTuple):
 class TiledCall:
     """One call in tiles. `run` it, and then `connect` its output to the graph."""
 
-    def __init__(self, plan: TilePlan, forward: Forward, call: TokenCall) -> None:
+    def __init__(self, plan: TilePlan, forward: Forward, call: TokenCall, undoable: bool = False) -> None:
         self._plan = plan
         self._forward = forward
         self._uses_outer_graph = plan.uses_outer_graph
@@ -60,7 +60,7 @@ class TiledCall:
         self._numbers: dict[int, list[int]] = {}
         """For each tile, the numbers of its graph's inputs."""
         self._is_sampled = self._is_released = False
-        self.snapshot = CallSnapshot(plan.module, call.call, plan.side_effects)
+        self.snapshot = CallSnapshot(plan.module, call.call, plan.side_effects, undoable)
         # A recomputed layer's second run stops at its last saved tensor, so saving first spares it the tiles.
         self.snapshot.save_inputs()
 

@@ -12,18 +12,20 @@ from offload._torch.autograd import current_backward
 from offload._torch.dispatch import never_compiled
 from offload._torch.modules import is_compiled
 from offload._torch.runtime import is_function_transform_active
+from offload.errors import OffloadError
 from offload.model.layer_call import current
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.model.state import ModuleState
+from offload.model.variables import NamedVariables
 from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
-from offload.tiling.effects import Variables
 from offload.tiling.graphs import UsesOuterGraph
 from offload.tiling.logits.output_layer import BYTES_PER_LOGIT, OutputLayers
-from offload.tiling.obstacles import ATTENDS, TOO_SHORT, CannotTile
+from offload.tiling.obstacles import ATTENDS, KEEPS_SOMETHING, TOO_SHORT, CannotTile
 from offload.tiling.probe import ProbeResult, probe
-from offload.tiling.profile import ModuleProfile, Rollback
+from offload.tiling.profile import ModuleProfile
+from offload.tiling.settings import settings_in
 from offload.tiling.sizes import FULL_SIZE_FROM, SMALLEST_TILE, tile_by_bytes, tokens_to_measure
 from offload.tiling.switches import Switches
 from offload.tiling.tiled_call import TiledCall, TilePlan, repeat_for_values
@@ -68,9 +70,9 @@ class Tiler:
         if module not in self._wrapped and (profile := self._profiles.get(module)):
             profile.forget_state()
 
-    def variables_of(self, module: nn.Module) -> Variables:
+    def variables_of(self, module: nn.Module) -> NamedVariables:
         """Returns the globals and closures that the code of a proven module names."""
-        return self._profiles[module].variables
+        return self._profiles[module].side_effects.variables
 
     # Running a call
 
@@ -101,16 +103,28 @@ class Tiler:
         profile = self._profiles[plan.module]
         if current.in_second_run and not profile.was_undone:
             return repeat_for_values(plan, forward, call)
-        tiled = TiledCall(plan, forward, call)
-        rollback = Rollback(profile, tiled.snapshot, call.tensors[0].device if result.has_dropout else None)
+        tiled = TiledCall(plan, forward, call, undoable=True)
+        snapshot, effects = tiled.snapshot, tiled.snapshot.effects
+        assert effects is not None
         try:
             output = tiled.run(call)
-            rollback.check(plan.module, result.settings_after)
-        except CannotTile:
-            rollback.undo()
-            raise
-        except UsesOuterGraph:
-            rollback.undo()
+            if (
+                snapshot.changed_state()
+                or snapshot.secretly_changed_state()
+                or snapshot.writes.changed_array()
+            ):
+                raise OffloadError(
+                    f"{type(plan.module).__name__} has written to a weight or a large buffer for each of its "
+                    "tiles, which it didn't do when it was probed. Train with tile=False."
+                )
+            # A module may set itself up, as it did in its probe.
+            if effects.any() and settings_in(snapshot.state) != result.settings_after:
+                raise CannotTile(KEEPS_SOMETHING)
+        except (CannotTile, UsesOuterGraph) as error:
+            snapshot.undo(effects)
+            profile.was_undone = True
+            if isinstance(error, CannotTile):
+                raise
             profile.uses_outer_graph = True
             output = tiled.run_cut_from_outer_graph(call)
         return tiled.connect(call, output)
@@ -148,7 +162,7 @@ class Tiler:
         if call.count <= tokens:
             raise CannotTile(TOO_SHORT)
 
-        profile.side_effects.state_with_no_draws = None if result.has_dropout else state
+        profile.side_effects.draws_on_cpu |= result.has_dropout and call.tensors[0].is_cpu
         profile.side_effects.bumped_versions |= result.bumped_versions
         uses_outer_graph = result.uses_outer_graph or profile.uses_outer_graph
         return TilePlan(module, profile.side_effects, tokens, result.is_exact, uses_outer_graph), result
@@ -203,7 +217,7 @@ class Tiler:
 
     def count(self, module: nn.Module, role: str, spared_bytes: float) -> None:
         """Reports a call that ran in tiles, unless backward has only repeated it."""
-        if current_backward() == -1:
+        if current_backward() == -1 and not current.in_second_run:
             self._listener.covered("tiled", module, role)
             self._listener.spared("tiled", type(candidates.base_of(module)).__name__, int(spared_bytes))
 

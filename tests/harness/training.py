@@ -2,6 +2,7 @@
 
 import copy
 import random
+import secrets
 from collections import Counter
 
 import torch
@@ -55,6 +56,24 @@ def assert_trains_alike(model, loss_of, path, options, reference=None, **setting
     assert_same_bits(train(model, loss_of, **settings), train(twin, loss_of, **settings))
     assert handle.stats.bytes_read > 0 or handle.stats.bytes_kept.get("host")
     return handle
+
+
+class Log:
+    """A list for what a test observes inside a layer. A real list would lose what a second run appends."""
+
+    def __new__(cls):
+        return object.__new__(cls)  # Snapshots leave an object alone if its class has its own `__new__`.
+
+    def __init__(self):
+        self.items = []
+
+    def append(self, item):
+        self.items.append(item)
+
+
+def garbage():
+    """A number that no snapshot can make repeat itself."""
+    return float(secrets.randbelow(1 << 20))
 
 
 class OperatorCounter(TorchDispatchMode):

@@ -1,6 +1,5 @@
 """A saved tensor that checksums skip is covered by what is computed from it, or else is read after all."""
 
-import itertools
 import types
 
 import pytest
@@ -10,7 +9,16 @@ from torch.nn import functional
 
 import offload
 from offload.recompute import inspection
-from tests.harness.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
+from tests.harness.training import (
+    LEVELS,
+    Block,
+    Log,
+    assert_trains_alike,
+    attach_flushing,
+    garbage,
+    loss_on,
+    tower,
+)
 
 LOSS = loss_on(24, 32)
 CHANGED = 0
@@ -71,11 +79,9 @@ class Sine(torch.autograd.Function):
 class Fused(torch.autograd.Function):
     """It calls another function, and leaves its workspace unset."""
 
-    garbage = itertools.count()
-
     @staticmethod
     def forward(ctx, hidden, shift):
-        ctx.save_for_backward(hidden, (hidden + shift).cos(), torch.full([64], float(next(Fused.garbage))))
+        ctx.save_for_backward(hidden, (hidden + shift).cos(), torch.full([64], garbage()))
         return Sine.apply(hidden + shift)
 
     @staticmethod
@@ -105,11 +111,11 @@ def test_a_fused_operator_that_feeds_a_saved_activation_still_lets_the_second_ru
             ends.append(self)
             return hidden
 
-    ends, model = [], nn.Sequential(nn.Linear(32, 32), Layer(), Layer())
+    ends, model = Log(), nn.Sequential(nn.Linear(32, 32), Layer(), Layer())
     handle = attach_flushing(model, tmp_path, recompute="all", layers=list(model[1:]))
     LOSS(model).backward()
     assert handle.report.recomputed
-    assert ends == list(model[1:])
+    assert ends.items == [model[1], model[1], model[2], model[2]]  # The first runs and their rehearsals.
 
 
 @pytest.mark.usefixtures("_allows_rounding")

@@ -19,6 +19,7 @@ from tests.harness.parity import assert_same_bits
 from tests.harness.training import (
     LEVELS,
     Block,
+    Log,
     OperatorCounter,
     assert_trains_alike,
     attach_flushing,
@@ -113,19 +114,18 @@ class Spied(Block):
 
 
 def test_a_fused_attention_is_stored_with_no_dispatch_mode(tmp_path, device, monkeypatch):
-    monkeypatch.setattr(Spied, "modes_seen", [])
+    monkeypatch.setattr(Spied, "modes_seen", Log())
     model, loss = tower(Spied).to(device), loss_on(2, 24, 32, device=device)
     expected = train(copy.deepcopy(model), loss)
     handle = attach_flushing(model, tmp_path, recompute="all_but_attention")
     actual = train(model, loss)
     assert_same_bits(actual, expected)
     assert "attention stored in 3" in handle.report.coverage
-    if device.type == "cpu":  # The stand-in has no fused kernel.
-        assert Spied.modes_seen[-6:] == [False] * 6
+    assert Spied.modes_seen.items[-6:] == [False] * 6
 
 
 def test_attention_is_found_again_when_its_kernel_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(Spied, "modes_seen", [])
+    monkeypatch.setattr(Spied, "modes_seen", Log())
     model = tower(Spied)
     handle = attach_flushing(model, tmp_path, recompute="all_but_attention")
     train(model, LOSS)
@@ -306,11 +306,12 @@ def test_keyword_and_nested_inputs_leave_memory(tmp_path):
 
 @pytest.mark.parametrize("reentrant", ["reentrant", "non-reentrant"])
 def test_it_takes_over_from_transformers_own_checkpointing(tmp_path, reentrant):
-    (model, batch), runs = build_transformer("llama", reentrant), []
+    (model, batch), runs = build_transformer("llama", reentrant), Log()
     model.model.layers[0].mlp.gate_proj.register_forward_hook(lambda *_: runs.append(1))
     handle = attach_flushing(model, tmp_path, recompute="cheap")
     model(**batch).loss.backward()
-    assert (len(runs), list(handle.report.recomputed)) == (2, ["LlamaDecoderLayer (cheap)"])
+    assert list(handle.report.recomputed) == ["LlamaDecoderLayer (cheap)"]
+    assert len(runs.items) == 3  # The first run, its rehearsal and the second run.
     handle.remove()
     assert model.model.layers[0].gradient_checkpointing
     assert not any("forward" in vars(module) for module in model.modules())

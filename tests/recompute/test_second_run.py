@@ -19,7 +19,16 @@ import offload
 from tests.harness.architectures import build_transformer
 from tests.harness.parity import assert_same_bits
 from tests.harness.scenarios import IN_PLACE_ERROR
-from tests.harness.training import LEVELS, Block, assert_trains_alike, attach_flushing, loss_on, tower
+from tests.harness.training import (
+    LEVELS,
+    Block,
+    Log,
+    assert_trains_alike,
+    attach_flushing,
+    garbage,
+    loss_on,
+    tower,
+)
 
 LOSS = loss_on(2, 24, 32)
 SHIFT = contextvars.ContextVar("shift", default=0.0)
@@ -169,14 +178,16 @@ def test_one_changed_value_is_caught_in_a_late_step(tmp_path, level):
 def test_a_gpu_is_allowed_rounding_and_waited_for_once(tmp_path, plain_cuda, monkeypatch):
     class Wobbly(nn.Sequential):
         def forward(self, hidden):
-            return super().forward(hidden * (1 + wobble * next(calls))).sin()
+            runs.append(self)
+            return super().forward(hidden * (1 + wobble * len(runs.items))).sin()
 
-    calls, waits = iter(range(100)), []
+    runs, waits = Log(), []
     model = nn.Sequential(*(Wobbly(nn.Linear(32, 32)) for _ in range(3))).to(plain_cuda)
     handle = attach_flushing(model, tmp_path, recompute="all")
+    loss_of, wobble = loss_on(24, 32, device=plain_cuda), 1e-6
+    loss_of(model).backward()
     synchronize = torch.cuda.Stream.synchronize
     monkeypatch.setattr(torch.cuda.Stream, "synchronize", lambda stream: waits.append(synchronize(stream)))
-    loss_of, wobble = loss_on(24, 32, device=plain_cuda), 1e-7
     loss_of(model).backward()
     assert handle.report.recomputed
     assert len(waits) == 1
@@ -189,7 +200,7 @@ def test_a_kernel_that_leaves_its_workspace_unset_is_no_alarm(tmp_path):
     class Fused(torch.autograd.Function):
         @staticmethod
         def forward(ctx, hidden):
-            ctx.save_for_backward(hidden, hidden.cos(), torch.full([64], float(next(garbage))))
+            ctx.save_for_backward(hidden, hidden.cos(), torch.full([64], garbage()))
             return hidden.sin()
 
         @staticmethod
@@ -200,7 +211,6 @@ def test_a_kernel_that_leaves_its_workspace_unset_is_no_alarm(tmp_path):
         def forward(self, hidden):
             return Fused.apply(super().forward(hidden))
 
-    garbage = iter(range(100))
     assert assert_trains_alike(tower(Layer), LOSS, tmp_path, {"recompute": "all"}, steps=4).report.recomputed
 
 
@@ -459,7 +469,7 @@ def test_another_threads_random_numbers_are_left_alone(tmp_path, level):
     with loader_that_draws_in(model[1]) as draws:
         for _ in range(3):
             LOSS(model).backward()
-    assert len(set(draws)) == len(draws) == 3 * 2 * 3
+    assert len(set(draws)) == len(draws) == 3 * (2 * 3 + 1)  # Two runs in each step, and one rehearsal.
     assert handle.report.recomputed
 
 

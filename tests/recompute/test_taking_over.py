@@ -16,6 +16,7 @@ from tests.harness.architectures import QUICK_INDUCTOR
 from tests.harness.parity import assert_same_bits
 from tests.harness.training import (
     Block,
+    Log,
     OperatorCounter,
     assert_trains_alike,
     attach_flushing,
@@ -106,11 +107,11 @@ def test_several_inside_stay_since_they_lower_the_layers_own_peak(tmp_path):
 class HiddenAttention(torch.autograd.Function):
     """Like a Triton kernel, it calls no operator that is known as attention."""
 
-    calls = 0
+    calls = Log()
 
     @staticmethod
     def forward(ctx, query, key, value):
-        HiddenAttention.calls += 1
+        HiddenAttention.calls.append(1)
         output = (query * key + value).exp()
         ctx.save_for_backward(query, key, output, output.sum(-1))
         return output
@@ -128,9 +129,9 @@ def test_an_attention_that_no_operator_shows_is_stored(tmp_path):
 
     model, forward = tower(Layer), HiddenAttention.forward
     handle = assert_trains_alike(model, LOSS, tmp_path, {"recompute": "all_but_attention"}, steps=3)
-    HiddenAttention.calls = 0
+    HiddenAttention.calls = Log()
     LOSS(model).backward()
-    assert HiddenAttention.calls == 3
+    assert len(HiddenAttention.calls.items) == 3
     assert handle.report.coverage.endswith("attention stored in 3")
     assert HiddenAttention.forward is forward
 
@@ -188,12 +189,12 @@ def test_cheap_stores_inductors_products(tmp_path):
 def test_auto_counts_the_time_of_a_kernel_that_no_operator_shows(tmp_path, monkeypatch):
     class Layer(Block):
         def attend(self, query, key, value):
-            clock[0] += 1.0
+            clock.append(1.0)
             return query * key + value
 
-    clock, model = [0.0], tower(Layer)
+    clock, model = Log(), tower(Layer)
     monkeypatch.setattr(
-        "offload.recompute.inspection.time", type("Clock", (), {"perf_counter": lambda: clock[0]})
+        "offload.recompute.measurement.time", type("Clock", (), {"perf_counter": lambda: sum(clock.items)})
     )
     handle = attach_flushing(model, tmp_path, recompute="auto")
     train(model, LOSS)
@@ -286,6 +287,7 @@ def test_a_branch_that_the_layer_drops_is_freed_in_both_runs(tmp_path):
             were_freed.append(storage.expired())
             return super().forward(hidden + best)
 
-    were_freed = []
+    were_freed = Log()
     assert_trains_alike(tower(Layer), LOSS, tmp_path, {"recompute": "all"}, steps=3)
-    assert were_freed == [True] * (3 * 3 * 3)  # Each layer in each step: our two runs, and the plain one.
+    # Each layer has our two runs and the plain one in each step, and one rehearsal.
+    assert were_freed.items == [True] * 3 * (3 * 3 + 1)

@@ -13,8 +13,9 @@ from offload._torch.tensors import is_plain, version_of
 from offload.errors import OffloadError
 from offload.model.checksums import Checksums, expect_same
 from offload.model.model_call import ModelCall
+from offload.model.side_effects import SideEffects
+from offload.model.variables import NamedVariables
 from offload.model.wrapping import Forward
-from offload.tiling.effects import Effects, Variables
 from offload.tiling.graphs import ReplacingTensors, UsesOuterGraph, running_tiles, saving_nothing
 from offload.tiling.split import JoinedTiles, TokenSplit
 from offload.tiling.tiled_call import TiledCall, TilePlan, run_in_tiles
@@ -28,7 +29,7 @@ class Head:
         self,
         tiling: TilePlan,
         forward: Forward,
-        variables: Variables,
+        variables: NamedVariables,
         model_call: ModelCall,
         on_whole: Callable[[], None],
     ) -> None:
@@ -49,7 +50,7 @@ class Head:
             self._tiling = self._tiling._replace(uses_outer_graph=True)
             sample = tiled.run_cut_from_outer_graph(call)
         self._checksums = self._checksums_of(sample)
-        self._effects = Effects(self._conditions.state, self._variables)
+        self._effects = SideEffects(self._conditions.state, self._variables)
         self._weights = self._conditions.state.large_tensors
         self._flags = [each.requires_grad for each in self._weights]
         self._versions, self._hidden_version = self._weight_versions(), version_of(self._hidden)

@@ -44,8 +44,8 @@ def simulate_kernels() -> torch.library.Library:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for operator in {*_operators_with_cuda_kernels(), *_BYPASS_THE_DISPATCHER}:
-            library.impl(operator, _kernel_for(operator), "CUDA")
-        library.impl(aten.copy_.default, _make_copy_kernel(), "CUDA", with_keyset=True)
+            library.impl(operator, _as_kernel(_kernel_for(operator)), "CUDA")
+        library.impl(aten.copy_.default, _as_kernel(_make_copy_kernel()), "CUDA", with_keyset=True)
 
     atexit.register(controls().standin_reset)  # A queued kernel can't run once Python has gone.
     return library  # The cache keeps it alive, and the registrations with it.
@@ -59,6 +59,15 @@ def _operators_with_cuda_kernels():
             operator = getattr(getattr(aten, name), overload or "default")
             if not operator.is_view:
                 yield operator
+
+
+def _as_kernel(function):
+    """A real kernel runs no Python. Under this name, what it does isn't taken for the layer's own code."""
+
+    def __torch_dispatch__(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return __torch_dispatch__
 
 
 def _kernel_for(operator):

@@ -1,0 +1,118 @@
+"""Finds out by trial whether a layer repeats itself, while it can still fall back to saving its activations.
+
+When a layer's first call has dropped its activations, the layer runs again at once, as backward will run it.
+Rehearsing while they are still held would raise the peak by half. The two runs' checksums then show:
+
+    The same bits                   Later checks are exact, on a GPU too.
+    Rounding, as from atomics       The tensors from there on get a tolerance.
+    Garbage in rows that no         Only the first row of those tensors is checked.
+    output depends on
+    Anything else                   The first run is undone, and the layer runs once more for the model.
+"""
+
+import contextvars
+import math
+from collections.abc import Hashable
+
+import torch
+
+from offload._torch.autograd import gradient_hooks_of
+from offload._torch.dispatch import unobserved
+from offload.model.checksums import differing_keys
+from offload.model.contents import Contents
+from offload.model.state import SharedState
+from offload.recompute.check import ALL_PRECISIONS
+from offload.recompute.measurement import Measurement
+from offload.recompute.profile import Repeatability
+from offload.recompute.record import CallRecord
+from offload.recompute.second_run import FailedRehearsal, SecondRun
+
+SLIGHTLY_DIFFERENT = "it computed slightly different values"
+
+# From the keywords to a cache, to its list of layers, to a layer, to its list of states.
+_ARGUMENT_DEPTH = 8
+# With every bit set, a float of any size is a NaN.
+_POISON = 0xFF
+
+
+class Rehearsal:
+    """Make this just before the first run, so that it can undo that run."""
+
+    def __init__(self, record: CallRecord) -> None:
+        assert record.snapshot.effects is not None
+        self._record, self._effects = record, record.snapshot.effects
+        self._inputs = record.snapshot.arguments.tensors.copy()
+        # The first run gets the caller's own objects, such as a key-value cache, and may change them.
+        given = [record.call.args, record.call.kwargs, *contextvars.copy_context().values()]
+        self._arguments = SharedState((), given, _ARGUMENT_DEPTH).contents
+        self._hooked = [*self._inputs, *record.snapshot.state.weights]
+        self._hooks = Contents(
+            hooks for each in self._hooked if (hooks := gradient_hooks_of(each)) is not None
+        )
+
+    def run(self, measurement: Measurement | None) -> None:
+        """Notes how exactly the layer repeats itself, or undoes its first run and raises FailedRehearsal."""
+        record, second_run = self._record, SecondRun(self._record, is_rehearsal=True)
+        self._poison_freed_memory()
+        try:
+            second_run.rehearse(self._inputs, measurement)
+            repeatability = self._judge(second_run)
+        except FailedRehearsal:
+            if not record.profile.communicates:
+                self._undo_first_run()
+                raise
+            # A rank that ran its collectives once more than the others would hang. So this layer is
+            # recomputed all the same, and backward raises if it differs by more than rounding.
+            repeatability = Repeatability(record.check.saved_count, exact_count=0, has_rounded=True)
+        record.profile.repeatability = record.check.repeatability = repeatability
+
+    def _judge(self, second_run: SecondRun) -> Repeatability:
+        record = self._record
+        pairs = [
+            (record.check.first[precision], second_run.checksums[precision]) for precision in ALL_PRECISIONS
+        ]
+        in_bits, beyond_rounding, in_first_row = differing_keys(pairs)
+        # An output must have no garbage, and if none of them has moved by a bit, then nothing has rounded.
+        moved_output = any(not isinstance(key, int) for key in in_bits)
+        partly_unset = beyond_rounding if moved_output else in_bits
+        if in_first_row or not all(isinstance(key, int) for key in partly_unset):
+            raise FailedRehearsal("it computed other values")
+        first_rounded = min(map(self._index_of, in_bits - partly_unset), default=math.inf)
+        if first_rounded < record.profile.first_unordered_save and not self._may_hide_atomics():
+            raise FailedRehearsal(SLIGHTLY_DIFFERENT)
+        return Repeatability(
+            saved_count=record.check.saved_count,
+            exact_count=min(first_rounded, record.profile.first_unordered_save),
+            has_rounded=first_rounded < math.inf,
+            partly_unset=frozenset(map(self._index_of, partly_unset)) | record.profile.padded_saves,
+        )
+
+    def _undo_first_run(self) -> None:
+        """Puts back all that the first run has changed, and takes off the hooks that it put on tensors."""
+        self._record.snapshot.undo(self._effects)
+        self._arguments.put_back()
+        for hooks in filter(None, map(gradient_hooks_of, self._hooked)):
+            hooks.clear()
+        self._hooks.put_back()
+
+    def _index_of(self, key: Hashable) -> int:
+        """The outputs come after all saved tensors."""
+        return key if isinstance(key, int) else self._record.check.saved_count
+
+    def _may_hide_atomics(self) -> bool:
+        """Whether rounding that no operator explains can come from a hidden kernel, such as Triton's.
+
+        It has two likelier causes: the first run was under a dispatch mode, or has changed a global.
+        """
+        has_changed_shared = not all(each.contents.is_current() for each in self._effects.shared)
+        return not (self._record.watch.has_used_mode or has_changed_shared)
+
+    def _poison_freed_memory(self) -> None:
+        """Fills the blocks that the first run's activations had, since the rehearsal is likely to get them.
+
+        Rows that a kernel leaves unset would otherwise hold the same garbage twice, and pass for values.
+        """
+        device, sizes = self._record.call.device(), self._record.storage_sizes
+        with unobserved():
+            blocks = [torch.full((nbytes,), _POISON, dtype=torch.uint8, device=device) for nbytes in sizes]
+        del blocks
