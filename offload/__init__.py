@@ -2,7 +2,7 @@
 
 from offload import migrations
 from offload.api.attachment import Attachment, attach
-from offload.api.loss import tiled_loss
+from offload.api.loss import ordinary_logits, tiled_loss
 from offload.api.offloader import Offloader, to_ssd
 from offload.api.verification import Verification, verify
 from offload.errors import ConfigError, OffloadError, OffloadWarning
@@ -23,6 +23,7 @@ __all__ = [
     "Stats",
     "Verification",
     "attach",
+    "ordinary_logits",
     "plan",
     "tiled_loss",
     "to_ssd",

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from types import FrameType
@@ -54,6 +55,12 @@ def is_recomputing() -> bool:
 def is_in_custom_forward() -> bool:
     """Whether this is the forward of a `torch.autograd.Function`, which turns both kinds of gradient off."""
     return not (torch.is_grad_enabled() or _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_ddp_sink() -> bool:
+    """Whether this is the forward of the autograd function that DDP may pass a model's outputs through."""
+    frames = traceback.walk_stack(sys._getframe()) if is_in_custom_forward() else ()
+    return any(frame.f_code.co_qualname == "_DDPSink.forward" for frame, _ in frames)
 
 
 def run_backward(

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import or_
 from typing import Any, TypeVar
 
@@ -97,6 +97,14 @@ def not_intercepted() -> contextlib.AbstractContextManager[None]:
 def dispatch_modes_off() -> contextlib.AbstractContextManager[object]:
     """Unlike with `not_intercepted`, tensor subclasses work, and so does a mode that is entered inside."""
     return _disable_current_modes()
+
+
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """New tensors have version counters, and can join a graph later. Gradients stay off if they were."""
+    builds_graph = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(builds_graph):
+        yield
 
 
 def has_torch_dispatch(kind: type[torch.Tensor]) -> bool:

@@ -37,6 +37,11 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether FSDP1 or FSDP2 gathers its weights, for it or for a module that it is a part of."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def calling_modules(frame: FrameType | None) -> list[torch.nn.Module]:
     """The modules whose calls led to `frame`, innermost first."""
     modules = []

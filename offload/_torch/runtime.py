@@ -111,3 +111,7 @@ def pinned_bytes() -> int:
         return 0
     stats = torch.cuda.host_memory_stats()
     return int(stats.get("active_bytes.current", stats.get("allocated_bytes.current", 0)))
+
+
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+"""Whether `torch.jit.trace` is recording this thread's operators."""

@@ -132,9 +132,11 @@ def retyped(tensor: torch.Tensor, kind: type[_Tensor]) -> _Tensor:
     return torch.Tensor._make_subclass(kind, tensor)
 
 
-def hollow_tensor(kind: type[_Tensor], shape: Sequence[int], like: torch.Tensor) -> _Tensor:
+def hollow_tensor(
+    kind: type[_Tensor], shape: Sequence[int], like: torch.Tensor, strides: Sequence[int] | None = None
+) -> _Tensor:
     """A tensor of that subclass and shape with no memory, and the dtype and device of `like`."""
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=like.dtype, device=like.device)
 
 
 def local_part_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,11 +1,14 @@
-"""`tiled_loss`: tiles for a loss head that `tile=True` can't find."""
+"""Public functions: `tiled_loss` for a loss that `tile` can't reach, and `ordinary_logits`."""
 
 from collections.abc import Callable
 
 from torch import Tensor
 
 from offload.errors import ConfigError
+from offload.tiling.logits.output_layer import ordinary_logits
 from offload.tiling.sums import tiled_sum
+
+__all__ = ["ordinary_logits", "tiled_loss"]
 
 
 def tiled_loss(fn: Callable[..., Tensor], *tensors: Tensor, tile: int | None = None) -> Tensor:

@@ -10,8 +10,9 @@ from torch import nn
 from offload._torch.modules import call_attribute
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
+from offload.model.caches import CacheEmptier
 from offload.model.hugging_face import entry_points, own_checkpointing_off
-from offload.model.layer_call import LayerWrapper, run_plainly
+from offload.model.layer_call import LayerWrapper, listening_to, run_plainly
 from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall, refuse_compiling
@@ -74,13 +75,22 @@ class ModelPatch:
         if is_outermost and self._tiler:
             self._tiler.warn_if_idle()
 
+    @contextlib.contextmanager
+    def _evaluating(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Around the same calls under `no_grad`."""
+        is_outermost = self._call.depth == 0
+        with self._call.entered(module, args, kwargs):
+            empties = is_outermost and self._call.discards_cache and (self._recomputes or self._tiler)
+            with listening_to(self.layers if empties else (), CacheEmptier(self._call)):
+                yield
+
     def _around_entry(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not (torch.is_grad_enabled() or self.streamer):
+        if torch.compiler.is_compiling() and not (torch.is_grad_enabled() or self.streamer):
             return forward(*args, **kwargs)
         refuse_compiling()
         with (
             self.streamer.around_model() if self.streamer else contextlib.nullcontext(),
-            self.calling(module, args, kwargs) if torch.is_grad_enabled() else contextlib.nullcontext(),
+            (self.calling if torch.is_grad_enabled() else self._evaluating)(module, args, kwargs),
         ):
             return forward(*args, **kwargs)
 

@@ -12,18 +12,21 @@ from torch import Tensor
 from offload._torch.dispatch import NO_TORCH_FUNCTION
 from offload._torch.tensors import hollow_tensor
 from offload.errors import OffloadError
-from offload.model.hugging_face import is_part_of_cache
+from offload.model.contents import leaves_of
+from offload.model.hugging_face import is_cache, is_part_of_cache
+from offload.model.layer_call import LayerCall, LayerListener
+from offload.model.model_call import ModelCall
 
 
 class EmptiedTensor(Tensor):
-    """It has the shape of what it replaces, so that the cache's lengths stay right. Reading it raises."""
+    """Replaces a cache tensor. It has its shape, so the cache's lengths stay right. Reading it raises."""
 
     __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:
         raise OffloadError(
-            "This key-value cache has been emptied: with `recompute`, a training forward keeps it only if it "
+            "This key-value cache has been emptied: a forward that trains or has labels keeps it only if it "
             "is called with use_cache=True."
         )
 
@@ -31,8 +34,23 @@ class EmptiedTensor(Tensor):
         return f"EmptiedTensor(shape={list(self.shape)})"
 
 
+class CacheEmptier(LayerListener):
+    """Empties what each layer adds to an unwanted cache during an evaluation, as soon as the layer ends."""
+
+    follows_inference = True
+
+    def __init__(self, model_call: ModelCall) -> None:
+        self._model_call = model_call
+
+    def pre_forward(self, call: LayerCall) -> None:
+        # Other threads' calls of the same layers are heard too, and may want their caches.
+        if call.cleanup is not None and self._model_call.discards_cache:
+            for cache in filter(is_cache, leaves_of((call.args, call.kwargs))):
+                call.cleanup.callback(empty_new_entries, cache, tensors_in(cache))
+
+
 def empty_new_entries(cache: object, earlier: list[Tensor]) -> None:
-    """Of a layer's call that was given the `earlier` tensors. Counters stay."""
+    """Empties the cache tensors that a layer has added to the `earlier` ones. Counters stay as they are."""
     known = set(map(id, earlier))
     for container, place in list(_places_of_tensors(vars(cache))):
         tensor = container[place]

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import operator
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -50,6 +52,14 @@ def own_checkpointing_off(layers: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for attributes, name, value in reversed(replaced):
             attributes[name] = value
+
+
+def is_inside_generate() -> bool:
+    """Whether transformers' code for generation is among this thread's callers."""
+    callers = (
+        str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    return any(name.startswith("transformers.generation.") for name in callers)
 
 
 def is_part_of_cache(value: object) -> bool:

@@ -1,6 +1,6 @@
 """What recomputation and tiles tell the run that they work for."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Literal
 
 import torch
@@ -34,6 +34,9 @@ class ModelListener(LayerListener):
 
     def spared(self, technique: Technique, name: str, nbytes: int) -> None:
         """A call has left `nbytes` of activations unsaved."""
+
+    def weights_copied(self, copies: Iterable[torch.Tensor]) -> None:
+        """Lazy logits hold these copies of the output layer's weights."""
 
     def layer_tensor(self, device: torch.device, nbytes: int, saving: bool) -> None:
         """A recomputed layer saves a tensor, or its backward uses one. The engine's hooks see neither."""

@@ -11,7 +11,7 @@ from torch import nn
 from offload._torch.dispatch import never_compiled
 from offload.errors import OffloadError
 from offload.model.contents import leaves_of
-from offload.model.hugging_face import is_cache, is_pretrained_model
+from offload.model.hugging_face import is_cache, is_inside_generate, is_pretrained_model
 
 
 class ModelCall(threading.local):
@@ -22,6 +22,8 @@ class ModelCall(threading.local):
         self.has_labels = False
         self.discards_cache = False
         """Whether a key-value cache in the layers' arguments is one that nobody asked for."""
+        self.is_generating = False
+        """Whether transformers' `generate` has made the call. Tiles leave it alone, so its tokens stay."""
         self._inside_transformers = False
 
     @contextlib.contextmanager
@@ -30,7 +32,9 @@ class ModelCall(threading.local):
         had_labels, was_inside, is_outermost = self.has_labels, self._inside_transformers, self.depth == 0
         self.has_labels |= any(kwargs.get(name) is not None for name in ("labels", "shift_labels"))
         if is_outermost:
-            self.discards_cache = True
+            # With no gradient and no labels, the call may be a prefill whose cache the caller goes on with.
+            self.discards_cache = torch.is_grad_enabled() or self.has_labels
+            self.is_generating = not torch.is_grad_enabled() and is_inside_generate()
         # Inner models are handed `use_cache=True` by outer ones, when it only comes from the configuration.
         if not was_inside:
             asks_for_cache = kwargs.get("use_cache") or any(map(is_cache, leaves_of((args, kwargs))))
@@ -43,7 +47,7 @@ class ModelCall(threading.local):
             self.depth -= 1
             self.has_labels, self._inside_transformers = had_labels, was_inside
             if is_outermost:
-                self.discards_cache = False
+                self.discards_cache = self.is_generating = False
 
 
 def refuse_compiling() -> None:

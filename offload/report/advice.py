@@ -5,6 +5,7 @@ from typing import NamedTuple
 from offload.options import ModelConfig
 from offload.report.report import Report
 from offload.sizes import format_size
+from offload.tiling.logits.head import READS_WHOLE_LOGITS
 
 
 class Situation(NamedTuple):
@@ -16,7 +17,7 @@ class Situation(NamedTuple):
     device_bytes: int
     has_layers: bool
     layers_have_mlps: bool
-    tiles_reach_loss: bool
+    has_output_layer: bool
     streamable_bytes: int
 
 
@@ -41,10 +42,12 @@ def advise(report: Report, situation: Situation) -> str:
             "The step is too short to hide the reads of the weights. That takes about "
             f"{report.tokens_to_hide_reads:,} tokens in a batch, or fewer with more drives or memory."
         )
-    if report.peak_phase == "loss" and not situation.tiles_reach_loss:
+    if report.peak_phase == "loss" and not situation.has_output_layer:
         return "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss."
     if report.peak_phase == "loss" and not settings.tile:
         return f"The loss head makes the peak: {use('tile=True')}."
+    if report.peak_phase == "loss" and any(READS_WHOLE_LOGITS in note for note in report.notes):
+        return "The whole logits make the peak. A note names the line that reads them."
     if report.stall_seconds > 0.1 * report.step_seconds and settings.recompute != "auto":
         return f"The drive can't keep up. To store less, {use_auto}."
     if held > max(moved, report.peak_bytes / 10):

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from offload._torch.tensors import local_part_of
 from offload.model.layers import find_layers
+from offload.tiling.logits.output_layer import output_layers_of
 from offload.weights.summary import StreamedWeights
 
 
@@ -19,12 +20,17 @@ class Inventory:
         self.layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.streamed = StreamedWeights()
+        self.has_output_layer = False
+        """Whether `tile` would find one, to make lazy logits."""
+        self.weight_copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """What lazy logits hold of the output layer's weights, by `id`."""
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def add_model(self, model: nn.Module, layers: Sequence[nn.Module] = ()) -> None:
         if model not in self._models:
             self._models.add(model)
             self.layers.update(layers or find_layers(model))
+            self.has_output_layer |= bool(output_layers_of(model, list(self.layers)))
 
     def weights(self) -> Iterator[Tensor]:
         for model in list(self._models):
@@ -37,7 +43,9 @@ class Inventory:
         buffers = (buffer for model in list(self._models) for buffer in model.buffers())
         streamed = self.streamed
         resident = (each for each in self.weights() if not streamed.has(each))
-        return _bytes_on(device, [*resident, *buffers]) + streamed.bytes_in_memory(device)
+        return _bytes_on(
+            device, [*resident, *buffers, *self.weight_copies.values()]
+        ) + streamed.bytes_in_memory(device)
 
     def streamable_bytes(self, device: torch.device) -> int:
         """Returns the bytes that `stream_weights` could move: the layers' frozen weights that

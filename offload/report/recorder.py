@@ -84,7 +84,7 @@ class Recorder:
         self._step = _StepRecord(0)
         self._peak = self._step.peak
         self._weight_bytes = self._optimizer_bytes = 0
-        self._has_layers = self._layers_have_mlps = self._tiles_reach_loss = False
+        self._has_layers = self._layers_have_mlps = False
 
     @property
     def is_finished(self) -> bool:
@@ -123,7 +123,7 @@ class Recorder:
             open_device(torch.device(report.device)).memory().total,
             self._has_layers,
             self._layers_have_mlps,
-            self._tiles_reach_loss,
+            self._inventory.has_output_layer,
             self._inventory.streamable_bytes(torch.device(report.device)),
         )
         return replace(report, advice=advise(report, situation))
@@ -140,19 +140,18 @@ class Recorder:
 
     def tensor_is_saved(self, order: int, caller: FrameType | None) -> None:
         """Finds from the stack which module saves a tensor, and so which phase the step is in."""
-        modules, step, loss_caller = calling_modules(caller), self._step, _caller_of_loss(caller)
+        modules, step, is_loss = calling_modules(caller), self._step, _is_loss(caller)
         if modules:
             self._inventory.add_model(modules[-1])
         layers = self._inventory.layers
-        if loss_caller is None and (not layers or any(module in layers for module in modules)):
+        if not is_loss and (not layers or any(module in layers for module in modules)):
             self._layer_saves(order)
-        elif loss_caller is not None or step.usage_after_layers:
+        elif is_loss or step.usage_after_layers:
             step.phase = "loss"
-        self._tiles_reach_loss |= (loss_caller or "").startswith(("transformers.", "offload."))
         # The report names the innermost module that has parts, since "MLP" says more than "Linear".
         owners = [module for module in modules if any(True for _ in module.children())] or modules
         name = type(owners[0]).__name__ if owners else "outside modules"
-        step.saver = name if loss_caller is None else "the loss"
+        step.saver = "the loss" if is_loss else name
 
     def block_saved(self, block: BlockStats) -> None:
         self._step.blocks.setdefault(block, self._step.saver)
@@ -257,12 +256,8 @@ class Recorder:
         return scheduler.policy.held_bytes + scheduler.policy.resident_bytes if scheduler else 0
 
 
-def _caller_of_loss(caller: FrameType | None) -> str | None:
-    """Returns the name of the Python module that called one of torch's losses, if one saves the tensor."""
+def _is_loss(caller: FrameType | None) -> bool:
+    """Whether one of torch's losses saves the tensor."""
     if caller is None or caller.f_globals.get("__name__") != "torch.nn.functional":
-        return None
-    if not any(word in caller.f_code.co_name for word in ("loss", "cross_entropy", "log_softmax", "kl_div")):
-        return None
-    while caller.f_back is not None and caller.f_globals.get("__name__", "").startswith("torch."):
-        caller = caller.f_back
-    return str(caller.f_globals.get("__name__", ""))
+        return False
+    return any(word in caller.f_code.co_name for word in ("loss", "cross_entropy", "log_softmax", "kl_div"))

@@ -10,7 +10,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from types import FrameType
 
 import torch
@@ -239,6 +239,9 @@ class Run(ModelListener):
     def spared(self, technique: Technique, name: str, nbytes: int) -> None:
         if self._recorder.active:
             self._recorder.spared(technique, name, nbytes)
+
+    def weights_copied(self, copies: Iterable[torch.Tensor]) -> None:
+        self.inventory.weight_copies.update({id(each): each for each in copies})
 
     def pre_forward(self, call: LayerCall) -> None:
         if call.is_nested:

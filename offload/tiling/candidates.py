@@ -86,6 +86,8 @@ def obstacle_in(module: nn.Module) -> str | None:
         return "it is compiled"
     if any(map(_is_sharded, module.parameters())) or any(map(is_fsdp_unit, parts)) or _is_fsdp1(module):
         return "its weights are sharded, and ranks may have different numbers of tiles"
+    if any(each.is_inference() for each in (*module.parameters(), *module.buffers())):
+        return "its weights were made under inference_mode, so nothing would show a write to them"
     if any(map(has_hooks, parts)):
         return "its parts have hooks, which must see the whole input"
     return None

@@ -6,7 +6,8 @@ tile again and takes its gradients. Checksums of the tiles' outputs show that bo
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,12 @@ from offload.errors import OffloadError
 from offload.model.arguments import Arguments
 from offload.model.call_snapshot import CallSnapshot, ObservedSideEffects
 from offload.model.checksums import LIKELY_CAUSES, Checksums, expect_same
+from offload.model.contents import leaves_of
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
 from offload.tiling.graphs import (
     GraphInput,
     TileGraphs,
-    UsesOuterGraph,
     gradients_of,
     running_tiles,
     saving_in_memory,
@@ -208,13 +209,17 @@ def check_backward(is_released: bool, has_gradient: bool = True) -> None:
         raise OffloadError("Tiles have no double backward. For create_graph=True, train without them.")
 
 
-def run_in_tiles(plan: TilePlan, forward: Forward, call: TokenCall) -> Tensor:
-    """Runs a call that is known to be safe."""
-    tiled = TiledCall(plan, forward, call)
-    try:
-        return tiled.connect(call, tiled.run(call))
-    except (CannotTile, UsesOuterGraph) as error:
-        raise ran_differently(type(plan.module).__name__, "it used other tensors") from error
+def values_in_tiles(
+    function: Callable[..., Any], tensors: Sequence[Tensor], split: TokenSplit
+) -> list[Tensor]:
+    """Calls the function on each tile of the tensors, with no graph, and joins each of its outputs."""
+    outputs: defaultdict[int, JoinedTiles] = defaultdict(lambda: JoinedTiles(split))
+    with running_tiles(), torch.no_grad():
+        for index, tile in split.tiles_of(tensors):
+            for number, part in enumerate(leaves_of(function(*tile))):
+                outputs[number].add(index, part)
+            del part
+    return [output.take() for output in outputs.values()]
 
 
 def repeat_for_values(plan: TilePlan, forward: Forward, call: TokenCall) -> Tensor:

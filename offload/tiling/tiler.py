@@ -1,23 +1,24 @@
 """Decides, at each call, whether one of a model's modules runs in tiles, and tells the report why not."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offload._torch.autograd import current_backward
-from offload._torch.dispatch import never_compiled
+from offload._torch.dispatch import never_compiled, outside_inference_mode
 from offload._torch.modules import is_compiled
-from offload._torch.runtime import is_function_transform_active
+from offload._torch.runtime import is_function_transform_active, is_jit_tracing
 from offload.errors import OffloadError
+from offload.model.call_snapshot import CallSnapshot
 from offload.model.layer_call import current
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.model.state import ModuleState
-from offload.model.variables import NamedVariables
 from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
 from offload.tiling.graphs import UsesOuterGraph
@@ -27,8 +28,9 @@ from offload.tiling.probe import ProbeResult, probe
 from offload.tiling.profile import ModuleProfile
 from offload.tiling.settings import settings_in
 from offload.tiling.sizes import FULL_SIZE_FROM, SMALLEST_TILE, tile_by_bytes, tokens_to_measure
+from offload.tiling.split import TokenSplit
 from offload.tiling.switches import Switches
-from offload.tiling.tiled_call import TiledCall, TilePlan, repeat_for_values
+from offload.tiling.tiled_call import TiledCall, TilePlan, repeat_for_values, values_in_tiles
 from offload.tiling.tokens import TokenCall
 
 # A proof takes at least so many tokens, however small the tiles are.
@@ -70,14 +72,15 @@ class Tiler:
         if module not in self._wrapped and (profile := self._profiles.get(module)):
             profile.forget_state()
 
-    def variables_of(self, module: nn.Module) -> NamedVariables:
-        """Returns the globals and closures that the code of a proven module names."""
-        return self._profiles[module].side_effects.variables
-
     # Running a call
 
+    def may_tile(self) -> bool:
+        """Whether this thread is outside of tiles, of generation, and of tracing that would record them."""
+        is_traced = torch.compiler.is_compiling() or is_jit_tracing()
+        return not (is_traced or current.in_tile or self._call.is_generating)
+
     def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or current.in_tile or not torch.is_grad_enabled():
+        if not self.may_tile():
             return forward(*args, **kwargs)
         output = self._try_tiles(module, forward, TokenCall((args, kwargs)))
         return forward(*args, **kwargs) if output is None else output
@@ -88,8 +91,9 @@ class Tiler:
         if not call.count:
             return None
         try:
-            plan, result = self.prove(module, forward, call, is_head=False)
-            output = self._run(plan, result, forward, call)
+            with outside_inference_mode():
+                plan, result = self.prove(module, forward, call, is_head=False)
+            output = (self._run if torch.is_grad_enabled() else self._evaluate)(plan, result, forward, call)
         except CannotTile as obstacle:
             self._explain(module, call, str(obstacle))
             return None
@@ -99,15 +103,35 @@ class Tiler:
         return output
 
     def _run(self, plan: TilePlan, result: ProbeResult, forward: Forward, call: TokenCall) -> Tensor:
-        """What no sample showed can still turn up. Then the tiles are undone, and CannotTile is raised."""
+        """Runs a proven call in tiles, as a part of the graph. Raises CannotTile."""
         profile = self._profiles[plan.module]
         if current.in_second_run and not profile.was_undone:
             return repeat_for_values(plan, forward, call)
         tiled = TiledCall(plan, forward, call, undoable=True)
-        snapshot, effects = tiled.snapshot, tiled.snapshot.effects
+        try:
+            with self._undone_if_unsafe(plan, result, tiled.snapshot):
+                output = tiled.run(call)
+        except UsesOuterGraph:
+            profile.uses_outer_graph = True
+            output = tiled.run_cut_from_outer_graph(call)
+        return tiled.connect(call, output)
+
+    def _evaluate(self, plan: TilePlan, result: ProbeResult, forward: Forward, call: TokenCall) -> Tensor:
+        """Does the same under `no_grad`, where there is no backward to prepare."""
+        snapshot = CallSnapshot(plan.module, ((), {}), plan.side_effects, undoable=True)
+        split = TokenSplit(call.shape, plan.tokens)
+        with self._undone_if_unsafe(plan, result, snapshot):
+            return values_in_tiles(lambda *tile: call.run(forward, tile), call.tensors, split)[0]
+
+    @contextlib.contextmanager
+    def _undone_if_unsafe(
+        self, plan: TilePlan, result: ProbeResult, snapshot: CallSnapshot
+    ) -> Iterator[None]:
+        """What no sample showed can still turn up. Then the tiles are undone, and CannotTile is raised."""
+        effects = snapshot.effects
         assert effects is not None
         try:
-            output = tiled.run(call)
+            yield
             if (
                 snapshot.changed_state()
                 or snapshot.secretly_changed_state()
@@ -120,14 +144,10 @@ class Tiler:
             # A module may set itself up, as it did in its probe.
             if effects.any() and settings_in(snapshot.state) != result.settings_after:
                 raise CannotTile(KEEPS_SOMETHING)
-        except (CannotTile, UsesOuterGraph) as error:
+        except (CannotTile, UsesOuterGraph):
             snapshot.undo(effects)
-            profile.was_undone = True
-            if isinstance(error, CannotTile):
-                raise
-            profile.uses_outer_graph = True
-            output = tiled.run_cut_from_outer_graph(call)
-        return tiled.connect(call, output)
+            self._profiles[plan.module].was_undone = True
+            raise
 
     # Deciding
 
@@ -181,7 +201,9 @@ class Tiler:
         Long samples come first, since some kernels keep what they were tuned to at their first launch.
         """
         hidden = call.tensors[0]
-        probe_on = functools.partial(probe, forward, call, state, self.variables_of(module), switches)
+        probe_on = functools.partial(
+            probe, forward, call, state, self._profiles[module].side_effects.variables, switches
+        )
         if self._tile is True:
             result = probe_on(call.long_sample(tokens_to_measure(call.count, hidden.device)), proves=False)
         else:
@@ -216,8 +238,8 @@ class Tiler:
     # Reporting
 
     def count(self, module: nn.Module, role: str, spared_bytes: float) -> None:
-        """Reports a call that ran in tiles, unless backward has only repeated it."""
-        if current_backward() == -1 and not current.in_second_run:
+        """Reports a training step's call that ran in tiles, unless it only repeats an earlier one."""
+        if torch.is_grad_enabled() and current_backward() == -1 and not current.in_second_run:
             self._listener.covered("tiled", module, role)
             self._listener.spared("tiled", type(candidates.base_of(module)).__name__, int(spared_bytes))
 

@@ -84,11 +84,12 @@ class Gpt(nn.Module):
 
 
 @pytest.mark.parametrize("is_tiled", [False, True])
-def test_the_report_names_it_for_a_head_that_is_out_of_reach(tmp_path, is_tiled):
+def test_a_head_of_your_own_is_tiled_by_tile_or_by_tiled_loss(tmp_path, is_tiled):
     model = Gpt(is_tiled)
     handle = offload.attach(model, tmp_path, tile=TILE, recompute="all")
     model(torch.randint(50, (40,))).backward()
-    assert any("offload.tiled_loss" in note for note in handle.report.notes) != is_tiled
+    assert ("Linear" in handle.report.tiled) != is_tiled
+    assert not any("Linear" in note for note in handle.report.notes)
 
 
 @pytest.mark.usefixtures("search_only_tests")

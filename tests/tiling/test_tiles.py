@@ -232,7 +232,7 @@ class Square(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    "use", [lambda logits: logits.logsumexp(-1), Square.apply], ids=["operator", "function"]
+    "use", [lambda logits: logits.logsumexp(1), Square.apply], ids=["operator", "function"]
 )
 def test_gradients_flow_through_logits_that_are_read(tmp_path, use):
     def loss_of(model):
@@ -357,18 +357,6 @@ def test_a_video_model_has_its_cross_attention_tiled_too(tmp_path):
     handle = attach_flushing(model, tmp_path, tile=TILE, recompute="all_but_attention")
     assert_within_rounding(results(model, loss_of), expected)
     assert re.search(r"tiled 2 MLPs, \d+ norms and 2 cross-attentions", str(handle.report))
-
-
-def test_evaluation_generation_and_calls_without_labels_get_plain_logits(tmp_path):
-    model, tokens = language_model(), batch()["input_ids"]
-    expected = model(tokens).logits, model.generate(tokens, max_new_tokens=3, do_sample=False)
-    offload.attach(model, tmp_path, tile=TILE, recompute="all")
-    logits = model(tokens).logits
-    assert type(logits) is torch.Tensor
-    torch.testing.assert_close(logits, expected[0])
-    assert torch.equal(model.generate(tokens, max_new_tokens=3, do_sample=False), expected[1])
-    with torch.no_grad():
-        assert torch.equal(model(tokens, labels=tokens).logits, expected[0])
 
 
 def test_verify_compares_with_the_same_tiles(tmp_path):

@@ -1,14 +1,16 @@
 """Decides, at each call of a model's output layer, whether it returns lazy logits."""
 
-import functools
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from offload._torch.dispatch import never_compiled
-from offload.model.layer_call import current
+from offload._torch.autograd import is_in_custom_forward
+from offload._torch.dispatch import never_compiled, outside_inference_mode
+from offload._torch.modules import is_managed_by_fsdp
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall, refuse_compiling
 from offload.model.wrapping import Around, Forward
@@ -24,7 +26,29 @@ if TYPE_CHECKING:
 BYTES_PER_LOGIT = 3 * 4
 """What a loss takes for each logit: the logit in float32, its log-softmax, and a gradient."""
 
-_USE_TILED_LOSS = "offload.tiled_loss can tile it together with the loss"
+_wants_ordinary_logits = ContextVar("wants_ordinary_logits", default=False)
+
+
+@contextlib.contextmanager
+def ordinary_logits() -> Iterator[None]:
+    """Makes the models that this thread calls in the block return ordinary logits, and not lazy ones.
+
+        with offload.ordinary_logits():
+            logits = model(tokens).logits
+
+    It is for the few uses that lazy logits refuse, such as reading them after the weights were replaced.
+    The logits then take their full memory. MLPs and norms still run in tiles. It also works as a decorator.
+    """
+    earlier = _wants_ordinary_logits.set(True)
+    try:
+        yield
+    finally:
+        _wants_ordinary_logits.reset(earlier)
+
+
+def output_layers_of(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
+    """Returns the modules whose outputs are taken for logits."""
+    return [*candidates.output_layers(model), *candidates.other_heads(model, layers)]
 
 
 class OutputLayers:
@@ -37,33 +61,37 @@ class OutputLayers:
 
     def wrappers(self, model: nn.Module, layers: Sequence[nn.Module]) -> dict[nn.Module, Around]:
         """Returns a wrapper for each of the model's output layers."""
-        others: dict[nn.Module, Around] = dict.fromkeys(
-            candidates.other_heads(model, layers), self._around_other_head
-        )
-        return others | dict.fromkeys(candidates.output_layers(model), self._around_head)
+        return dict.fromkeys(output_layers_of(model, layers), self._around_head)
 
     def _around_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or current.in_tile:
+        if torch.is_grad_enabled() and self._call.has_labels:
+            refuse_compiling()
+        if not self._tiler.may_tile():
             return forward(*args, **kwargs)
-        refuse_compiling()
-        logits = self._try_lazy_logits(head, forward, TokenCall((args, kwargs)))
+        logits = self._try_lazy_logits(head, forward, args, kwargs)
         return forward(*args, **kwargs) if logits is None else logits
 
     @never_compiled
-    def _try_lazy_logits(self, head: nn.Module, forward: Forward, call: TokenCall) -> Tensor | None:
-        if not call.count or len(call.call[0]) != 1 or call.call[1]:
+    def _try_lazy_logits(self, head: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Tensor | None:
+        call, tiler = TokenCall((args, kwargs)), self._tiler
+        # A custom autograd function that calls the head computes a loss in its own way.
+        if not call.count or len(args) != 1 or kwargs or is_in_custom_forward():
             return None
-        tiler = self._tiler
         try:
-            if not self._call.has_labels:
-                raise CannotTile(f"it is the output layer, and the model got no labels. {_USE_TILED_LOSS}")
+            if _wants_ordinary_logits.get():
+                raise CannotTile("it is the output layer, and the program asks for ordinary logits")
             if candidates.has_hooks(head) or candidates.has_hooks(None):
                 raise CannotTile("it is the output layer, and has hooks, as sharding it alone gives it")
-            tiling, verdict = tiler.prove(head, forward, call, is_head=True)
-            if verdict.has_dropout:
-                raise CannotTile("it is the output layer, and has dropout")
-            on_whole = functools.partial(tiler.skip, head, "the program reads its whole logits")
-            logits = lazy_logits(Head(tiling, forward, tiler.variables_of(head), self._call, on_whole), call)
+            with outside_inference_mode():
+                plan, result = tiler.prove(head, forward, call, is_head=True)
+                if result.has_dropout:
+                    raise CannotTile("it is the output layer, and has dropout")
+                if args[0].is_inference():  # It has no version counter to show a later write.
+                    call = TokenCall(((args[0].clone(),), {}))
+                head_call = Head(plan, forward, self._call, self._listener)
+                logits = lazy_logits(head_call, call)
+                if is_managed_by_fsdp(head):  # It may free the weights when the forward ends.
+                    head_call.copy_weights(frozen_too=True, shared={})
         except CannotTile as obstacle:
             tiler.skip(head, str(obstacle))
             return None
@@ -71,9 +99,3 @@ class OutputLayers:
             tiler.let_go_if_copy(head)
         tiler.count(head, "head", BYTES_PER_LOGIT * logits.numel())
         return logits
-
-    def _around_other_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not current.in_tile:
-            why = f"it is an output layer whose loss is the program's own. {_USE_TILED_LOSS}"
-            self._tiler.skip(head, why)
-        return forward(*args, **kwargs)
