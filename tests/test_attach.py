@@ -12,6 +12,7 @@ from torch import nn
 import offload
 from offload import attach
 from tests.harness.parity import assert_same_bits
+from tests.harness.training import attach_flushing, loss_on, tower
 
 
 class Tower(nn.Module):
@@ -151,3 +152,17 @@ def test_training_through_another_method_gets_one_warning(tmp_path):
     with pytest.warns(offload.OffloadWarning, match="Sequential is being trained, but its forward") as caught:
         model[1](model[0](torch.ones(4))).sum().backward()
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"recompute": "all", "tile": 16}], ids=str)
+def test_a_forward_that_is_assigned_after_attach_is_wrapped_again(tmp_path, options):
+    """A trainer applies Liger's kernels in this way, when its training begins."""
+    model = tower()
+    handle = attach_flushing(model, tmp_path, **options)
+    for module in model.modules():
+        vars(module)["forward"] = type(module).forward.__get__(module)
+    loss_on(2, 24, 32)(model).backward()
+    assert handle.stats.bytes_read
+    assert handle.report.coverage == (
+        "recomputed 3 of 3 layers; attention stored in 0; tiled 3 MLPs and 3 norms" if options else ""
+    )

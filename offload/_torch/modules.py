@@ -32,6 +32,10 @@ def call_attribute(module: torch.nn.Module) -> str:
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
+OUTSIDE_HOOKS = "_call_impl"
+"""The attribute to wrap for a call of the module before it has run its hooks and looked `forward` up."""
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     """By `module.compile()` or `torch.compile(module)`."""
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
+from offload._torch.modules import OUTSIDE_HOOKS
 from offload.api.bypass import BypassAlarm
 from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import ModelPatch
@@ -54,6 +55,9 @@ class Attachment:
         self._patch = ModelPatch(module, layers, for_model, run, streamer) if layers else None
         self._wrappings = [Wrapping(entry, self._around_forward) for entry in entries]
         self._bypass_alarm = BypassAlarm(module, run) if run and entries else None
+        self._first_call = (
+            Wrapping(module, self._around_first_call, OUTSIDE_HOOKS) if run and entries else None
+        )
         if run:
             run.inventory.add_model(module, layers)
         _attachments.add(self)
@@ -105,6 +109,15 @@ class Attachment:
     def _disarm_alarm(self) -> None:
         if self._bypass_alarm:
             self._bypass_alarm.disarm()
+        if self._first_call:
+            self._first_call.remove()
+
+    def _around_first_call(self, module: nn.Module, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A trainer may assign new `forward`s between `attach` and its first step, as it does for Liger."""
+        if not torch.compiler.is_compiling():
+            for wrapping in (*(self._patch.wrappings if self._patch else ()), *self._wrappings):
+                wrapping.reinstall_if_replaced()
+        return call(*args, **kwargs)
 
     def _around_forward(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._nesting.inside or not torch.is_grad_enabled():

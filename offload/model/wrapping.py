@@ -28,15 +28,12 @@ class Wrapping:
         self.around: Around | None = around
         self.module = module
         self._attribute = attribute
-        self._replaced = vars(module).get(attribute)
-        forward = getattr(module, attribute)
-        self._wrapper: Forward
-        if isinstance(forward, MethodType) and forward.__self__ is module:
-            # A deep copy binds a method to the new module, and pickle stores only its name.
-            self._wrapper = MethodType(_wrap_method(forward.__func__, self), module)
-        else:
-            self._wrapper = _Wrapper(forward, self, module)
-        setattr(module, attribute, self._wrapper)
+        self._install()
+
+    def reinstall_if_replaced(self) -> None:
+        """Wraps the new `forward`, if someone has assigned one that doesn't lead to this wrapper."""
+        if self.around and self not in wrappings_on(self.module):
+            self._install()
 
     def remove(self) -> None:
         self.around = None
@@ -47,9 +44,21 @@ class Wrapping:
             if self._replaced is not None:
                 attributes[self._attribute] = self._replaced
 
+    def _install(self) -> None:
+        module, attribute = self.module, self._attribute
+        self._replaced = vars(module).get(attribute)
+        forward = getattr(module, attribute)
+        self._wrapper: Forward
+        if isinstance(forward, MethodType) and forward.__self__ is module:
+            # A deep copy binds a method to the new module, and pickle stores only its name.
+            self._wrapper = MethodType(_wrap_method(forward.__func__, self, attribute), module)
+        else:
+            self._wrapper = _Wrapper(forward, self, module)
+        setattr(module, attribute, self._wrapper)
+
 
 def wrapping_of(forward: object) -> Wrapping | None:
-    """The wrapping that this `forward` belongs to, if it is ours."""
+    """Returns the wrapping that this `forward` belongs to, if it is ours."""
     if isinstance(forward, _Wrapper):
         return forward.wrapping
     function = forward.__func__ if isinstance(forward, MethodType) else forward
@@ -58,10 +67,11 @@ def wrapping_of(forward: object) -> Wrapping | None:
 
 def forwards_of(module: nn.Module) -> Iterator[Any]:
     """Yields what has replaced the module's `forward`, and whatever each of those wraps, outermost first."""
-    forward = vars(module).get(call_attribute(module))
-    while forward is not None:
-        yield forward
-        forward = getattr(forward, "__wrapped__", None)
+    for attribute in dict.fromkeys((call_attribute(module), "forward")):
+        forward = vars(module).get(attribute)
+        while forward is not None:
+            yield forward
+            forward = getattr(forward, "__wrapped__", None)
 
 
 def wrappings_on(module: nn.Module) -> Iterator[Wrapping]:
@@ -76,14 +86,14 @@ def unwrap_copy(module: nn.Module) -> None:
         attributes["forward"] = MethodType(inner, module) if isinstance(forward, MethodType) else inner
 
 
-def _wrap_method(method: Forward, wrapping: Wrapping) -> Forward:
+def _wrap_method(method: Forward, wrapping: Wrapping, attribute: str) -> Forward:
     @functools.wraps(method, updated=())  # Trainers read the signature.
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if wrapping.around is None:
             return method(module, *args, **kwargs)
         return wrapping.around(module, functools.partial(method, module), args, kwargs)
 
-    forward.__name__ = "forward"
+    forward.__name__ = attribute
     _wrappings[forward] = weakref.ref(wrapping)
     return forward
 
