@@ -1,12 +1,14 @@
 """Runs the differentiable operators of torch's own OpInfo database with and without offloading.
 
 Every saved storage that may leave memory is pushed out before backward, and outputs, gradients and errors
-are compared bit for bit. Exits with status 1 if any sample differs. Needs `expecttest`.
+are compared bit for bit. With `--recompute`, each sample runs inside a recomputed layer instead, for three
+steps. Exits with status 1 if any sample differs. Needs `expecttest`.
 """
 
 import argparse
 import collections
 import itertools
+import random
 import sys
 import tempfile
 import warnings
@@ -52,6 +54,24 @@ def describe(tensor: torch.Tensor | None) -> object:
     return tensor.dtype, tensor.shape, bytes_of(tensor.detach().to_dense()).numpy().tobytes()
 
 
+class Layer(torch.nn.Module):
+    """Calls one operator. Its results are saved for a product, so that a second run repeats all of it."""
+
+    def __init__(self, operator: Any) -> None:
+        super().__init__()
+        self.call = lambda *args, **kwargs: operator(
+            *args, **kwargs
+        )  # A snapshot needn't search the database.
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return tree_map_only(torch.Tensor, with_noise, self.call(*args, **kwargs))
+
+
+def with_noise(result: torch.Tensor) -> torch.Tensor:
+    is_dense = result.requires_grad and result.layout is torch.strided
+    return result * torch.rand((), device=result.device) if is_dense else result
+
+
 def forward(operator: Any, sample: Any, leaves: list[torch.Tensor]) -> tuple[Outcome, torch.Tensor | None]:
     """The outputs' bits, and a loss that holds none of the inputs and outputs."""
     arguments = sample.input, sample.args, sample.kwargs
@@ -92,6 +112,24 @@ def judge(operator: Any, sample: Any, ssd: offload.Offloader) -> str:
     return "raise the same error" if isinstance(plain[-1], str) else "match"
 
 
+def judge_recomputed(operator: Any, sample: Any, directory: str, level: str) -> str:
+    """A layer's first call is inspected and rehearsed, its second read in full, and its third sampled."""
+    no_offloading, layer = offload.to_ssd(enabled=False), Layer(operator)
+    plain = run(layer, sample, no_offloading)
+    with (
+        offload.attach(layer, directory, recompute=level, layers=[layer]) as handle,
+        warnings.catch_warnings(action="ignore", category=offload.OffloadWarning),
+    ):
+        outcomes = [run(layer, sample, no_offloading) for _ in range(3)]
+    if outcomes != [plain] * 3:
+        repeats = all(run(layer, sample, no_offloading) == plain for _ in range(10))
+        return "MISMATCH" if repeats else "differ from themselves without offloading"
+    if not plain or isinstance(plain[-1], str):
+        return "raise the same error" if plain else "have no differentiable output"
+    is_recomputed = handle.report and handle.report.coverage.startswith("recomputed 1 of 1")
+    return "match" if is_recomputed else "match, and are not recomputed"
+
+
 def samples_of(operator: Any, options: argparse.Namespace) -> Iterator[Any]:
     for dtype in (getattr(torch, name) for name in options.dtypes):
         if dtype in operator.supported_backward_dtypes(torch.device(options.device).type):
@@ -109,13 +147,16 @@ def compare_all(directory: str, options: argparse.Namespace) -> bool:
     verdicts: dict[str, list[str]] = collections.defaultdict(list)
     unmoved: dict[str, list[str]] = collections.defaultdict(list)
     operators = operators_moved = samples_moved = bytes_moved = 0
-    for operator in op_db:
-        if not operator.supports_autograd or options.only not in operator.full_name:
-            continue
+    chosen = [each for each in op_db if each.supports_autograd and options.only in each.full_name]
+    for operator in random.Random(0).sample(chosen, options.operators) if options.operators else chosen:
         ssd, count = offload.to_ssd(directory, min_bytes=0), 0
         for sample in samples_of(operator, options):
             before = ssd.stats.bytes_read
-            verdicts[judge(operator, sample, ssd)].append(operator.full_name)
+            if options.recompute:
+                verdict = judge_recomputed(operator, sample, directory, options.recompute)
+            else:
+                verdict = judge(operator, sample, ssd)
+            verdicts[verdict].append(operator.full_name)
             samples_moved += ssd.stats.bytes_read > before
             count += 1
         operators += count > 0
@@ -128,6 +169,8 @@ def compare_all(directory: str, options: argparse.Namespace) -> bool:
     print(f"{operators} operators, {sum(map(len, verdicts.values()))} samples")
     for verdict, names in sorted(verdicts.items(), key=lambda item: -len(item[1])):
         print(f"  {len(names)} samples {verdict}{listed(names)}")
+    if options.recompute:
+        return "match" in verdicts and "MISMATCH" not in verdicts
     print(f"{operators_moved} operators and {samples_moved} samples moved {format_size(bytes_moved)}")
     for reason, names in unmoved.items():
         print(f"  {len(names)} operators moved none: {reason}{listed(names)}")
@@ -146,6 +189,8 @@ def main() -> int:
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16", "complex64"])
     parser.add_argument("--samples", type=int, help="at most this many for each operator and dtype")
     parser.add_argument("--only", default="", help="only operators whose name contains this")
+    parser.add_argument("--operators", type=int, help="only this many, chosen at random with a fixed seed")
+    parser.add_argument("--recompute", choices=["all", "all_but_attention", "cheap"])
     options = parser.parse_args()
 
     warnings.simplefilter("ignore")

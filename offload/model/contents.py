@@ -97,6 +97,12 @@ class Variable(NamedTuple):
         except (KeyError, AttributeError, ValueError):
             return UNSET
 
+    def getter(self) -> Callable[[], Any]:
+        """Returns `get`, or for a global or a class's attribute an equivalent that runs no Python."""
+        owner, name = self
+        namespace = vars(owner) if isinstance(owner, type) else owner if type(owner) is dict else None
+        return self.get if namespace is None else functools.partial(namespace.get, name, UNSET)
+
     def set(self, value: Any) -> None:
         owner, name = self
         if type(owner) is dict:
@@ -126,7 +132,8 @@ class Contents:
         self._empty = [container for container in self.containers if not container]
         self._filled = [container for container in self.containers if container]
         self._copies = [_copy_of(container) for container in self._filled]
-        self._variables, self._values = variables, list(map(Variable.get, variables))
+        self._variables, self._getters = variables, list(map(Variable.getter, variables))
+        self._values = list(map(operator.call, self._getters))
         self._arrays = [(array, array.copy()) for array in arrays]
         self._items: list[object] | None = flatten_contents(self.containers)
         if convert:
@@ -138,7 +145,7 @@ class Contents:
         return (
             self._items is not None
             and has_contents(self.containers, self._items, self._taken_at)
-            and all(map(operator.is_, map(Variable.get, self._variables), self._values))
+            and all(map(operator.is_, map(operator.call, self._getters), self._values))
             and not (self._arrays and any(array.tobytes() != old.tobytes() for array, old in self._arrays))
         )
 

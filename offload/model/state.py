@@ -73,7 +73,7 @@ class SharedState(_Snapshot):
                 found.add([getattr(each, "__self__", None)])
         found.variables += variables
         super().__init__(found)
-        self.contents = self._take_contents()
+        self.contents, self.callables = self._take_contents(), found.callables
         self.holds_much = bool(found.computed or self.large_tensors or self.large_arrays)
         """Whether keeping this snapshot for the next call could keep much memory from being freed."""
 

@@ -75,9 +75,13 @@ class NamedVariables:
             self._add_function(getattr(kind, "forward", None), kind.__mro__)
         for function in state.callables:
             self._add_function(function)
-        self._new.clear()
-        cells = [cell for function in self._functions for cell in _variables_inside(function)]
-        shared = SharedState([*self._variables.values(), *cells], state.callables)
+        known = -1
+        while known != len(self._functions):  # A variable may be a table of further functions.
+            known, self._new = len(self._functions), []
+            cells = [cell for function in self._functions for cell in _variables_inside(function)]
+            shared = SharedState([*self._variables.values(), *cells], state.callables)
+            for function in shared.callables:
+                self._add_function(function)
         state.shared = None if shared.holds_much else shared
         return shared
 

@@ -1,8 +1,12 @@
-"""Layers are put together at random. A global changes one of their steps between forward and backward."""
+"""Layers are put together at random. A global changes one of their steps between forward and backward.
+
+The memory format of the input, the hooks in backward, and the call in which a side effect starts vary too.
+"""
 
 import contextlib
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -18,6 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
 WIDTH = 32
 CHANGED_STEP = None
+TALLY = []
 
 
 class Masked(torch.autograd.Function):
@@ -75,6 +80,27 @@ STEPS = {
 }
 
 
+def reverse_gradient(layer, hidden):
+    hidden.register_hook(lambda gradient: -0.5 * gradient)
+
+
+# Each gets the layer and its input.
+EFFECTS = {
+    "none": lambda layer, x: None,
+    "global": lambda layer, x: TALLY.append(x.sum().item()),
+    "array": lambda layer, x: np.add(layer.load, 1, out=layer.load),
+    "draw": lambda layer, x: torch.rand(1),
+    ".data": lambda layer, x: layer.count.data.add_(1),
+    "hook on the input": reverse_gradient,
+    "hook on a weight": lambda layer, x: layer.trained[0].register_hook(lambda gradient: gradient * 0.9),
+}
+LAYOUTS = {
+    "contiguous": lambda x: x,
+    "transposed": lambda x: x.T.contiguous().T,
+    "with gaps": lambda x: torch.cat([x, x], 1)[:, :WIDTH],
+}
+
+
 class RandomLayer(nn.Module):
     """Each step takes an earlier one's result. What no step takes goes to the output or to a local loss."""
 
@@ -87,8 +113,12 @@ class RandomLayer(nn.Module):
         self.steps = [(rng.choice(list(STEPS)), rng.randint(0, place)) for place in range(rng.randint(1, 6))]
         ends = set(range(1, len(self.steps) + 1)) - {source for _, source in self.steps}
         self.ends = {end: rng.random() < 0.25 for end in sorted(ends)}
+        self.effect, self.is_on = rng.choice(list(EFFECTS)), False
+        self.load, self.count = np.zeros(1), nn.Parameter(torch.zeros(1), requires_grad=False)
 
     def forward(self, hidden):
+        if self.is_on:
+            EFFECTS[self.effect](self, hidden)
         results = [hidden]
         for place, (name, source) in enumerate(self.steps):
             results.append(STEPS[name](self, results[source], int(place == CHANGED_STEP)))
@@ -101,15 +131,24 @@ def gradients(seed, monkeypatch, attach=None, changes=False):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), layer := RandomLayer(rng))
     batch, steps = torch.randn(rng.choice([24, 600]), WIDTH), rng.choice([1, 4])
+    layout, first_effect = LAYOUTS[rng.choice(list(LAYOUTS))], rng.randrange(steps)
+    model[0].register_forward_hook(lambda _, __, output: layout(output))
+    if rng.random() < 0.3:
+        layer.register_full_backward_hook(lambda _, gradients, __: (gradients[0] * 2,))
+    TALLY.clear()
     handle = attach and attach(model, layer)
     for step in range(steps):
+        layer.is_on = step >= first_effect
         loss = model(batch).square().mean() + layer.local_loss
         with monkeypatch.context() as patch:
             if changes and step == steps - 1:
                 patch.setitem(globals(), "CHANGED_STEP", rng.randrange(len(layer.steps)))
             loss.backward()
-    assert not handle or handle.report.coverage.startswith("recomputed 1 of 1") or handle.report.notes
-    return [weight.grad for weight in model.parameters() if weight.grad is not None]
+    # The call in which a write through `.data` begins saves its activations, and may be the one reported.
+    is_explained = not handle or handle.report.notes or layer.effect == ".data"
+    assert is_explained or handle.report.coverage.startswith("recomputed 1 of 1")
+    traces = [torch.tensor(TALLY), torch.from_numpy(layer.load), layer.count, torch.rand(1)]
+    return [*(weight.grad for weight in model.parameters() if weight.grad is not None), *traces]
 
 
 @pytest.mark.filterwarnings("ignore:.*is not recomputed, because .*can't be checked")

@@ -136,6 +136,26 @@ def test_an_attention_that_no_operator_shows_is_stored(tmp_path):
     assert HiddenAttention.forward is forward
 
 
+def test_attention_is_stored_again_after_its_function_has_changed(tmp_path):
+    """transformers calls one flash function for a padded batch and another for a full one."""
+
+    class Layer(Block):
+        def attend(self, *parts):
+            return self.function.apply(*parts)
+
+    members = {name: vars(HiddenAttention)[name] for name in ("forward", "backward")}
+    model, runs = tower(Layer), []
+    attach_flushing(model, tmp_path, recompute="all_but_attention")
+    for step in range(9):
+        if step in (4, 7):  # A recompiled kernel is a new class, too.
+            Layer.function = type("OtherAttention", (torch.autograd.Function,), members)
+        Layer.function = Layer.function if step >= 4 else HiddenAttention
+        HiddenAttention.calls = Log()
+        LOSS(model).backward()
+        runs.append(len(HiddenAttention.calls.items) / 3)
+    assert runs[1:] == [1, 1, 1, 2, 1, 1, 2, 1]
+
+
 def test_compiled_flex_attention_is_known_by_its_caller(tmp_path):
     """The real one has no backward on a CPU."""
     torch.compiler.reset()

@@ -37,7 +37,14 @@ def _rms_norm_backward(grad_out, input, normalized_shape, rstd, weight, output_m
     return grad_input.to(input.dtype), None if grad_weight is None else grad_weight.to(weight.dtype)
 
 
+def _mm(self, mat2):
+    """A GPU accumulates half precision in float32. Most CPUs are also many times faster that way."""
+    is_half = self.dtype == mat2.dtype and self.dtype in (torch.bfloat16, torch.float16)
+    return (self.float() @ mat2.float()).to(self.dtype) if is_half else aten.mm(self, mat2)
+
+
 SUBSTITUTES = {
+    aten.mm.default: _mm,
     aten.native_dropout.default: _dropout,
     aten._softmax.default: _widening(aten._softmax),
     aten._log_softmax.default: _widening(aten._log_softmax),
