@@ -27,7 +27,7 @@ from offload.weights.streamer import Streamer
 
 
 class ModelPatch:
-    """Without a `run`, as in the planner's trials, nothing is reported and there is no memory target."""
+    """Owns the wrappers on one model. Without a `run`, as in the planner, nothing is reported."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class ModelPatch:
         self.wrappings += [Wrapping(entry, self._around_entry) for entry in entry_points(model)]
 
     def remove(self) -> None:
-        """Raises OffloadError, and changes nothing, if streamed weights don't fit."""
+        """Takes the wrappers off. Raises OffloadError, and changes nothing, if streamed weights don't fit."""
         if self.streamer:
             self.streamer.bring_back()
         while self.wrappings:
@@ -63,7 +63,7 @@ class ModelPatch:
 
     @contextlib.contextmanager
     def calling(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
-        """Around a call of the model, or of a transformers model inside it."""
+        """Goes around a call of the model, or of a transformers model inside it."""
         is_outermost = self._call.depth == 0
         takes_over = is_outermost and self._recomputes
         with (

@@ -6,8 +6,8 @@ from torch import Tensor
 from offload._torch.tensors import as_dense
 from offload.autograd.subclasses import is_unfinished_collective
 
-# Not bytes: kernels save workspaces as those, which they never fill, and in a quantized activation a
-# difference in rounding becomes a whole step.
+# Tensors of bytes are left out. Kernels save workspaces as bytes and never fill them, and in a quantized
+# activation a difference in rounding becomes a whole step.
 CHECKED_TYPES = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
     *(torch.complex128, torch.complex64, torch.complex32),
@@ -16,7 +16,7 @@ CHECKED_TYPES = {
 
 
 def checkable_part_of(tensor: Tensor) -> Tensor | None:
-    """A strided tensor that stands for it, found with no operator. Sparse tensors and bytes have none."""
+    """Returns a strided tensor that stands for this one, with no operator run. A sparse tensor has none."""
     if type(tensor) is not Tensor:
         if is_unfinished_collective(tensor):
             return None

@@ -1,4 +1,7 @@
-"""A few numbers that stand for a tensor. Operators take them, so that nothing waits for a GPU."""
+"""Reduces a tensor to a few numbers, its fingerprint, for checksums.py to compare.
+
+Ordinary operators compute them, so that nothing waits for a GPU.
+"""
 
 import functools
 import math
@@ -7,20 +10,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# Primes, so that they line up with no row of a tensor, and values that change places change the result.
+# These are primes, so that they line up with no tensor's rows, and values that change places show.
 _SAMPLED = 31
 _PERIODS = [number for number in range(251, 512) if all(number % factor for factor in range(2, 23))]
 
 
 def fingerprint_of(tensor: Tensor, in_full: bool) -> Tensor:
-    """One-dimensional. Unless `in_full`, it may be a view, which keeps the tensor alive."""
+    """Returns sums of all values if `in_full`, or else a sample, a view that keeps the tensor alive."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if 0 in (strides := tensor.stride()):  # What is expanded is read once.
         lengths = [length if step else 1 for length, step in zip(tensor.shape, strides, strict=True)]
         tensor = tensor.as_strided(lengths, strides)
     if tensor.numel() <= _SAMPLED:
-        # Whatever its strides, since a second run gets compact copies of the smallest arguments.
+        # The strides must not matter, since a second run gets compact copies of the smallest arguments.
         return tensor.clone(memory_format=torch.contiguous_format).view(-1)
     if in_full:
         return sums_of(tensor)
@@ -28,7 +31,7 @@ def fingerprint_of(tensor: Tensor, in_full: bool) -> Tensor:
 
 
 def sums_of(tensor: Tensor) -> Tensor:
-    """Every value goes into one of them, which depends on its place."""
+    """Returns a few hundred sums. Every value goes into one of them, and its position decides which."""
     if tensor.dtype is torch.bool:
         tensor = tensor.view(torch.uint8)  # These sums wrap around, and so lose nothing.
     # Float16 would overflow. Only a GPU can sum into a wider type without making a wider copy first.
@@ -37,7 +40,7 @@ def sums_of(tensor: Tensor) -> Tensor:
     )
     if _is_gapless(tensor.shape, tensor.stride()):
         return tensor.as_strided(*_rows_covering(tensor.numel())).sum(0, dtype=dtype)
-    # A slice: one sum for each place along its longest dimension.
+    # A slice with gaps gets one sum for each place along its longest dimension.
     longest = tensor.shape.index(max(tensor.shape))
     others = [dim for dim in range(tensor.dim()) if dim != longest]
     return tensor.sum(others, dtype=dtype) if others else tensor.clone()
@@ -45,7 +48,7 @@ def sums_of(tensor: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _rows_covering(elements: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The size and strides of rows that overlap just enough to end at the last element.
+    """Returns the shape and strides of rows that overlap just enough to end at the last element.
 
     What equal rows leave over would take a second kernel.
     """
@@ -56,7 +59,7 @@ def _rows_covering(elements: int) -> tuple[tuple[int, int], tuple[int, int]]:
 
 @functools.lru_cache(maxsize=4096)
 def _spread(shape: Sequence[int], strides: Sequence[int]) -> tuple[tuple[int], tuple[int]]:
-    """The size and stride of a line through a tensor, from its first element to near its last."""
+    """Returns the length and stride of a line through a tensor, from its first element to near its last."""
     elements = math.prod(shape)
     if _is_gapless(shape, strides):
         return (_SAMPLED,), (_step_through(elements, strides),)

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def load_hub_config(transformers: Any, name: str) -> Any:
-    """`name` is on the Hub, or a folder, or a JSON file. A model's own code is never run."""
+    """Takes a name on the Hub, a folder or a JSON file. A model's own code is never run."""
     file = Path(name, "config.json") if Path(name).is_dir() else Path(name)
     if not file.is_file():
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -1,4 +1,4 @@
-"""What recomputation has to know about transformers. It is told by types, and never imported here."""
+"""What we have to know about transformers. Its classes are recognised by name, so it is never imported."""
 
 import contextlib
 import functools
@@ -18,25 +18,25 @@ def is_pretrained_model(module: nn.Module) -> bool:
 
 
 def is_checkpointable_layer(module: nn.Module) -> bool:
-    """One that transformers' own flag would recompute."""
+    """Whether transformers' own checkpointing flag would recompute this layer."""
     return _is_instance(module, "transformers.modeling_layers", "GradientCheckpointingLayer")
 
 
 def entry_points(model: nn.Module) -> list[nn.Module]:
-    """The model, and the transformers models inside it, which trainers often call directly."""
+    """Returns the model, and the transformers models inside it, which trainers often call directly."""
     return [module for module in model.modules() if module is model or is_pretrained_model(module)]
 
 
 def is_cache(value: object) -> bool:
-    """A key-value cache. The keyword that carries one differs between versions."""
+    """Whether it is a key-value cache. The keyword that carries one differs between versions."""
     return _is_instance(value, "transformers.cache_utils", "Cache")
 
 
 @contextlib.contextmanager
 def own_checkpointing_off(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """We take over from transformers' flag, or the layers would be recomputed twice.
+    """Switches transformers' checkpointing off for the block, or the layers would be recomputed twice.
 
-    Where it can, the flag itself stays on. It also withholds the cache, which chooses Mamba's kernels.
+    Where it can, the flag itself stays on: it also withholds the cache, and that chooses Mamba's kernels.
     """
     replaced: list[tuple[dict[str, Any], str, Any]] = []
     try:

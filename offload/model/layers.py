@@ -1,4 +1,4 @@
-"""Finds a model's repeated layers: the unit of recomputation."""
+"""Finds a model's repeated layers, which are the unit of recomputation and of streamed weights."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,16 +15,16 @@ _PRODUCTS_BESIDE_BLOCKS = 2
 
 
 def find_layers(model: nn.Module) -> list[nn.Module]:
-    """The blocks: members of lists, with parts, whose class recurs. None is inside another.
+    """Returns the members of module lists that have parts, and whose class recurs. None is inside another.
 
-    A member that is little but a list of blocks itself, such as a stage of a U-Net, gives way to those.
+    A member that is itself little but a list of such blocks, as a stage of a U-Net is, gives way to those.
     """
     listed = Counter(type(member) for module in model.modules() for member in _listed_in(module))
     return list(dict.fromkeys(_blocks_in(model, {kind for kind, count in listed.items() if count > 1})))
 
 
 def choose_layers(model: nn.Module, wanted: Sequence[object] | None) -> list[nn.Module]:
-    """Those that `layers=` names, or else the repeated ones. Raises ConfigError if there are none."""
+    """Returns the layers that `layers=` names, or else the repeated ones. Raises ConfigError for none."""
     name = type(model).__name__
     if wanted is None:
         if layers := find_layers(model):
@@ -49,7 +49,7 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 
 def parts_of(module: nn.Module) -> Iterator[nn.Module]:
-    """Its children, with lists, which are never called themselves, replaced by their members."""
+    """Yields the module's children. A list, which is never called itself, is replaced by its members."""
     for child in module.children():
         yield from parts_of(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
 
@@ -83,14 +83,14 @@ def _is_stage(module: nn.Module, recurring: set[type]) -> bool:
 
 
 def _count_products(module: nn.Module) -> int:
-    """Its linear layers and convolutions."""
+    """Counts the module's linear layers and convolutions."""
     if _is_leaf(module):
         return any(nn.parameter.is_lazy(weight) or weight.dim() != 1 for weight in module.parameters())
     return sum(map(_count_products, module.children()))
 
 
 def _is_leaf(module: nn.Module) -> bool:
-    """A Linear stays one when it gets an adapter or a parametrization."""
+    """Whether the module has no parts. A Linear still counts when it has an adapter or a parametrization."""
     names = {name for name, _ in module.named_children()}
     return "base_layer" in names or names <= {"parametrizations"}
 

@@ -1,4 +1,4 @@
-"""What recomputation and tiles tell the run that they work for."""
+"""How recomputation, tiles and streamed weights tell the training run what they did, for its report."""
 
 from collections.abc import Hashable, Iterable
 from typing import Literal
@@ -12,22 +12,22 @@ Technique = Literal["recomputed", "tiled", "streamed", "streamed in full"]
 
 
 class ModelListener(LayerListener):
-    """By itself it ignores everything, as the planner's trial runs want."""
+    """`Run` implements this. The base class ignores everything, which is what the planner wants."""
 
     watches_tensors = False
     """Whether it wants `layer_tensor`, which takes time."""
 
     def warn(self, topic: Hashable, message: str) -> None:
-        """Once for each topic."""
+        """Gives a warning, once for each topic."""
 
     def skipped(self, technique: Technique, module: nn.Module, why: str, warn: bool = False) -> None:
-        """`why` completes "it is not recomputed, because"."""
+        """Notes that a module was left out. `why` completes "it is not recomputed, because"."""
 
     def note(self, sentence: str) -> None:
-        """For the report."""
+        """Adds a note to the report."""
 
     def covered(self, technique: Technique, module: nn.Module, role: str) -> None:
-        """For the report's counts. A tiled module's role is "MLP", "experts", "norm" or "head".
+        """Counts a module in the report. A tiled module's role is "MLP", "experts", "norm" or "head".
 
         A layer is "offered" for recomputation, and perhaps also a recomputed "layer" with stored "attention".
         """

@@ -1,4 +1,4 @@
-"""What the wrappers inside a model need to know of the call of the whole model."""
+"""Follows the call of the whole model, for the wrappers inside it, which see only their own arguments."""
 
 import contextlib
 import threading
@@ -15,7 +15,7 @@ from offload.model.hugging_face import is_cache, is_inside_generate, is_pretrain
 
 
 class ModelCall(threading.local):
-    """Each thread has its own."""
+    """The state of the model's call that is running on this thread."""
 
     def __init__(self) -> None:
         self.depth = 0
@@ -28,7 +28,7 @@ class ModelCall(threading.local):
 
     @contextlib.contextmanager
     def entered(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
-        """Around a call of the model, or of a transformers model inside it."""
+        """Goes around a call of the model, or of a transformers model inside it."""
         had_labels, was_inside, is_outermost = self.has_labels, self._inside_transformers, self.depth == 0
         self.has_labels |= any(kwargs.get(name) is not None for name in ("labels", "shift_labels"))
         if is_outermost:

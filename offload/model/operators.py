@@ -1,4 +1,4 @@
-"""Sorts operators by what recomputing them would cost."""
+"""Sorts operators by what recomputing them would cost, and by whether they repeat themselves."""
 
 import functools
 import re
@@ -56,7 +56,7 @@ def kind_of(operator: Operator) -> Kind:
 
 
 def attends_to_short_text(name: str, arguments: Sequence[Any]) -> bool:
-    """Cross-attention over a prompt: its output is as large as any attention's, and takes little time."""
+    """Whether this is cross-attention over a prompt, whose output is large and quick to compute again."""
     tensors = [each for each in arguments if isinstance(each, Tensor) and not each.is_nested]
     if len(tensors) < 3 or tensors[0].dim() not in (3, 4) or tensors[1].dim() != tensors[0].dim():
         return False

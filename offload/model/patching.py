@@ -12,7 +12,7 @@ _users: dict[tuple[Any, str], int] = {}
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """`wrap` makes the replacement from the original. It must pass other threads' calls through."""
+    """Inside the block the attribute is `wrap(original)`, which must pass other threads' calls through."""
     key = owner, name
     with _lock:
         if key not in _users:

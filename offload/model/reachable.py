@@ -19,7 +19,7 @@ _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy"}
 
 
 class Reachable:
-    """The models, leaves and random generators that `step` can reach.
+    """Finds the models, leaves and random generators that `step` can reach.
 
     They are found by following references, not by watching a run, which would miss what reentrant
     checkpoints hide from the graph and change what `torch.compile` does.

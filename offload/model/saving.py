@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class SavedTensors:
-    """Goes through the saved-tensor hooks in force, so the tensors can be offloaded or recomputed."""
+    """Saves its tensors through the hooks in force, as an operator would, so that they can be offloaded."""
 
     def __init__(self, *tensors: Tensor) -> None:
         # The result keeps alive a node that is part of no graph, and so never runs.

@@ -1,4 +1,4 @@
-"""The settings that a forward runs under: autocast, the choice of kernels, function modes and defaults."""
+"""A snapshot of the settings that a forward runs under, such as autocast and the choice of kernels."""
 
 import contextlib
 import operator
@@ -31,7 +31,7 @@ _GETTERS = [get for get, _ in _SETTINGS]
 
 
 class ThreadState:
-    """Backward runs outside the forward's `with` blocks, and for a GPU on another thread."""
+    """A second run needs this, since backward runs outside forward's `with` blocks, or on another thread."""
 
     def __init__(self) -> None:
         self._values = list(map(operator.call, _GETTERS))
@@ -46,7 +46,7 @@ class ThreadState:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Many of these are the whole process's, so only those that differ are touched."""
+        """Applies the settings for the block. Many are the whole process's, so it sets only what differs."""
         with contextlib.ExitStack() as undo:
             for (get, set_to), wanted in zip(_SETTINGS, self._values, strict=True):
                 if (present := get()) != wanted:

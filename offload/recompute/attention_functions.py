@@ -1,7 +1,7 @@
-"""Attention kernels that no operator shows: Triton's, compiled flex attention and those of C++ extensions.
+"""Stores attention kernels that no operator shows: Triton's, compiled flex attention and C++ extensions'.
 
-Each is a `torch.autograd.Function`. Its `forward` is wrapped during a layer's runs, so that the second can
-have the results of the first.
+Each is a `torch.autograd.Function`. Its `forward` is wrapped during a layer's runs, so that the second run
+can be handed the results of the first.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ FunctionHandler = Callable[[type, Callable[..., Any], Any, Sequence[Any]], Any]
 _NAMES = re.compile(r"attn|attention|fmha|DeltaRule|^Chunk[A-Z]\w*Function$", re.IGNORECASE)
 _COMPILED = "CompiledFunction"
 _FRAMES_SEARCHED = 20
-# Of the output's size. A kernel that saves copies of its inputs as well is better run again.
+# This is a multiple of the output's size. A kernel that also saves copies of its inputs is better run again.
 _MOST_STORED = 2
 
 
@@ -38,7 +38,7 @@ _thread = _Thread()
 
 
 def attention_functions() -> list[type]:
-    """Those that have been imported or compiled so far."""
+    """Returns the autograd functions that may be attention, of those imported or compiled so far."""
     return [
         kind
         for kind in _descendants(Function)
@@ -64,8 +64,8 @@ def _handled_by(handler: FunctionHandler, functions: Sequence[type]) -> Iterator
         yield
 
 
-class Effects(NamedTuple):
-    """All that a `forward` did. The numbers are places in its arguments followed by `tensors`."""
+class FunctionResults(NamedTuple):
+    """Everything that a function's `forward` made. The numbers index its arguments followed by `tensors`."""
 
     tensors: list[Tensor]
     returns_tuple: bool
@@ -74,8 +74,8 @@ class Effects(NamedTuple):
     non_differentiable: list[int | None]
 
     @classmethod
-    def of(cls, ctx: Any, args: Sequence[Any], returned: Any) -> "Effects | None":
-        """`None` if they aren't worth storing, or can't be repeated."""
+    def of(cls, ctx: Any, args: Sequence[Any], returned: Any) -> "FunctionResults | None":
+        """Returns `None` if the results aren't worth storing, or if the call can't be replayed."""
         outputs = returned if isinstance(returned, tuple) else (returned,)
         groups = outputs, ctx.to_save or (), ctx.non_differentiable or ()
         known = set(map(_identity, args))
@@ -108,7 +108,7 @@ class Effects(NamedTuple):
 
 
 def _identity(value: object) -> Hashable:
-    """The same for a tensor and a detached alias of it, which is what compiled graphs save."""
+    """Returns a key that a tensor shares with its detached alias, which is what compiled graphs save."""
     if isinstance(value, Tensor) and is_plain(value):
         return value.data_ptr() or id(value), value.shape, value.stride(), value.dtype
     return id(value)
@@ -127,7 +127,7 @@ def _wrap(kind: type, original: Any) -> Any:
 
 
 def _is_flex_attention() -> bool:
-    """All compiled graphs have one name, so it is told by who calls."""
+    """All compiled graphs have the same name, so flex attention is recognised by its caller."""
     frame: FrameType | None = sys._getframe(2)
     for _ in range(_FRAMES_SEARCHED):
         if frame is None or frame.f_code.co_name == "_call_impl":

@@ -1,7 +1,12 @@
 """Follows a first run's graph, to find the operators whose changes no checksum would show.
 
 Some saved tensors aren't read: bytes, sparse tensors, and what a fused kernel may have left unset. A change
-to one still shows if its operator's result goes into an activation that is read.
+to one still shows if its operator's result goes into an activation that is read:
+
+    side = layer_norm(x)      # It saves its statistics, which are not read.
+    return side + mlp(x)      # No saved activation depends on `side`, so the layer's output has to be read.
+
+A rehearsal can't stand in for this, since a workspace that is unset often holds the same garbage twice.
 """
 
 import bisect
@@ -21,13 +26,13 @@ _SIMPLE_OPERATOR_SAVES = 2
 
 
 class BlindSpots:
-    """For one first run. An operator goes by its `Placeholder.node`."""
+    """Follows one first run. An operator is known by the sequence number of its autograd node."""
 
     def __init__(self) -> None:
         self.fused: set[int] = set()
         self._began = next_sequence_number()
         self._nodes: list[int] = []
-        """Of the tensors saved so far."""
+        """For each tensor that has been saved so far, the operator that saved it."""
         self._unseen: set[int] = set()
         self._seen_in: dict[int, int] = {}
         """For an operator that was unseen, the index of a saved activation that its result went into."""
@@ -52,15 +57,15 @@ class BlindSpots:
                 self._seen_in[seen] = placeholder.index
 
     def unseen(self, read: Container[int]) -> set[int]:
-        """Those with unread tensors whose results go into none of the saved tensors with these indices."""
+        """Returns the operators with unread tensors whose results reach no tensor that is `read`."""
         return self._unseen | {node for node, index in self._seen_in.items() if index not in read}
 
     def leading_to(self, tensors: Iterable[Tensor], operators: set[int]) -> set[int]:
-        """Those of the `operators` whose results have gone into one of the tensors."""
+        """Returns those of the `operators` whose results have gone into one of the tensors."""
         return self._leading_to(tensors, operators, set())
 
     def _leading_to(self, tensors: Iterable[Tensor], operators: set[int], visited: set[int]) -> set[int]:
-        """Not through scalars, since a large change may move a mean by less than rounding."""
+        """The search stops at a scalar, since a large change may move a mean by less than rounding."""
         found: set[int] = set()
         oldest = min(operators)
         graph_nodes: list[Any] = [each.grad_fn for each in tensors if each.dim() and not each.is_leaf]

@@ -1,7 +1,8 @@
 """Takes over from a model's own calls of `torch.utils.checkpoint`, which every library's flag leads to.
 
-A checkpoint around a layer is kept from seeing what the layer saves. It then has nothing to run again for.
-One inside a layer is dissolved. A reentrant or selective one is left as it is.
+Otherwise a layer would run three times, and its attention could not be stored. A checkpoint around a layer
+is kept from seeing what the layer saves, so it has no reason to run again. A checkpoint inside a layer is
+*dissolved*: its function is simply called. A reentrant or selective checkpoint is left as it is.
 """
 
 import contextlib
@@ -27,11 +28,11 @@ from offload.model.patching import patched
 
 _Steps = Generator[None, None, None]
 _Region = set[nn.Module]
-"""One call of `checkpoint`, as the layers inside it that we took over."""
+"""Stands for one call of `checkpoint`, and has the layers inside it that we have taken over."""
 
 
 class InnerCheckpoints:
-    """Of one run of a layer."""
+    """Counts the checkpoints that one run of a layer calls."""
 
     def __init__(self, dissolves_first: bool) -> None:
         self.dissolves_first = dissolves_first
@@ -52,7 +53,7 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def watching_checkpoints(inner: InnerCheckpoints | None = None) -> Iterator[None]:
-    """Around a call of the model, or with `inner`, around a run of a layer."""
+    """Intercepts `checkpoint` during a call of the model or, with `inner`, during a run of a layer."""
     before = _thread.is_watching, _thread.inner
     with patched(
         torch.utils.checkpoint, CHECKPOINT_GENERATOR, lambda steps: functools.partial(_begin, steps)
@@ -104,7 +105,7 @@ def _are_a_checkpoints(hooks: tuple[Hook, Hook] | None) -> bool:
 
 
 def _begin(steps: Callable[..., _Steps], function: Callable[..., Any], *args: Any, **kwargs: Any) -> _Steps:
-    """In place of torch's generator, which sets a checkpoint up, lets the function run, and ends it."""
+    """Replaces torch's generator, which sets a checkpoint up, lets the function run, and ends it."""
     is_plain = any(each is noop_context_fn for each in (*args, *kwargs.values()))
     if not (_thread.is_watching and is_plain) or current.in_tile:
         return steps(function, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""What each level of recomputation costs a layer, and who chooses the level."""
+"""What each level of recomputation costs a layer. `budget/` chooses the levels from these costs."""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -10,17 +10,17 @@ from offload.options import Level
 
 class Cost(NamedTuple):
     nbytes: int
-    """Saved beyond the layer's inputs."""
+    """The bytes that the layer saves beyond its inputs."""
     seconds: float
-    """Spent on recomputation."""
+    """The time that backward spends on recomputation."""
     unmovable_bytes: int = 0
-    """Saved on top of `nbytes`, and bound to stay in memory: weights that were cast for the call, say."""
+    """Further saved bytes that have to stay in memory, such as weights that were cast for the call."""
 
 
 class LayerCosts(NamedTuple):
     forward_seconds: float
     levels: Mapping[Level, Cost]
-    """Those that the layer may have. The first is the one that the step was measured with."""
+    """The cost of each level that this layer allows. The step was measured with the first."""
 
 
 class FixedLevels(LayerListener):
@@ -35,5 +35,5 @@ class FixedLevels(LayerListener):
 
 
 def frugal_level(recompute: str) -> Level:
-    """The level that saves least, of those that the option allows."""
+    """Returns the level that saves the fewest bytes, of those that the `recompute` option allows."""
     return Level.ALL if recompute == "auto" else Level(recompute)

@@ -1,4 +1,4 @@
-"""What autograd holds for a recomputed layer's tensors."""
+"""The placeholders that autograd holds in place of a recomputed layer's saved tensors."""
 
 import weakref
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from offload.model.saving import SavedTensors
 
 
 class Placeholder:
-    """For one tensor that a layer has saved. A layer has dozens, so the usual path makes few calls."""
+    """Stands for one saved tensor. A layer has dozens, so the usual path makes few calls."""
 
     __slots__ = (
         "__weakref__",
@@ -50,7 +50,7 @@ class Placeholder:
         """The sequence number of the operator that saves it."""
         self.dtype, self.version, self.requires_grad = tensor.dtype, version_of(tensor), tensor.requires_grad
         self.packed_geometry = None if tensor.is_meta else packed_geometry(tensor)
-        """`None` unless it is a plain strided tensor."""
+        """The shape and strides as bytes, which compare quickly. It is `None` for an unusual tensor."""
         self.ragged_parts = None
         if self.packed_geometry is None:
             self.unusual_geometry = _shape_and_strides_of(tensor)
@@ -62,14 +62,14 @@ class Placeholder:
         self.owner: weakref.ref[Tensor] | None = None
         """The tensor that `held` is all or part of, unless that is a weight."""
         self.version_alias: Tensor | None = None
-        """It shares the version counter of the first run's tensor."""
+        """An empty tensor that shares the version counter of the first run's tensor."""
         self.tensor: Tensor | None = None
-        """From a second run."""
+        """The second run's tensor, until backward takes it."""
         self.kept: SavedTensors | None = None
         """The first run's tensor, if the layer turned out not to be safe to run twice."""
 
     def hold(self, tensor: Tensor) -> None:
-        """Not its graph, so that a branch which the layer drops is freed at once, as in plain PyTorch."""
+        """Holds the tensor without its graph, so that a branch which the layer drops is freed at once."""
         owner = tensor if (base := base_of(tensor)) is None else base
         if type(owner) is not Tensor and isinstance(owner, nn.Parameter):
             self.held, self.version_alias = tensor, owner
@@ -85,7 +85,7 @@ class Placeholder:
         return Geometry(self.dtype, 0, numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
 
     def difference_from(self, tensor: Tensor) -> str | None:
-        """Of a second run's tensor, what checksums miss: they skip weights, and read in memory order."""
+        """Returns how a second run's tensor differs in what checksums miss: layout, and which weight."""
         packed = self.packed_geometry
         if tensor.dtype is not self.dtype or packed is None or packed_geometry(tensor) != packed:
             first, second = self.geometry, _shape_and_strides_of(tensor)
@@ -117,11 +117,11 @@ class Placeholder:
                 return False
 
     def fill(self, tensor: Tensor) -> None:
-        """With a second run's tensor. A jagged one must have the shape that the first run's graph expects."""
+        """Takes a second run's tensor. A jagged one gets the offsets that the first run's graph expects."""
         self.tensor = with_ragged_parts(tensor, self.ragged_parts) if self.ragged_parts else tensor
 
     def check_version(self, version_alias: Tensor) -> None:
-        """Hooks switch autograd's own check off."""
+        """Raises autograd's error for a change in place, since hooks switch its own check off."""
         if version_of(version_alias) != self.version:
             kind = torch.empty(0, dtype=self.dtype, device="cpu").type()
             raise modified_in_place(f"{kind} {list(self.geometry.shape)}", version_alias, self.version)
@@ -135,18 +135,18 @@ def _shape_and_strides_of(tensor: Tensor) -> Geometry:
 
 
 def nbytes_of(tensor: Tensor) -> int:
-    """As if it were dense. It is 0 if the size is ragged or symbolic."""
+    """Returns the size that the tensor would have if it were dense, or 0 if that is ragged or symbolic."""
     elements = 0 if tensor.is_nested else tensor.shape.numel()
     return elements * tensor.dtype.itemsize if type(elements) is int else 0
 
 
 def without_graph(tensor: Tensor) -> Tensor:
-    """A weight stays itself, since sharding swaps its data."""
+    """Detaches an activation. A weight stays the same object, since sharding swaps its data."""
     return tensor if tensor.is_leaf else tensor.detach()
 
 
 class VersionWatch:
-    """Gives placeholders their version aliases. Most tensors die with the call, and need none."""
+    """Gives a version alias to each placeholder whose tensor outlives the call. Most die with it."""
 
     def __init__(self, held: Sequence[tuple[Placeholder, Tensor]]) -> None:
         self._owners: list[tuple[Placeholder, weakref.ref[Tensor]]] = []
@@ -159,14 +159,14 @@ class VersionWatch:
                 _give_version_aliases([(placeholder, tensor)])
 
     def tensors_released(self) -> None:
-        """Those that are still alive have left the call, and can be changed later."""
+        """Call this once the run holds no tensor. Those that are still alive can be changed later."""
         _give_version_aliases(
             [(each, owner) for each, reference in self._owners if (owner := reference()) is not None]
         )
 
 
 def _give_version_aliases(pairs: Sequence[tuple[Placeholder, Tensor]]) -> None:
-    """Those for one tensor share theirs."""
+    """Placeholders for the same tensor share one alias."""
     plain = {id(tensor): tensor for _, tensor in pairs if is_plain(tensor) and not tensor.is_meta}
     aliases = dict(zip(plain, version_aliases(plain.values()), strict=True))
     for placeholder, tensor in pairs:

@@ -1,11 +1,10 @@
-"""Attention scores that a model keeps from one layer to the next, as GPT-Neo and MPT do.
+"""Notices attention scores that a model keeps from one layer to the next, as GPT-Neo and MPT do.
 
 A first run holds all that it saves until it ends, in case it turns out to be unsafe to run twice. Backward
 needs that much memory anyway, but on top of the previous layer's scores it would be more than checkpointing
 takes. So while those are alive, a layer of the same class holds none of its activations.
 """
 
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +12,13 @@ from typing import Any
 from torch import Tensor, nn
 
 
-class ReturnedScores(threading.local):
+class ReturnedScores:
+    """Only memory depends on its answers, so threads that share a model needn't be told apart."""
+
     _latest: tuple[type, weakref.ref[Tensor]] | None = None
 
     def layer_returned(self, layer: nn.Module, output: Any) -> None:
-        """For a call that has been safe to recompute."""
+        """Looks for scores in the output of a call that has been safe to recompute."""
         if isinstance(output, tuple) and output and isinstance(hidden := output[0], Tensor):
             for each in output[1:]:
                 if type(each) is Tensor and each.requires_grad and each.numel() > hidden.numel():

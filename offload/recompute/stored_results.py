@@ -1,4 +1,9 @@
-"""Stores the results of a layer's costly operators in forward, so that its second run can skip them."""
+"""Stores the results of a layer's costly operators in forward, so that its second run can skip them.
+
+This is what sets the levels apart: "all_but_attention" stores attention's output, and "cheap" the products
+too. Torch's selective checkpointing can't serve. Before 2.14 its cache bypasses the saved-tensor hooks, and
+it raises when PEFT changes a result in place.
+"""
 
 import bisect
 import itertools
@@ -21,32 +26,32 @@ from offload.model.generators import RandomState, torch_generators
 from offload.model.layer_call import current
 from offload.model.operators import Kind, attends_to_short_text, draws_numbers, kind_of
 from offload.options import Level
-from offload.recompute.attention_functions import Effects
+from offload.recompute.attention_functions import FunctionResults
 from offload.recompute.check import Precision, RunCheck, RunChecksums
 from offload.recompute.measurement import CostlyResult, Stopwatch
 
-Call = tuple[Operator, int]
-"""An operator, and how often the layer had called it before."""
+OperatorUse = tuple[Operator, int]
+"""Names one use of an operator in a run: the operator, and how often the layer had called it before."""
 
-# Attention's query, key and value, or a product's factors and bias. A later argument may be a mask.
+# These are attention's query, key and value, or a product's factors and bias. A later one may be a mask.
 _MOST_OPERANDS = 3
 
 
 @dataclass
 class _Result:
-    call: Call
+    call: OperatorUse
     kind: Kind
     nbytes: int
     stopwatch: Stopwatch | None
     leaves: list[Any] | None = None
-    """`None` if this level doesn't store it."""
+    """The flattened result. It is `None` if this level doesn't store it."""
     structure: Any = None
     random_state: RandomState | None = None
     tensor_positions: Sequence[int] = ()
     number: int = 0
-    """Among the stored results of its call."""
+    """Its position among the results that this call of the layer stores."""
     checked_positions: Sequence[int] = ()
-    """Of its arguments. A stored result would hide from all later checks that they have changed."""
+    """The arguments to take checksums of, since replaying the result would hide a change to them."""
     saved_before: int = 0
     """How many tensors the layer had saved by then, which decides how precisely those are checked."""
     settings: Sequence[Any] = ()
@@ -55,7 +60,7 @@ class _Result:
 
 
 class StoredResults:
-    """For one call of a layer. `record` gets the operators of its first run, and `replay` of a later one."""
+    """Serves one call of a layer. `record` gets the first run's operators, and `replay` a later run's."""
 
     def __init__(self, level: Level, hooks: tuple[Hook, Hook], copy_all: bool, check: RunCheck) -> None:
         self.costly: list[CostlyResult] = []
@@ -76,7 +81,7 @@ class StoredResults:
         self._calls: Counter[Operator] = Counter()
         self._numbers = itertools.count()
         self._pending: list[_Result] = []
-        self._stored: dict[Call, _Result] = {}
+        self._stored: dict[OperatorUse, _Result] = {}
         self._after_softmax = self._in_function = False
 
     def record(
@@ -126,11 +131,11 @@ class StoredResults:
         stopwatch = Stopwatch(device) if is_timed else None
         returned = self._run_function(forward, ctx, args)
         random_state.forget_unused()
-        if not random_state and (effects := Effects.of(ctx, args, returned)):
+        if not random_state and (results := FunctionResults.of(ctx, args, returned)):
             kind = Kind.PRODUCT if attends_to_short_text(function.__name__, args) else Kind.ATTENTION
             # Its output is copied unless it is saved too, which forbids changing it.
-            copy = not all(place in effects.saved for place in effects.outputs if place is not None)
-            self._add(call, kind, args, effects, stopwatch and stopwatch.stop(), copy)
+            copy = not all(place in results.saved for place in results.outputs if place is not None)
+            self._add(call, kind, args, results, stopwatch and stopwatch.stop(), copy)
         return returned
 
     def tensor_saved(self) -> None:
@@ -147,10 +152,11 @@ class StoredResults:
     def discard(self) -> None:
         self._stored.clear()
 
-    def load(self, checksums: RunChecksums) -> dict[Call, _Result]:
-        """Newest first, as the engine prefetches. A run may change them, so a further one computes anew."""
+    def load(self, checksums: RunChecksums) -> dict[OperatorUse, _Result]:
+        """Hands the results to a second run. That run may change them, so any further run computes anew."""
         stored, self._stored, self._checksums = self._stored, {}, checksums
         self._calls.clear()
+        # The engine prefetches the newest first, so several are fetched now, in that order.
         # A single one is next in line anyway, and takes less memory if it is fetched when its turn comes.
         if len(stored) > 1:
             for result in reversed(stored.values()):
@@ -158,7 +164,11 @@ class StoredResults:
         return stored
 
     def replay(
-        self, loaded: dict[Call, _Result], operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        loaded: dict[OperatorUse, _Result],
+        operator: Operator,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> Any:
         if kind_of(operator) is Kind.OTHER or current.in_tile or self._in_function:
             return operator(*args, **kwargs)
@@ -169,7 +179,7 @@ class StoredResults:
 
     def replay_function(
         self,
-        loaded: dict[Call, _Result],
+        loaded: dict[OperatorUse, _Result],
         function: type,
         forward: Callable[..., Any],
         ctx: Any,
@@ -177,11 +187,11 @@ class StoredResults:
     ) -> Any:
         if not any(isinstance(each, Tensor) for each in args) or current.in_tile or self._in_function:
             return forward(ctx, *args)
-        effects: Effects | None = self._take(loaded, function, args)
-        return effects.repeat(ctx, args) if effects else self._run_function(forward, ctx, args)
+        results: FunctionResults | None = self._take(loaded, function, args)
+        return results.repeat(ctx, args) if results else self._run_function(forward, ctx, args)
 
     def _run_function(self, forward: Callable[..., Any], ctx: Any, args: Sequence[Any]) -> Any:
-        """It is stored as a whole, so the operators inside it are not."""
+        """Runs an attention function. It is stored as a whole, so the operators inside it are not."""
         self._in_function = True
         try:
             return forward(ctx, *args)
@@ -190,7 +200,7 @@ class StoredResults:
 
     def _add(
         self,
-        call: Call,
+        call: OperatorUse,
         kind: Kind,
         arguments: Sequence[Any],
         value: Any,
@@ -224,8 +234,8 @@ class StoredResults:
         self._note_arguments(result, arguments, activations)
         return result
 
-    def _take(self, loaded: dict[Call, _Result], operator: Operator, arguments: Sequence[Any]) -> Any:
-        """`None` where it has to be computed. If that gives another result, the layer's check will see it."""
+    def _take(self, loaded: dict[OperatorUse, _Result], operator: Operator, arguments: Sequence[Any]) -> Any:
+        """Returns the stored result, or `None` if the operator has to run, as when its settings changed."""
         result = loaded.pop(self._next_call(operator), None)
         if result is None or _settings_among(arguments) != result.settings:
             return None
@@ -270,7 +280,7 @@ class StoredResults:
                 self.stored_bytes += result.nbytes
                 self.has_attention |= result.kind is Kind.ATTENTION
 
-    def _next_call(self, operator: Operator) -> Call:
+    def _next_call(self, operator: Operator) -> OperatorUse:
         self._calls[operator] += 1
         return operator, self._calls[operator]
 
@@ -280,7 +290,7 @@ def _read_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]
 
 
 def _settings_among(arguments: Sequence[Any]) -> list[Any]:
-    """The numbers and flags, and the shapes of the tensors."""
+    """Returns the numbers and flags, and the shapes of the tensors."""
     return [
         each.shape if isinstance(each, Tensor) else each if isinstance(each, int | float) else None
         for each in arguments
@@ -292,5 +302,5 @@ def _generators_of(device: torch.device) -> list[torch.Generator]:
 
 
 def stays_in_memory() -> tuple[Hook, Hook]:
-    """Hooks for a layer that is called outside of any."""
+    """Returns hooks that keep a tensor as it is, for a layer that is called with none in force."""
     return torch.Tensor.detach, lambda tensor: tensor
