@@ -117,13 +117,13 @@ def _evaluate(
         clock += layer.forward_seconds
         unwritten -= nbytes
     stall = max(0.0, drive_done - clock)
-    stall += max(
-        0.0, (to_disk + transport.weight_bytes) / speed - _BACKWARD_OVER_FORWARD * clock - recomputing
-    )
     if transport.ram_bytes:
         stall = max(stall, moved / transport.ram_speed - clock)
     # With no room for a layer's input in flight, computation waits for each write and each read.
     exposed = max(0.0, 1 - held / max(1, measured // len(layers)))
     stall = max(stall, exposed * to_disk / transport.drive_speed)
-    lost = recomputing + moved * transport.seconds_per_byte + _STALL_WEIGHT * stall
+
+    # Backward recomputes while it would wait for reads, so only the longer of the two counts.
+    waiting_for_reads = (to_disk + transport.weight_bytes) / speed - _BACKWARD_OVER_FORWARD * clock
+    lost = max(recomputing, waiting_for_reads) + moved * transport.seconds_per_byte + _STALL_WEIGHT * stall
     return _Candidate(list(mix), (1 + _BACKWARD_OVER_FORWARD) * clock + lost, to_disk)

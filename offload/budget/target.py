@@ -3,8 +3,13 @@
 The first step is a *measuring* step. It keeps no activations in memory, and samples how much else is there.
 Later steps may hold whatever that leaves, as `headroom.py` explains. They watch the real usage too, and move
 activations out at once when it nears the target.
+
+A step with larger inputs is predicted by scaling the samples up. That overestimates, since gradients don't
+grow and attention may not be quadratic. So a step is measured again where the prediction would waste much
+memory.
 """
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -28,6 +33,11 @@ _SAMPLES_PER_MARGIN = 64
 _TEMPORARIES = 2
 # Streamed weights leave room for this many layers' activations to be on their way to the drive.
 _LAYERS_IN_FLIGHT = 4
+# Scales are rounded up to a power of this, so that the tuner has few mixes to choose.
+_SCALE_UNIT = 1.05
+# A step that doesn't fit whole is predicted up to this scale, which is that of sequences 40% longer.
+# If the prediction leaves no room at all, it is predicted only up to the second.
+_LARGEST_PREDICTED, _LARGEST_PREDICTED_WITHOUT_ROOM = 1.4**2, 1.25
 
 
 class Weights(Protocol):
@@ -57,6 +67,8 @@ class MemoryTarget:
         self.bytes_per_sample = self.target // _SAMPLES_PER_TARGET
         self.measuring = True
         self.samples: list[Sample] = []
+        self.scale = 1.0
+        """A bound on how many times the measured steps' memory this step needs."""
         self.layers = 0
         """The number of layer calls whose activations exist now. The tuner keeps it up to date."""
         self.baseline = 0
@@ -102,13 +114,13 @@ class MemoryTarget:
             self.measuring, self._saved_when_measured = False, self._saved_so_far or [0]
         self.samples = tightest(self.samples)
         self._follows_layers = self._reached_backward = self.is_exhausted = False
-        self._saved_so_far, self.layers, self._growth = [], 0, NO_GROWTH
+        self._saved_so_far, self.layers, self._growth, self.scale = [], 0, NO_GROWTH, 1.0
         self.peak = usage.peak  # It may have been in the optimizer's step.
         self._measure_baseline(force=was_measuring)
         self._shortfall = self._find_shortfall()
         self._keep_weights(0 if self.measuring else self._room_for_weights())
         self._last_resident = self._policy.resident_bytes
-        self._set_allowance(0 if self.measuring else allowance(self.samples, self.room))
+        self._set_allowance(0 if self.measuring else self._find_allowance())
         self.was_frugal = self.allowance == self._kept_weights == 0
 
     def expect(self, growth: Growth) -> None:
@@ -116,16 +128,26 @@ class MemoryTarget:
         self._follows_layers = True
         if not self.measuring:
             self._growth = growth
-            self._set_allowance(allowance(self.samples, self.room, growth))
+            self._set_allowance(self._find_allowance())
             self.was_frugal = not (
                 self.allowance or self._kept_weights or growth.movable[-1] or growth.unmovable[-1]
             )
 
-    def measure_again(self) -> None:
-        """Makes the rest of this step a measuring step. The samples of earlier ones stay valid."""
-        self.measuring, self._growth = True, NO_GROWTH
-        self._keep_weights(0)
-        self._set_allowance(0)
+    def step_is_larger(self, scale: float) -> None:
+        """Prepares for a step that needs up to `scale` times the measured memory, or measures
+        the rest of it.
+        """
+        if scale < math.inf:
+            self.scale = _SCALE_UNIT ** math.ceil(math.log(scale, _SCALE_UNIT))
+            if self._find_allowance() == UNLIMITED:
+                return
+        unmovable = max((sample.unmovable for sample in self.samples), default=0)
+        has_room = self.scale * unmovable < self.room + self._kept_weights
+        if scale > (_LARGEST_PREDICTED if has_room else _LARGEST_PREDICTED_WITHOUT_ROOM):
+            # The samples of earlier measuring steps stay valid.
+            self.measuring, self._growth, self.scale = True, NO_GROWTH, 1.0
+        self._keep_weights(0 if self.measuring else self._room_for_weights())
+        self._set_allowance(0 if self.measuring else self._find_allowance())
 
     def block_is_coming(self, nbytes: int) -> None:
         """Notices from its saved bytes that a step is larger than the measured one, if no layer
@@ -133,8 +155,10 @@ class MemoryTarget:
         """
         saved, expected = self._saved_so_far, self._saved_when_measured
         saved.append(nbytes + (saved[-1] if saved else 0))
-        if saved[-1] > expected[min(len(saved), len(expected)) - 1] and not self._follows_layers:
-            self.measure_again()
+        # The inputs' shapes are unknown, so all growth is taken for length, whose square attention may need.
+        scale = (saved[-1] / max(1, expected[min(len(saved), len(expected)) - 1])) ** 2
+        if scale > self.scale and not (self.measuring or self._follows_layers):
+            self.step_is_larger(scale)
 
     def backward_began(self) -> None:
         self._reached_backward = True
@@ -179,10 +203,17 @@ class MemoryTarget:
         if self.measuring:
             self._reclaim()  # The optimizer's state may be about to appear.
 
+    def _find_allowance(self) -> int:
+        """Returns the allowance. Scaling the samples up is the same as scaling the room down."""
+        unscaled = allowance(self.samples, int(self.room / self.scale), self._growth)
+        return UNLIMITED if unscaled == UNLIMITED else int(unscaled * self.scale)
+
     def _note_sample(self, unmovable: int) -> None:
+        """Adds a sample, converted to what a step of the measured size and levels would have shown."""
         more_unmovable, more_movable = self._growth.after(self.layers)
-        movable = max(0, self._policy.movable_bytes - more_movable)
-        self.samples.append(Sample(unmovable - more_unmovable - self.baseline, movable, self.layers))
+        movable = max(0, math.ceil(self._policy.movable_bytes / self.scale) - more_movable)
+        unmovable = math.ceil((unmovable - self.baseline) / self.scale) - more_unmovable
+        self.samples.append(Sample(unmovable, movable, self.layers))
 
     def _room_for_weights(self) -> int:
         """Returns the room for streamed weights.
@@ -192,6 +223,7 @@ class MemoryTarget:
         if not self.samples:
             return 0
         unmovable, movable, layers = map(max, zip(*self.samples, strict=True))
+        unmovable, movable = unmovable * self.scale, movable * self.scale
         in_flight = min(movable, max(self._device.window, _LAYERS_IN_FLIGHT * movable // max(1, layers)))
         return int(self.room + self._kept_weights - unmovable - in_flight)
 
@@ -213,7 +245,7 @@ class MemoryTarget:
             self._limit_policy(max(0, min(self.allowance, self._policy.resident_bytes + spare // 2)))
         elif abs((shortfall := self._find_shortfall()) - self._shortfall) > self._margin // 4:
             self._shortfall = shortfall
-            self._set_allowance(allowance(self.samples, self.room, self._growth))
+            self._set_allowance(self._find_allowance())
 
     def _back_off(self, excess: int, resident: int, is_sampled: bool) -> None:
         """Frees `excess` bytes by lowering the allowance, and then by evicting streamed weights."""

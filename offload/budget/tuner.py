@@ -1,15 +1,21 @@
-"""`recompute="auto"` in a real run: measures the layers, and gives each call its level."""
+"""Gives each call of a layer its level under `recompute="auto"`, and tells the target when inputs grow.
+
+In a measuring step every call runs at its most frugal level, and reports what each level would cost. Later
+steps follow the mix that `mix.py` chooses from those costs.
+"""
 
 import functools
+import math
 import statistics
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from offload.budget.drive_trust import DriveTrust
 from offload.budget.headroom import NO_GROWTH, UNLIMITED
 from offload.budget.mix import Transport, choose_mix, growth_of
 from offload.budget.target import MemoryTarget
@@ -18,39 +24,67 @@ from offload.model.layer_call import LayerCall, LayerListener
 from offload.options import Level
 from offload.recompute.levels import Cost, LayerCosts
 
-# For a byte that goes to the drive and back. On a CPU, page faults, checksums and the kernel's I/O take the
-# cores from training. On a GPU it is nearly free, but not worth wearing the drive for no gain.
+# The time that a byte costs training when it goes to the drive and back. On a CPU, page faults, checksums and
+# the kernel's I/O take the cores. On a GPU it is nearly free, but not worth wearing the drive for no gain.
 SECONDS_PER_BYTE = {"cpu": 0.4e-9, "cuda": 0.02e-9}
 
 _ASSUMED_DRIVE_SPEED = 1e9
 _ASSUMED_BUS_SPEED = 20e9
-_TOLERATED_STALL = 0.01
-_BACK_OFF = 0.7
+# A step counts as stalled if it waits for this share of its layers' forward time, or 1% of the whole.
+_TOLERATED_STALL = 0.03
 
 
 class InputSize(NamedTuple):
     elements: int
-    longest_dimension: int
-    """Attention can grow with its square."""
+    length: int
+    """The longest dimension but the last, which is taken for the length of a sequence."""
 
     @staticmethod
     def of(call: LayerCall) -> "InputSize":
         shapes = [tensor.shape for tensor in call.input_tensors() if not tensor.is_nested]
         lengths = (length for shape in shapes for length in shape[:-1])
-        return InputSize(sum(shape.numel() for shape in shapes), max(lengths, default=0))
+        return InputSize(max(1, sum(shape.numel() for shape in shapes)), max([1, *lengths]))
+
+    def scale_over(self, other: "InputSize") -> float:
+        """Returns a bound on how many times the other's memory a layer needs for this input.
+
+        Attention's scores grow with the square of the length, so twice the batch gives 2, and twice the
+        length 4.
+        """
+        return self.elements / other.elements * max(1, self.length / other.length)
 
 
 @dataclass
-class _Call:
-    """The n-th call of a layer in a step."""
+class _CallHistory:
+    """What measuring steps have shown of the n-th layer call in a step."""
 
-    size: InputSize
+    sizes: list[InputSize] = field(default_factory=list)
     kind: Hashable = None
-    costs: Callable[[], LayerCosts] | LayerCosts | None = None
+    costs: LayerCosts | None = None
+    """The costs for the input that saved most, which bound those of the others."""
+    new_size: InputSize | None = None
+    new_costs: Callable[[], LayerCosts] | None = None
+    """Reading a GPU's timers waits for it, so the costs are asked for only when the step is over."""
+
+    def accept_measurement(self) -> None:
+        if self.new_size and all(self.new_size.scale_over(size) > 1 for size in self.sizes):
+            self.sizes.append(self.new_size)
+        if self.new_costs:
+            costs, old = self.new_costs(), self.costs
+            if (
+                old is None
+                or old.levels.keys() != costs.levels.keys()
+                or _most_bytes(costs) >= _most_bytes(old)
+            ):
+                self.costs = costs
+        self.new_size = self.new_costs = None
 
 
 class Tuner(LayerListener):
-    """With a fixed level there is nothing to choose, but it still tells the target when inputs grow."""
+    """Serves the layers on one device.
+
+    With a fixed level it chooses nothing, and only watches input sizes.
+    """
 
     def __init__(self, engine: Engine, device: torch.device, target: MemoryTarget, recompute: str) -> None:
         self.device = device
@@ -58,13 +92,13 @@ class Tuner(LayerListener):
         self._engine = engine
         self._chooses = recompute == "auto"
         self._indices: weakref.WeakKeyDictionary[LayerCall, int] = weakref.WeakKeyDictionary()
-        self._calls: list[_Call] = []
+        self._calls: list[_CallHistory] = []
+        self._costs: list[LayerCosts] = []
         self._mix: list[Level] = []
         self._next_call = 0
-        self._trust_in_drive = 1.0
-        self._drive_speed = 0.0
-        self._chosen_for: Hashable = None
-        self._costs: list[LayerCosts] = []
+        self._drive = DriveTrust(_ASSUMED_DRIVE_SPEED)
+        self._situation: Hashable = None
+        self._mix_by_scale: dict[float, list[Level]] = {}
         target.expect(NO_GROWTH)
 
     @property
@@ -73,42 +107,46 @@ class Tuner(LayerListener):
         return self._target.allowance == UNLIMITED
 
     def step_begins(self, last_stall_seconds: float) -> None:
-        target, self._next_call = self._target, 0
-        if not (self._chooses and self._calls) or target.measuring:
-            target.expect(NO_GROWTH)
+        """`last_stall_seconds` is how long the last step waited for activations to be written or read."""
+        self._next_call = 0
+        self._target.expect(NO_GROWTH)
+        if self._target.measuring:  # The step that was to measure never reached backward.
             return
-        if self._chosen_for is None:
-            self._costs = self._smoothed_costs()
-            self._drive_speed = self._engine.write_speed() or _ASSUMED_DRIVE_SPEED
-        elif last_stall_seconds > _TOLERATED_STALL * 3 * sum(layer.forward_seconds for layer in self._costs):
-            self._trust_in_drive = max(0.01, self._trust_in_drive * _BACK_OFF)
-        # Small changes in the room, as from fragmentation, are no reason to choose again.
-        situation = target.room * 128 // target.target, self._trust_in_drive, tuple(target.samples)
-        if situation != self._chosen_for:
-            self._chosen_for = situation
-            weights = Counter(target.weights.bytes_by_place())
-            ram = max(0, self._engine.config.host - weights["host"]) if self.device.type == "cuda" else 0
-            speed = self._drive_speed * self._trust_in_drive
-            transport = Transport(
-                speed, SECONDS_PER_BYTE[self.device.type], ram, _ASSUMED_BUS_SPEED, weights["drive"]
-            )
-            self._mix = choose_mix(self._costs, target.samples, target.room, transport)
-        target.expect(growth_of(self._costs, self._mix))
+        speed = self._engine.write_speed() or _ASSUMED_DRIVE_SPEED
+        forward_seconds = sum(layer.forward_seconds for layer in self._costs)
+        if any(history.new_size for history in self._calls):
+            for history in self._calls:
+                history.accept_measurement()
+            self._costs, self._situation = self._smoothed_costs(), None
+            self._drive = self._drive if self._mix else DriveTrust(speed)
+        # A mix that saves no more than it must is not to blame for a stall.
+        elif last_stall_seconds > _TOLERATED_STALL * forward_seconds and self._saves_extra():
+            self._drive.step_stalled()
+        else:
+            self._drive.step_was_calm(speed)
+        self._follow_best_mix()
 
     def pre_forward(self, call: LayerCall) -> None:
         """Chooses the call's level. Where this chooses none, the call gets the most frugal."""
-        index, self._next_call = self._next_call, self._next_call + 1
-        self._target.layers = self._indices[call] = index
+        target, size, index = self._target, InputSize.of(call), self._next_call
+        target.layers = self._indices[call] = index
         if index == len(self._calls):
-            self._calls.append(_Call(InputSize(0, 0)))
-        known = self._calls[index]
-        if (largest := InputSize(*map(max, InputSize.of(call), known.size))) != known.size:
-            known.size = largest
-            self._target.measure_again()
-        if not self._chooses or self._target.is_exhausted:
+            self._calls.append(_CallHistory())
+        history = self._calls[index]
+        if (
+            not target.measuring
+            and (scale := min(map(size.scale_over, history.sizes), default=math.inf)) > target.scale
+        ):
+            target.step_is_larger(scale)
+            self._follow_best_mix()
+        self._next_call += 1
+        if target.measuring:
+            history.new_size = size
+        if not self._chooses or target.is_exhausted:
             return
-        if self._target.measuring or index >= len(self._mix):
-            call.on_measured = functools.partial(self._measured, known, type(call.layer).__qualname__)
+        if target.measuring:
+            history.kind = type(call.layer).__qualname__, size
+            call.on_measured = functools.partial(setattr, history, "new_costs")
         else:
             call.level = self._mix[index]
 
@@ -118,20 +156,47 @@ class Tuner(LayerListener):
     def pre_backward(self, call: LayerCall) -> None:
         self._target.layers = self._indices[call]
 
-    def _measured(self, call: _Call, kind: Hashable, costs: Callable[[], LayerCosts]) -> None:
-        call.kind, call.costs = (kind, call.size), costs
-        self._chosen_for = None
+    def _follow_best_mix(self) -> None:
+        """Chooses the levels of this step's remaining calls, and tells the target what they will save."""
+        target, scale = self._target, self._target.scale
+        if not (self._chooses and self._costs) or target.measuring:
+            return
+        # Small changes in the room or the drives' speed are no reason to choose again.
+        situation = (
+            target.room * 128 // target.target,
+            round(math.log(self._drive.speed, 1.2)),
+            *target.samples,
+        )
+        if situation != self._situation:
+            self._situation, self._mix_by_scale = situation, {}
+        if scale not in self._mix_by_scale:
+            # A step in which everything is `scale` times as large is like the measured one with less room.
+            weights = Counter(target.weights.bytes_by_place())
+            ram = max(0, self._engine.config.host - weights["host"]) if self.device.type == "cuda" else 0
+            transport = Transport(
+                drive_speed=self._drive.speed,
+                seconds_per_byte=SECONDS_PER_BYTE[self.device.type],
+                ram_bytes=int(ram / scale),
+                ram_speed=_ASSUMED_BUS_SPEED,
+                weight_bytes=int(weights["drive"] / scale),
+            )
+            self._mix_by_scale[scale] = choose_mix(
+                self._costs, target.samples, int(target.room / scale), transport
+            )
+        self._mix = self._mix[: self._next_call] + self._mix_by_scale[scale][self._next_call :]
+        target.expect(growth_of(self._costs, self._mix))
+
+    def _saves_extra(self) -> bool:
+        return bool(self._mix and growth_of(self._costs, self._mix).movable[-1])
 
     def _smoothed_costs(self) -> list[LayerCosts]:
-        """One timing is noisy, so layers of one kind share the median of theirs."""
+        """Returns each call's costs. One timing is noisy, so calls of one kind share their median times."""
         by_kind: defaultdict[Hashable, list[LayerCosts]] = defaultdict(list)
         measured = []
-        for call in self._calls:
-            if callable(call.costs):
-                call.costs = call.costs()
-            costs = call.costs or LayerCosts(0.0, {Level.NONE: Cost(0, 0.0)})
-            by_kind[call.kind, *costs.levels].append(costs)
-            measured.append((costs, by_kind[call.kind, *costs.levels]))
+        for history in self._calls:
+            costs = history.costs or LayerCosts(0.0, {Level.NONE: Cost(0, 0.0)})
+            by_kind[history.kind, *costs.levels].append(costs)
+            measured.append((costs, by_kind[history.kind, *costs.levels]))
         return [
             LayerCosts(
                 statistics.median(peer.forward_seconds for peer in peers),
@@ -144,3 +209,7 @@ class Tuner(LayerListener):
             )
             for costs, peers in measured
         ]
+
+
+def _most_bytes(costs: LayerCosts) -> int:
+    return max(cost.nbytes for cost in costs.levels.values())

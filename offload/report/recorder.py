@@ -185,10 +185,11 @@ class Recorder:
             step.usage_after_layers = usage.now
         step.sampled_phase, step.activations = step.phase, activations
 
-    def backward_ends(self, totals: Totals) -> None:
+    def backward_ends(self, totals: Totals, is_typical: bool) -> None:
+        """Makes this step the one that is reported. If it isn't typical, the next is recorded too."""
         step, device, layers = self._step, self.device(), list(self._inventory.layers)
         self.active = False
-        self._steps_left -= 1
+        self._steps_left = max(self._steps_left - 1, 0 if is_typical else 1)
         self._peak = max(self._peak, step.peak, key=lambda peak: peak.nbytes)
         self._weight_bytes = self._inventory.weight_bytes(device)
         self._has_layers = bool(layers)

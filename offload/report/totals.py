@@ -7,6 +7,8 @@ from typing import NamedTuple
 class Totals(NamedTuple):
     seconds: float
     stall_seconds: float
+    weight_stall_seconds: float
+    """The part of `stall_seconds` that was spent waiting for streamed weights."""
     bytes_written: int
     bytes_kept: Counter[str]
     """The saved bytes that stayed in memory, by `Reason`."""

@@ -126,7 +126,8 @@ class Run(ModelListener):
             if target:
                 target.step_begins(self._sampler(device).sample())
         if self._tuner:
-            self._tuner.step_begins(last_step.totals().stall_seconds)
+            totals = last_step.totals()
+            self._tuner.step_begins(totals.stall_seconds - totals.weight_stall_seconds)
             # The report needs the engine's record of each tensor, so nothing is deferred until it is done.
             if self._tuner.keeps_everything and self._recorder.is_finished:
                 self.deferred.device = self._tuner.device
@@ -157,7 +158,8 @@ class Run(ModelListener):
             self._alerts.check_target(target.target, target.peak, target.baseline, target.was_frugal)
         totals = self._step.totals()
         if self._recorder.active:
-            self._recorder.backward_ends(totals)
+            is_measuring = any(target and target.measuring for target in self._targets.values())
+            self._recorder.backward_ends(totals, is_typical=not is_measuring)
             _watch_optimizers()
             _awaiting_optimizer.add(self)
         self._update_watching()

@@ -59,6 +59,12 @@ def test_the_drive_is_spared_unless_writing_gains_a_twentieth():
     assert mix_for(room, Transport(1e6, 0.0002)) == [Level.ALL_BUT_ATTENTION] * LAYERS  # It would gain 4%.
 
 
+def test_waiting_for_reads_does_not_make_recomputation_look_faster():
+    # The weights take 100 s to read, far longer than backward computes at any level.
+    bound_by_weights = Transport(1000, 0.0, weight_bytes=80_000)
+    assert mix_for(INPUTS_FIT + LAYERS * 2000, bound_by_weights) == [Level.NONE] * LAYERS
+
+
 def test_ram_stands_in_for_a_slow_drive():
     mix = mix_for(INPUTS_FIT, Transport(1e-9, 0.0, ram_bytes=LAYERS * 100, ram_speed=1e6))
     assert mix == [Level.ALL_BUT_ATTENTION] * LAYERS
