@@ -1,6 +1,7 @@
 """Autograd's engine, its nodes and its hooks."""
 
 import functools
+import gc
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from offload._torch.dispatch import not_intercepted
+from offload._torch.dispatch import never_compiled, not_intercepted
 
 _C: Any = torch._C
 Hook = Callable[[Any], Any]
@@ -78,6 +79,37 @@ def run_backward(
         allow_unreachable=True,
         accumulate_grad=False,
     )
+
+
+def observe_backward_errors(observer: Callable[[Exception], None]) -> None:
+    """Calls `observer` with each error that `backward` or `autograd.grad` raises, for the process's life.
+
+    Autograd has no hook for that, so this wraps the function through which both enter the engine.
+    """
+    package: Any = torch.autograd
+    run_engine = package._engine_run_backward
+
+    @never_compiled
+    def run_observed(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return run_engine(*args, **kwargs)
+        except Exception as error:
+            observer(error)
+            raise
+
+    package._engine_run_backward = run_observed
+
+
+def function_contexts() -> list[Any]:
+    """Returns the live `ctx` of every `autograd.Function` but torch's and ours.
+
+    It searches the whole heap.
+    """
+    every: list[Any] = torch.autograd.function.BackwardCFunction.__subclasses__()
+    kinds = [
+        kind for kind in every if kind._forward_cls.__module__.partition(".")[0] not in ("torch", "offload")
+    ]
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
 
 
 def after_backward(callback: Callable[[], None]) -> None:

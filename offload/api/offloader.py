@@ -52,13 +52,13 @@ class Offloader:
         return self
 
     @never_compiled
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if run := self._run:
             pop_hooks()
-            if error_type is None:
+            if error is None:
                 run.forward_ends()
             else:
-                run.engine.release_finished()
+                run.step_failed(error, "forward")
 
     @never_compiled
     def flush(self) -> None:

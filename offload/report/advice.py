@@ -1,66 +1,93 @@
-"""Chooses the report's last line: the one change that would help most."""
+"""Chooses the report's last line: the one change that would help most.
+
+Advice must be true, so a rule names an option only if it is off, applies to this model, and reaches memory
+that is a notable part of the peak.
+"""
 
 from typing import NamedTuple
 
-from offload.options import ModelConfig
+from offload.options import Config, Level, ModelConfig
 from offload.report.report import Report
 from offload.sizes import format_size
 from offload.tiling.logits.head import READS_WHOLE_LOGITS
+from offload.tiling.sizes import SMALLEST_TILE
+
+_RELEASE_ACTIVATIONS = (
+    "Most activations are held by your program: pass use_cache=False, and keep no lists of them."
+)
 
 
 class Situation(NamedTuple):
     """The facts about the run that the advice needs besides the report."""
 
+    config: Config
     for_model: ModelConfig | None
     """The settings of `attach`, or `None` under `to_ssd`."""
-    has_target: bool
     device_bytes: int
+    working_bytes: int
+    """The most that a step added in activations and temporaries. On a CPU, `rest` has the libraries too."""
+    tokens: int | None
+    """The tokens in a layer's input. They are known only if the layers are wrapped."""
     has_layers: bool
     layers_have_mlps: bool
     has_output_layer: bool
+    head_is_tiled: bool
     streamable_bytes: int
+    ran_out_of_memory: bool = False
 
 
 def advise(report: Report, situation: Situation) -> str:
-    """Returns the advice of the first rule that applies."""
-    settings = situation.for_model or ModelConfig()
+    """Returns the advice of the first rule that applies. After running out of memory, speed is no concern."""
+    settings, config, parts = situation.for_model or ModelConfig(), situation.config, report.peak_parts
+    fits, has_target = not situation.ran_out_of_memory, config.memory is not None
 
     def use(option: str) -> str:
         return f"pass {option}" + ("" if situation.for_model else ", with offload.attach(model, path, ...)")
 
     use_auto = use('recompute="auto"') if situation.has_layers else 'pass memory="auto"'
-    parts = report.peak_parts
-    moved = (
-        sum(report.streamed.values())
-        + sum(report.stored.values())
-        + sum(report.recomputed.values())
-        + sum(report.tiled.values())
-    )
-    held = sum(report.held_by_others.values())
-    if report.tokens_to_hide_reads:
+    spared = (report.streamed, report.stored, report.recomputed, report.tiled)
+    moved = sum(sum(sizes.values()) for sizes in spared)
+    is_long = situation.tokens is None or situation.tokens >= 2 * SMALLEST_TILE
+    if fits and report.tokens_to_hide_reads:
         return (
             "The step is too short to hide the reads of the weights. That takes about "
             f"{report.tokens_to_hide_reads:,} tokens in a batch, or fewer with more drives or memory."
         )
-    if report.peak_phase == "loss" and not situation.has_output_layer:
-        return "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss."
-    if report.peak_phase == "loss" and not settings.tile:
-        return f"The loss head makes the peak: {use('tile=True')}."
-    if report.peak_phase == "loss" and any(READS_WHOLE_LOGITS in note for note in report.notes):
-        return "The whole logits make the peak. A note names the line that reads them."
-    if report.stall_seconds > 0.1 * report.step_seconds and settings.recompute != "auto":
+    if report.peak_phase == "loss" and is_long and situation.working_bytes > report.peak_bytes / 10:
+        if any(READS_WHOLE_LOGITS in note for note in report.notes):
+            return "The whole logits make the peak. A note names the line that reads them."
+        if situation.head_is_tiled:
+            return "The loss head makes the peak although it is tiled: pass fewer tokens as `tile`."
+        if situation.has_output_layer and not settings.tile:
+            return f"The loss head makes the peak: {use('tile=True')}."
+        return (
+            "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss, or "
+            "give that a smaller tile."
+        )
+    if fits and report.stall_seconds > 0.1 * report.step_seconds and settings.recompute != "auto":
         return f"The drive can't keep up. To store less, {use_auto}."
-    if held > max(moved, report.peak_bytes / 10):
-        return "Most activations are held by your program: pass use_cache=False, and keep no lists of them."
-    if report.peak_bytes + moved < 0.8 * situation.device_bytes and not situation.has_target:
+    # In an unfinished step, `held_by_others` also has tensors that would soon have been free.
+    if fits and sum(report.held_by_others.values()) > max(moved, report.peak_bytes / 10):
+        return _RELEASE_ACTIVATIONS
+    if fits and report.peak_bytes + moved < 0.8 * situation.device_bytes and not has_target:
         total, available = format_size(report.peak_bytes + moved), format_size(situation.device_bytes)
         return f"Offloading isn't needed: without it the step takes about {total} of {available}."
     if situation.streamable_bytes > report.peak_bytes / 2 and not settings.stream_weights:
         return f"Frozen weights make the peak: {use('stream_weights=True')}."
-    if report.peak_phase == "optimizer" or parts["activations"] + parts["rest"] < report.peak_bytes / 4:
+    if report.peak_phase == "optimizer" or situation.working_bytes < report.peak_bytes / 4:
+        if (others := parts["rest"] - situation.working_bytes) > report.peak_bytes / 2:
+            return (
+                f"Activations don't make the peak. The rest of the program takes {format_size(others)} of it."
+            )
         return "Activations don't make the peak. Train fewer weights, use a leaner optimizer, or shard."
-    if not situation.has_target:
+    if fits and not has_target:
         return f"To spend spare memory on speed, {use_auto}."
-    if situation.layers_have_mlps and not settings.tile:
+    if not fits and parts["activations"] > report.peak_bytes / 4:
+        if has_target or config.keep:
+            return f"Saved activations fill the memory: lower `{'memory' if has_target else 'keep'}`."
+        return _RELEASE_ACTIVATIONS
+    if situation.layers_have_mlps and is_long and not settings.tile:
         return f"For a lower peak, {use('tile=True')}."
-    return "No setting would help much."
+    if not fits and situation.has_layers and settings.recompute not in (Level.ALL, "auto"):
+        return f"For a lower peak, {use_auto}."
+    return "No setting would help much." + ("" if fits else " Use a smaller batch or shorter sequences.")

@@ -10,10 +10,13 @@ from types import FrameType
 
 import torch
 
-from offload._torch.autograd import compiled_graph_of
+from offload._torch.autograd import compiled_graph_of, function_contexts
 from offload._torch.runtime import pinned_bytes
+from offload._torch.tensors import is_plain
+from offload.autograd.rules import is_weight
 from offload.engine.engine import Engine
 from offload.errors import PendingWarnings
+from offload.model.contents import leaves_of
 from offload.options import Config, misspelt_variables
 from offload.report.inventory import Inventory
 from offload.report.totals import Totals
@@ -105,8 +108,12 @@ class Alerts:
             # What comes after the last saved tensor is the forward's result, such as logits.
             unseen -= max(0, allocated_bytes() - self._allocated_at_last_save)
         # Libraries allocate much at their first use, so only growth that repeats itself is reported.
-        unseen_before, self._unseen = self._unseen, unseen
-        if unseen_before >= unseen / 2 and unseen >= max(_NOTABLE_BYTES, _HIDDEN_OVER_SAVED * offered):
+        has_repeated, self._unseen = self._unseen >= unseen / 2, unseen
+        notable = max(_NOTABLE_BYTES, _HIDDEN_OVER_SAVED * offered)
+        if unseen >= notable and not has_repeated:
+            # Attributes of `ctx` outlive backward, and the next forward may free as many as it makes.
+            unseen = min(unseen, _bytes_on_contexts())
+        if unseen >= notable:
             self._warnings.add(
                 "never offered",
                 f"About {format_size(unseen)} of activations were never offered to offload, and stay in "
@@ -220,6 +227,15 @@ class Alerts:
                 f"A step spent most of its time waiting for the drive: {stalled:.1f} of {elapsed:.1f} s. "
                 f"{remedy} `offload plan` shows what helps.",
             )
+
+
+def _bytes_on_contexts() -> int:
+    """Returns the bytes that custom autograd functions keep as attributes of `ctx`, apart from weights."""
+    leaves = leaves_of([vars(context) for context in function_contexts()])
+    tensors = [
+        leaf for leaf in leaves if type(leaf) is torch.Tensor and is_plain(leaf) and not is_weight(leaf)
+    ]
+    return sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in tensors})
 
 
 def _warnings_about(config: Config) -> Iterator[str]:

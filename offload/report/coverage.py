@@ -19,6 +19,9 @@ class Coverage:
     def add(self, module: nn.Module, role: str) -> None:
         self._by_role[role].add(id(module))
 
+    def includes(self, role: str) -> bool:
+        return role in self._by_role
+
     def __str__(self) -> str:
         """Returns text such as "recomputed 32 of 32 layers; attention stored in 8; tiled 32 MLPs"."""
         counts = {role: len(modules) for role, modules in self._by_role.items()}

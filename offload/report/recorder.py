@@ -13,6 +13,7 @@ from types import FrameType
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from offload._torch.modules import calling_modules
@@ -65,6 +66,10 @@ class _StepRecord:
     blocks: dict[BlockStats, str] = field(default_factory=dict)
     spared: defaultdict[Technique, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
+    def working_bytes(self, peak: _Peak) -> int:
+        """Returns the part of a peak that is this step's activations and temporaries."""
+        return max(0, peak.nbytes - self.first_usage - max(0, peak.gradients - self.gradients))
+
 
 class Recorder:
     """Records a run's first steps.
@@ -76,15 +81,17 @@ class Recorder:
         self.active = False
         self.notes: dict[str, None] = {}
         self.coverage = Coverage()
+        self.tokens: int | None = None
+        """The most tokens that a layer has been given."""
         self._engine = engine
         self._inventory = inventory
         self._for_model = for_model
-        self._report: Report | None = None
+        self._summary: tuple[Report, Situation] | None = None
+        self._failed_report: Report | None = None
         self._steps_left = _STEPS
         self._step = _StepRecord(0)
         self._peak = self._step.peak
-        self._weight_bytes = self._optimizer_bytes = 0
-        self._has_layers = self._layers_have_mlps = False
+        self._weight_bytes = self._optimizer_bytes = self._working_bytes = 0
 
     @property
     def is_finished(self) -> bool:
@@ -97,36 +104,8 @@ class Recorder:
 
     @property
     def report(self) -> Report | None:
-        if self._report is None:
-            return None
-        peak = self._peak
-        known = {
-            "weights": self._weight_bytes,
-            "gradients": peak.gradients,
-            "optimizer_state": peak.optimizer_state,
-            "activations": peak.activations,
-        }
-        parts, rest = {}, peak.nbytes
-        for name, nbytes in known.items():  # The parts were counted at other moments, so they are capped.
-            parts[name] = min(nbytes, rest)
-            rest -= parts[name]
-        report = replace(
-            self._report,
-            peak_bytes=peak.nbytes,
-            peak_phase=peak.phase,
-            peak_parts=parts | {"rest": rest},
-            notes=tuple(self.notes),
-        )
-        situation = Situation(
-            self._for_model,
-            self._engine.config.memory is not None,
-            open_device(torch.device(report.device)).memory().total,
-            self._has_layers,
-            self._layers_have_mlps,
-            self._inventory.has_output_layer,
-            self._inventory.streamable_bytes(torch.device(report.device)),
-        )
-        return replace(report, advice=advise(report, situation))
+        """The report on the recorded steps, or else on a first step that ran out of memory."""
+        return self._completed(*self._summary, self._peak) if self._summary else self._failed_report
 
     def device(self) -> torch.device:
         """Returns the device that training runs on: the first GPU in use, or else the CPU."""
@@ -140,18 +119,18 @@ class Recorder:
 
     def tensor_is_saved(self, order: int, caller: FrameType | None) -> None:
         """Finds from the stack which module saves a tensor, and so which phase the step is in."""
-        modules, step, is_loss = calling_modules(caller), self._step, _is_loss(caller)
+        modules, step, in_loss = calling_modules(caller), self._step, _is_in_torchs_loss(caller)
         if modules:
             self._inventory.add_model(modules[-1])
         layers = self._inventory.layers
-        if not is_loss and (not layers or any(module in layers for module in modules)):
+        if not in_loss and (not layers or any(module in layers for module in modules)):
             self._layer_saves(order)
-        elif is_loss or step.usage_after_layers:
+        elif in_loss or step.usage_after_layers:
             step.phase = "loss"
         # The report names the innermost module that has parts, since "MLP" says more than "Linear".
         owners = [module for module in modules if any(True for _ in module.children())] or modules
         name = type(owners[0]).__name__ if owners else "outside modules"
-        step.saver = "the loss" if is_loss else name
+        step.saver = "the loss" if in_loss else name
 
     def block_saved(self, block: BlockStats) -> None:
         self._step.blocks.setdefault(block, self._step.saver)
@@ -187,20 +166,61 @@ class Recorder:
 
     def backward_ends(self, totals: Totals, is_typical: bool) -> None:
         """Makes this step the one that is reported. If it isn't typical, the next is recorded too."""
-        step, device, layers = self._step, self.device(), list(self._inventory.layers)
         self.active = False
         self._steps_left = max(self._steps_left - 1, 0 if is_typical else 1)
-        self._peak = max(self._peak, step.peak, key=lambda peak: peak.nbytes)
-        self._weight_bytes = self._inventory.weight_bytes(device)
-        self._has_layers = bool(layers)
-        self._layers_have_mlps = any(
-            sum(each.dim() == 2 for each in layer.parameters()) > 1 for layer in layers
+        self._peak = max(self._peak, self._step.peak, key=lambda peak: peak.nbytes)
+        self._working_bytes = max(self._working_bytes, self._step.working_bytes(self._step.peak))
+        self._summary = self._summarize(totals)
+
+    def out_of_memory(self, totals: Totals, nbytes: int, modules: list[nn.Module], phase: Phase) -> Report:
+        """Returns a report on the moment when the step failed for want of `nbytes` in all, inside `modules`.
+
+        `phase` is "forward" or "backward". The modules or the recorded step may narrow it down to the loss.
+        """
+        inventory, step, device = self._inventory, self._step, self.device()
+        if modules:
+            inventory.add_model(modules[-1])
+        if phase == "backward":
+            is_in_loss = self.active and step.phase != "backward"
+        else:  # The embedding is outside the layers too, but nothing has been saved by then.
+            is_in_loss = bool(self._engine.live_bytes() or totals.bytes_kept) and inventory.layers.isdisjoint(
+                modules
+            )
+        gradients, state = inventory.gradient_bytes(device), inventory.optimizer_bytes(device)
+        peak = _Peak(
+            nbytes,
+            "loss" if is_in_loss and inventory.layers else phase,
+            gradients,
+            state,
+            self._activation_bytes(),
         )
+        report, situation = self._summarize(totals)
+        situation = situation._replace(working_bytes=step.working_bytes(peak), ran_out_of_memory=True)
+        self._failed_report = self._completed(report, situation, peak)
+        return self._failed_report
+
+    def optimizer_stepped(self, optimizer: Optimizer, usage: Usage, step_seconds: float) -> None:
+        assert self._summary is not None
+        inventory, device = self._inventory, self.device()
+        if not inventory.optimizers:  # Its state is new, so a later step may have a higher peak.
+            self._steps_left = max(self._steps_left, _STEPS - 1)
+        inventory.optimizers.add(optimizer)
+        self._optimizer_bytes = inventory.optimizer_bytes(device)
+        self._weight_bytes = inventory.weight_bytes(device)
+        if usage.peak > self._peak.nbytes:
+            gradients = inventory.gradient_bytes(device)
+            self._peak = _Peak(usage.peak, "optimizer", gradients, self._optimizer_bytes, 0)
+        self._summary = replace(self._summary[0], step_seconds=step_seconds), self._summary[1]
+
+    def _summarize(self, totals: Totals) -> tuple[Report, Situation]:
+        """Returns all that the report says of this step, apart from the peak and the advice."""
+        inventory, step, device = self._inventory, self._step, self.device()
+        self._weight_bytes, layers = inventory.weight_bytes(device), list(inventory.layers)
         by_reason: defaultdict[Reason | None, Counter[str]] = defaultdict(Counter)
         while step.blocks:
             block, saver = step.blocks.popitem()
             by_reason[block.kept_as][saver] += block.nbytes
-        self._report = Report(
+        report = Report(
             device=str(device),
             peak_bytes=0,
             peak_phase="forward",
@@ -215,29 +235,43 @@ class Recorder:
             coverage=str(self.coverage),
             notes=(),
             advice="",
-            streamed=self._inventory.streamed.bytes_by_place(),
-            tokens_to_hide_reads=self._inventory.streamed.tokens_to_hide_reads(),
+            streamed=inventory.streamed.bytes_by_place(),
+            tokens_to_hide_reads=inventory.streamed.tokens_to_hide_reads(),
+        )
+        return report, Situation(
+            config=self._engine.config,
+            for_model=self._for_model,
+            device_bytes=open_device(device).memory().total,
+            working_bytes=self._working_bytes,
+            tokens=self.tokens,
+            has_layers=bool(layers),
+            layers_have_mlps=any(sum(each.dim() == 2 for each in layer.parameters()) > 1 for layer in layers),
+            has_output_layer=inventory.has_output_layer,
+            head_is_tiled=self.coverage.includes("head"),
+            streamable_bytes=inventory.streamable_bytes(device),
         )
 
-    def optimizer_stepped(self, optimizer: Optimizer, usage: Usage, step_seconds: float) -> None:
-        assert self._report is not None
-        inventory, device = self._inventory, self.device()
-        if not inventory.optimizers:  # Its state is new, so a later step may have a higher peak.
-            self._steps_left = max(self._steps_left, _STEPS - 1)
-        inventory.optimizers.add(optimizer)
-        self._optimizer_bytes = inventory.optimizer_bytes(device)
-        self._weight_bytes = inventory.weight_bytes(device)
-        if usage.peak > self._peak.nbytes:
-            gradients = inventory.gradient_bytes(device)
-            self._peak = _Peak(usage.peak, "optimizer", gradients, self._optimizer_bytes, 0)
-        self._report = replace(self._report, step_seconds=step_seconds)
+    def _completed(self, report: Report, situation: Situation, peak: _Peak) -> Report:
+        known = {
+            "weights": self._weight_bytes,
+            "gradients": peak.gradients,
+            "optimizer_state": peak.optimizer_state,
+            "activations": peak.activations,
+        }
+        parts, rest = {}, peak.nbytes
+        for name, nbytes in known.items():  # The parts were counted at other moments, so they are capped.
+            parts[name] = min(nbytes, rest)
+            rest -= parts[name]
+        parts["rest"] = rest
+        report = replace(
+            report, peak_bytes=peak.nbytes, peak_phase=peak.phase, peak_parts=parts, notes=tuple(self.notes)
+        )
+        return replace(report, advice=advise(report, situation))
 
     def _layer_saves(self, order: int) -> None:
         step = self._step
         step.phase, step.last_layer_order = "forward", max(order, 0)
-        if (
-            step.peak.phase == "loss" and not step.in_backward
-        ):  # That peak was between two layers, and not after the last.
+        if step.peak.phase == "loss" and not step.in_backward:  # That peak was between two layers.
             step.peak = step.peak._replace(phase="forward")
 
     def _phase_of(self, usage: Usage) -> Phase:
@@ -257,8 +291,7 @@ class Recorder:
         return scheduler.policy.held_bytes + scheduler.policy.resident_bytes if scheduler else 0
 
 
-def _is_loss(caller: FrameType | None) -> bool:
-    """Whether one of torch's losses saves the tensor."""
+def _is_in_torchs_loss(caller: FrameType | None) -> bool:
     if caller is None or caller.f_globals.get("__name__") != "torch.nn.functional":
         return False
     return any(word in caller.f_code.co_name for word in ("loss", "cross_entropy", "log_softmax", "kl_div"))

@@ -11,7 +11,7 @@ Phase = Literal["forward", "loss", "backward", "optimizer"]
 
 _SECONDS_A_DAY = 24 * 3600
 _NAMED_MODULES = 2
-_WHEN = {
+WHEN = {
     "forward": "in forward",
     "loss": "in the loss head",
     "backward": "in backward",
@@ -76,12 +76,9 @@ class Report:
         return dataclasses.asdict(self) | {"terabytes_per_day": self.terabytes_per_day}
 
     def __str__(self) -> str:
-        parts = ", ".join(
-            f"{name.replace('_', ' ')} {format_size(size)}" for name, size in self.peak_parts.items()
-        )
         rows = [
-            ("peak", f"{format_size(self.peak_bytes)} on {self.device}, {_WHEN[self.peak_phase]}"),
-            ("made of", parts),
+            ("peak", f"{format_size(self.peak_bytes)} on {self.device}, {WHEN[self.peak_phase]}"),
+            ("made of", describe_parts(self.peak_parts)),
             ("stored", _by_module(self.stored)),
             ("recomputed", _by_module(self.recomputed)),
             ("tiled", _by_module(self.tiled)),
@@ -94,6 +91,10 @@ class Report:
             ("advice", self.advice),
         ]
         return "\n".join(f"{label:<16}{text}" for label, text in rows)
+
+
+def describe_parts(parts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {format_size(size)}" for name, size in parts.items())
 
 
 def _by_module(sizes: Mapping[str, int], named: int = _NAMED_MODULES) -> str:

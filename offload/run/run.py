@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from offload._torch.autograd import after_backward, current_backward, keeps_graph
+from offload._torch.autograd import after_backward, current_backward, keeps_graph, observe_backward_errors
 from offload._torch.dispatch import never_compiled
 from offload.autograd.deferred import DeferredTensors
 from offload.budget.target import MemoryTarget
@@ -28,13 +28,14 @@ from offload.engine.counters import BlockStats, Counters
 from offload.engine.devices import open_device
 from offload.engine.engine import Engine, shared_engine
 from offload.errors import PendingWarnings
-from offload.model.layer_call import LayerCall
+from offload.model.layer_call import LayerCall, current
 from offload.model.listener import ModelListener, Technique
 from offload.options import Config, ModelConfig
+from offload.report import out_of_memory
 from offload.report.alerts import Alerts
 from offload.report.inventory import Inventory
 from offload.report.recorder import BYTES_PER_SAMPLE, Recorder
-from offload.report.report import Report
+from offload.report.report import Phase, Report
 from offload.run.sampler import MemorySampler
 from offload.run.step import Step
 from offload.weights.streamer import Streamer
@@ -104,6 +105,9 @@ class Run(ModelListener):
         for device in self.inventory.streamed.devices() if self._config.memory else ():
             self._target_on(device)  # It must see the memory before the first weights are read.
         self._step.count_in(counters)
+        _watch_backward_errors()
+        _awaiting_backward.clear()
+        _awaiting_backward.add(self)
         self._alerts.forward_begins(self._step.totals)
         self._update_watching()
 
@@ -113,6 +117,18 @@ class Run(ModelListener):
             self._update_watching()
             self._watch_the_loss()
         self._between_passes()
+
+    def step_failed(self, error: BaseException, phase: Phase) -> None:
+        """Hears of an error in forward or backward, and explains it if memory has run out."""
+        _awaiting_backward.discard(self)
+        self.engine.release_finished()
+        if out_of_memory.needs_note(error):
+            modules = out_of_memory.failing_modules(error)
+            in_use = open_device(self._recorder.device()).usage().now
+            needed = in_use + out_of_memory.requested_bytes(error)
+            phase = "backward" if self._step.backward_began else phase
+            report = self._recorder.out_of_memory(self._step.totals(), needed, modules, phase)
+            out_of_memory.add_note(error, report, modules)
 
     def _begin_step(self, step: Step) -> None:
         last_step, self._step = self._step, step
@@ -150,6 +166,7 @@ class Run(ModelListener):
 
     @never_compiled
     def _backward_ends(self) -> None:
+        _awaiting_backward.discard(self)
         self.engine.release_finished()
         for device in self._watched_devices():
             self._sample(device, 0)
@@ -250,6 +267,11 @@ class Run(ModelListener):
             return
         if self.watches_tensors or not self._recorder.is_finished:
             self._begin_step_if_last_is_over()
+        if self._recorder.active:
+            tokens = (
+                tensor.shape[:-1].numel() for tensor in call.input_tensors()[:1] if not tensor.is_nested
+            )
+            self._recorder.tokens = max([self._recorder.tokens or 0, *tokens]) or None
         self._alerts.layer_begins(len(self.inventory.layers))
         self.warnings.emit()
         if self._config.memory is None:
@@ -340,6 +362,8 @@ class Run(ModelListener):
 _lock = threading.Lock()
 _shared_runs: weakref.WeakValueDictionary[Config, Run] = weakref.WeakValueDictionary()
 _recent: deque[Run] = deque(maxlen=_SHARED_RUNS_KEPT)
+_awaiting_backward: weakref.WeakSet[Run] = weakref.WeakSet()
+"""The run of the latest forward pass, until its backward ends."""
 _awaiting_optimizer: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
@@ -361,6 +385,17 @@ def _watch_optimizers() -> None:
             run._optimizer_stepped(optimizer)
 
     register_optimizer_step_post_hook(after_step)
+
+
+@functools.cache
+def _watch_backward_errors() -> None:
+    def backward_failed(error: BaseException) -> None:
+        # A backward inside a layer or inside another backward leaves the error to the outer pass.
+        if current_backward() == -1 and current.layer_call is None:
+            for run in list(_awaiting_backward):
+                run.step_failed(error, "backward")
+
+    observe_backward_errors(backward_failed)
 
 
 def _forget_parents_runs() -> None:

@@ -198,3 +198,17 @@ def test_logits_that_a_loss_outside_the_block_will_use_are_not_taken_for_activat
         logits.sum().backward()
         assert logits.nbytes == 64 * MIB
         del logits
+
+
+def test_tensors_on_ctx_whose_last_graph_is_freed_inside_the_block(tmp_path):
+    def train():
+        for _ in range(3):
+            with offload.to_ssd(tmp_path):
+                hidden = leaf(8 * MIB)
+                for _ in range(8):
+                    hidden = KeepsOnCtx.apply(hidden)
+            hidden.sum().backward()
+
+    with pytest.warns(offload.OffloadWarning, match="About 64.0 MiB .* never offered") as given:
+        train()
+    assert len(given) == 1

@@ -202,3 +202,28 @@ def test_a_peak_in_the_second_optimizer(tmp_path, plain_cuda):
     report = handle.report
     assert (report.peak_phase, report.peak_bytes) == ("optimizer", torch.cuda.max_memory_allocated())
     assert report.peak_parts["optimizer_state"] == first.nbytes + 2 * sum(each.nbytes for each in others)
+
+
+def llama_with_a_large_vocabulary(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 1}
+    gc.collect()
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8000, **sizes)).to(device)
+
+
+def test_a_tiled_head_gets_no_advice_to_tile_it(tmp_path, plain_cuda):
+    model, tokens = llama_with_a_large_vocabulary(plain_cuda), torch.randint(512, (1, 512), device=plain_cuda)
+    handle = offload.attach(model, tmp_path, recompute="all", tile=256, min_bytes=0)
+    torch.cuda.reset_peak_memory_stats()
+    model(tokens, labels=tokens).loss.backward()
+    assert (handle.report.peak_phase, "the head" in handle.report.coverage) == ("loss", True)
+    assert "although it is tiled" in handle.report.advice
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_sixteen_tokens_get_no_advice_to_tile(tmp_path, recompute):
+    """On a CPU the libraries take hundreds of MiB, which are no layer's."""
+    model, tokens = llama_with_a_large_vocabulary("cpu"), torch.randint(512, (1, 16))
+    handle = offload.attach(model, tmp_path, recompute=recompute, memory="auto")
+    model(tokens, labels=tokens).loss.backward()
+    assert handle.report.advice.startswith("Activations don't make the peak. The rest of the program takes")
