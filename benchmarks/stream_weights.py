@@ -28,7 +28,7 @@ from offload.engine.devices import open_device
 from offload.engine.machine import best_device, describe_device, synchronize
 from offload.paths import resolve_directories
 from offload.sizes import format_size
-from offload.weights.device_map import unmap_checkpoint
+from offload.weights.ownership import unmap_checkpoint
 
 MOST_PEAK = 0.25
 MOST_SLOWDOWN = {"overlap": 1.03}

@@ -2,6 +2,7 @@
 
 from offload import migrations
 from offload.api.attachment import Attachment, attach
+from offload.api.loading import load_to_ssd
 from offload.api.loss import ordinary_logits, tiled_loss
 from offload.api.offloader import Offloader, to_ssd
 from offload.api.verification import Verification, verify
@@ -23,6 +24,7 @@ __all__ = [
     "Stats",
     "Verification",
     "attach",
+    "load_to_ssd",
     "ordinary_logits",
     "plan",
     "tiled_loss",

@@ -238,6 +238,8 @@ def _refuse_unknown(options: Mapping[str, object], known: Container[str]) -> Non
     for name, value in options.items():
         if name in MODEL_OPTIONS and name not in known and value is not None:
             raise ConfigError(f"{name} needs the model: use offload.attach(model, path, {name}=...)")
+        if name in OPTIONS and name not in known and value is not None:
+            raise ConfigError(f"{name} has no effect here: give it to offload.attach")
         if name not in known and name not in ALL_OPTIONS:
             raise UnknownOptionError(f"unknown option {name}={quote(value)}: {_suggest(name)}")
 
@@ -253,6 +255,11 @@ def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[
             raise ConfigError("recompute='auto' sets keep; give memory instead")
         rest["memory"] = "auto"
     return Config.parse(path, rest), for_model
+
+
+def is_given(name: str, options: Mapping[str, object]) -> bool:
+    """Returns whether an option is among `options` or in its variable, and not left to its default."""
+    return bool(_parse_each({name: ALL_OPTIONS[name]}, options))
 
 
 def _parse_each(declared: Mapping[str, Option], options: Mapping[str, object]) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def test_the_reference_has_them():
     assert set(re.findall(r"^\| `(\w+)`", table, re.MULTILINE)) == ALL_OPTIONS.keys()
 
 
-@pytest.mark.parametrize("function", [*FUNCTIONS, offload.tiled_loss], ids=lambda function: function.__name__)
+@pytest.mark.parametrize(
+    "function", [*FUNCTIONS, offload.tiled_loss, offload.load_to_ssd], ids=lambda function: function.__name__
+)
 def test_each_argument_result_and_error_is_documented(function):
     arguments, returns, _ = inspect.getdoc(function).partition("Args:")[2].partition("Returns:")
     documented = ", ".join(re.findall(r"^    ([\w, ]+): ", arguments, re.MULTILINE)).split(", ")

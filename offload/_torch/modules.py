@@ -1,6 +1,10 @@
 """The insides of `nn.Module`."""
 
+import contextlib
+import functools
 import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -8,6 +12,7 @@ from typing import Any
 import torch
 
 _CALL_MODULE = torch.nn.Module._call_impl.__code__
+_FUNCTIONAL_CALL = torch.nn.utils.stateless._functional_call.__code__
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _own_hooks = attrgetter(*_MODULE_HOOKS)
 _global_hooks = attrgetter(*(f"_global{name}" for name in _MODULE_HOOKS))
@@ -19,6 +24,44 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def persistent_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """Returns the module's own buffers that belong in a checkpoint."""
+    return {
+        name: each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set
+    }
+
+
+class _ReportingDict(dict[str, Any]):
+    report: Callable[[], None]
+
+    def __setitem__(self, name: str, tensor: Any) -> None:
+        super().__setitem__(name, tensor)
+        self.report()
+
+
+@contextlib.contextmanager
+def reporting_assignments(
+    modules: Iterable[torch.nn.Module], report: Callable[[torch.nn.Module], None]
+) -> Iterator[None]:
+    """Calls `report` whenever one of the modules has been given a parameter or a buffer.
+
+    Torch's registration hooks wouldn't do, because diffusers and accelerate write to the modules' dicts.
+    """
+    places = [(module, name) for module in modules for name in ("_parameters", "_buffers")]
+    try:
+        for module, name in places:
+            vars(module)[name] = tensors = _ReportingDict(vars(module)[name])
+            tensors.report = functools.partial(report, module)
+        yield
+    finally:
+        for module, name in places:
+            vars(module)[name] = dict(vars(module)[name])
+
+
+def is_in_functional_call() -> bool:
+    return any(frame.f_code is _FUNCTIONAL_CALL for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def module_hooks(module: torch.nn.Module | None) -> list[Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -98,6 +98,16 @@ def profiler_range(name: str) -> contextlib.AbstractContextManager[object]:
     if _C._autograd._profiler_enabled():
         return torch.profiler.record_function(name)
     return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def not_profiled() -> Iterator[None]:
+    """Hides this thread's operators from the profiler, whose results refer to each argument that it sees."""
+    try:
+        _C._autograd._enable_record_function(False)
+        yield
+    finally:
+        _C._autograd._enable_record_function(True)
 
 
 def current_stream_handle(device_index: int) -> int:

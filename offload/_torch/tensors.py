@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from offload._torch.dispatch import not_intercepted, without_torch_function
+from offload._torch.dispatch import not_intercepted, unobserved, without_torch_function
 
 _C: Any = torch._C
 
@@ -116,10 +116,45 @@ def negative_view(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
-    """Each Python object becomes the other tensor. Unlike `swap_tensors`, it leaves attributes in place."""
-    # No call comes between the two, so Ctrl-C can't either.
-    first.__class__, second.__class__ = type(second), type(first)
-    _C._swap_tensor_impl(first, second)
+    """Each Python object becomes the other tensor. Unlike `swap_tensors`, it leaves attributes in place.
+
+    Raises RuntimeError, and changes nothing, if C++ has a weak reference to either. The profiler and the
+    JIT's tracer keep one to each tensor that they have seen.
+    """
+    kinds = type(first), type(second)
+    # No call comes between the classes and the contents, so a signal's handler can't either.
+    second.__class__, first.__class__ = kinds
+    try:
+        _C._swap_tensor_impl(first, second)
+    except RuntimeError:
+        first.__class__, second.__class__ = kinds
+        raise
+
+
+def has_python_dispatch(tensor: torch.Tensor) -> bool:
+    """Returns whether calls from C++ reach the tensor's `__torch_dispatch__`."""
+    return bool(_C._dispatch_keys(tensor).has(_C.DispatchKey.Python))
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """Returns how many tensors lie on the storage."""
+    return int(_C._storage_Use_Count(storage._cdata)) - 1
+
+
+def borrows_memory(tensor: torch.Tensor) -> bool:
+    """Returns whether torch didn't allocate a dense tensor's memory, as after `from_numpy`.
+
+    Such a storage can't be resized, but nor can those of `torch.load`. Only the latter can be cloned lazily.
+    """
+    if tensor.untyped_storage().resizable():
+        return False
+    try:
+        with unobserved():
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return True
+    tensor.data_ptr()  # The clone is gone, so this ends copy-on-write without a copy.
+    return False
 
 
 def drop_storage(tensor: torch.Tensor, message: str) -> None:

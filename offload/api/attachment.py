@@ -2,7 +2,8 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,7 @@ from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import ModelPatch
 from offload.errors import ConfigError
 from offload.model.hugging_face import entry_points
-from offload.model.layers import choose_layers
+from offload.model.layers import choose_layers, find_layers
 from offload.model.wrapping import Forward, Wrapping, unwrap_copy
 from offload.options import (
     File,
@@ -24,11 +25,14 @@ from offload.options import (
     Switch,
     explains_unknown_keywords,
     given_options,
+    is_given,
     parse_with_model,
 )
 from offload.paths import Directories
 from offload.report.report import Report
 from offload.stats import Stats
+from offload.weights.candidates import all_tensors_in
+from offload.weights.pool import all_pools, bring_back_tensors, weight_in_any_pool
 
 
 class _Nesting(threading.local):
@@ -48,7 +52,10 @@ class Attachment:
         # Before an earlier attachment is removed, which would bring all of its weights back at once.
         streams = run and for_model.stream_weights
         streamer = run.stream_weights(module, layers, offloader._counters) if run and streams else None
+        if run and not streams:
+            bring_back_tensors(all_tensors_in(module) if all_pools() else ())
         _detach_all_from(module)
+        self._outlives_trainer = False
         self._module = weakref.ref(module)
         self._offloader = offloader
         self._nesting = _Nesting()
@@ -80,6 +87,12 @@ class Attachment:
         Raises:
             OffloadError: Streamed weights don't fit in memory. The module then stays attached, and works.
         """
+        for other in list(_attachments):
+            if other._outlives_trainer and other._module() is self._module():
+                other._remove()
+        self._remove()
+
+    def _remove(self) -> None:
         if self._patch and self._patch.streamer:
             self._patch.streamer.bring_back()
         self._disarm_alarm()
@@ -96,10 +109,20 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
+    def _end_training(self) -> None:
+        """Removes a trainer's attachment, unless it streams weights, which may not fit in memory.
+
+        That one stays until `remove` is called on it, or on any other handle for the same module.
+        """
+        if self._patch and self._patch.streamer:
+            self._outlives_trainer, self._patch.handle = True, self
+        else:
+            self._remove()
+
     def _release(self, modules: set[nn.Module]) -> None:
         """Leaves these modules to a newer attachment."""
         if self._module() in modules:
-            self.remove()
+            self._remove()
         if self._patch and modules.issuperset(self._patch.layers):
             self._patch.remove()
         for wrapping in reversed([*(self._patch.wrappings if self._patch else ()), *self._wrappings]):
@@ -140,6 +163,14 @@ def _detach_all_from(model: nn.Module) -> None:
         attachment._release(modules)
     for module in modules:
         unwrap_copy(module)
+
+
+def still_streaming(module: nn.Module, options: Mapping[str, object], for_model: ModelConfig) -> ModelConfig:
+    """Turns `stream_weights` on for a model that is streamed already, unless the user has turned it off."""
+    is_streamed = bool(all_pools()) and any(map(weight_in_any_pool, all_tensors_in(module)))
+    if is_streamed and not is_given("stream_weights", options) and (for_model.layers or find_layers(module)):
+        return replace(for_model, stream_weights=True)
+    return for_model
 
 
 @explains_unknown_keywords
@@ -185,7 +216,8 @@ def attach(
             Results are then equal up to rounding.
         layers: The repeated layers, as modules, classes or the names of classes. By default they are found.
         stream_weights: Keep the layers' frozen weights on the drives, and read them ahead of their use. It
-            takes over a `device_map` with "disk". `memory` and `host` hold the layers that fit.
+            is on by default for a model that is streamed already, as after `load_to_ssd`. It also takes over
+            a `device_map` with "disk". `memory` and `host` hold the layers that fit.
         keep: Saved activations that may stay on each device: a size, or "auto". By default none.
         host: Pinned RAM for the newest activations that leave a GPU. By default none.
         disk: Cap on the process's scratch space. What doesn't fit stays in memory.
@@ -211,5 +243,6 @@ def attach(
     if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
         raise ConfigError("DataParallel computes on threads of its own; use DistributedDataParallel")
     config, for_model = parse_with_model(path, options)
+    for_model = still_streaming(module, options, for_model)
     entries = entry_points(module) if for_model.changes_model else [module]
     return Attachment(module, open_offloader(config, for_model), for_model, entries)

@@ -39,6 +39,8 @@ class ModelPatch:
     ) -> None:
         self.layers = layers
         self.streamer = streamer
+        self.handle: object = None
+        """An attachment that nobody else holds any longer, and that must live as long as the model."""
         self._call = ModelCall()
         self._recomputes = config.recompute != Level.NONE
         listener = run or ModelListener()
@@ -52,6 +54,7 @@ class ModelPatch:
             LayerWrapper(layer, places[layer], listeners, runner, tiled.pop(layer, None)) for layer in layers
         ]
         self.wrappings += [Wrapping(part, around, call_attribute(part)) for part, around in tiled.items()]
+        self.wrappings += streamer.wrap_encoders() if streamer else []
         self.wrappings += [Wrapping(entry, self._around_entry) for entry in entry_points(model)]
 
     def remove(self) -> None:

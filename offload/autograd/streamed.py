@@ -10,7 +10,10 @@ from offload.autograd.geometry import Geometry
 from offload.autograd.saved import KeptTensor, modified_in_place, version_alias
 
 STREAMED = "_offload_streamed"
-"""A streamed storage has an attribute of this name, which is a weak reference to its `Source`."""
+"""A streamed storage has an attribute of this name, which is a weak reference to its `Source`.
+
+It is `None` on a storage that isn't streamed now, but may be: see `weights/ownership.py`.
+"""
 
 
 class Source(Protocol):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from offload.cli.arguments import add_directories, add_options
 from offload.errors import ConfigError
 from offload.integrations._any_script import ModelFinder
-from offload.integrations._session import wants_report
+from offload.integrations._session import loading_if_streamed, wants_report
 from offload.options import ALL_OPTIONS, parse_with_model
 
 
@@ -53,10 +53,11 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.command[0]
     sys.argv = list(arguments.command)
     try:
-        if arguments.is_module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(name, run_name="__main__")
+        with loading_if_streamed(arguments.directories, _options_of(arguments)):
+            if arguments.is_module:
+                runpy.run_module(name, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(name, run_name="__main__")
     finally:
         for message in finder.finish():
             print(f"offload: {message}", file=sys.stderr)

@@ -52,10 +52,13 @@ class ModelFinder:
             register_module_forward_pre_hook(self._before_forward),
             register_module_forward_hook(self._after_forward, always_call=True),
         ]
-        register_optimizer_step_post_hook(self._after_optimizer_step)
+        self._optimizer_hook = register_optimizer_step_post_hook(self._after_optimizer_step)
 
     def finish(self) -> list[str]:
         """Prints the report if that is still to do. Returns what the user should know besides."""
+        self._optimizer_hook.remove()
+        while self._module_hooks:
+            self._module_hooks.pop().remove()
         if self._session is None or (self._session.enabled and self._session.offloader.report is None):
             return ["no training step was seen in this process, so nothing was offloaded"]
         self._session.print_report(is_first_rank(), training_ended=True)
@@ -76,7 +79,7 @@ class ModelFinder:
         attachment.has_been_in_training_mode = module.training
         attachment._disarm_alarm()
         if attachment._patch and attachment._patch.streamer:
-            attachment._patch.streamer.before_forward()
+            attachment._patch.streamer.follow_model()
         if self._first_call is not None:
             return
         # This call has already looked `forward` up, so the wrappers' work is done here.
@@ -102,7 +105,7 @@ class ModelFinder:
                 self._module_hooks.pop().remove()
 
     def _attach(self, module: nn.Module, session: Session) -> _TrainingOnly:
-        for_model = session.for_model
+        for_model = session.options_for(module)
         try:
             if for_model.changes_model and session.enabled:
                 choose_layers(module, for_model.layers)

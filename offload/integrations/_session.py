@@ -1,18 +1,21 @@
 """The part that all trainers share: attaching to a model, printing the report once, and detaching."""
 
+import contextlib
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 
 from torch import nn
 
-from offload.api.attachment import Attachment
+from offload.api.attachment import Attachment, still_streaming
+from offload.api.loading import engine_for_loading
 from offload.api.offloader import open_offloader
-from offload.errors import ConfigError, OffloadError, OffloadWarning
+from offload.engine.counters import Counters
+from offload.errors import ConfigError
 from offload.model.hugging_face import entry_points
-from offload.options import parse_switch, parse_with_model
+from offload.options import ModelConfig, parse_switch, parse_with_model
 from offload.paths import Directories
+from offload.weights.loading import loading_to
 
 
 class Session:
@@ -23,22 +26,31 @@ class Session:
         self.enabled = config.enabled
         self.offloader = open_offloader(config, self.for_model)
         self._prints_report = wants_report(report)
+        self._options = options
         self._model: nn.Module | None = None
         self._attachment: Attachment | None = None
+
+    def options_for(self, model: nn.Module) -> ModelConfig:
+        return still_streaming(model, self._options, self.for_model)
 
     def attach(self, model: nn.Module, wrap_forward: bool) -> None:
         """Without `wrap_forward`, the trainer enters `offloader` itself, and so covers its own loss too."""
         if model is not self._model:
-            self.detach()
+            self.end_training()
             entries = entry_points(model) if wrap_forward else []
-            self._attachment, self._model = Attachment(model, self.offloader, self.for_model, entries), model
+            self._attachment = Attachment(model, self.offloader, self.options_for(model), entries)
+            self._model = model
 
-    def detach(self) -> None:
+    def end_training(self) -> None:
+        """Detaches from the model, unless its weights are streamed."""
         if self._attachment:
-            try:
-                self._attachment.remove()
-            except OffloadError as error:  # Raising would cost the user a finished training.
-                warnings.warn(str(error), OffloadWarning, stacklevel=2)
+            self._attachment._end_training()
+        self._model = None
+
+    def remove(self) -> None:
+        """Detaches in any case. Raises OffloadError, and stays attached, if streamed weights don't fit."""
+        if self._attachment:
+            self._attachment.remove()
         self._attachment = self._model = None
 
     def print_report(self, is_first_rank: bool, training_ended: bool = False) -> None:
@@ -49,6 +61,17 @@ class Session:
         if (training_ended or run.report_is_final) and (report := run.report):
             self._prints_report = False
             print(f"offload: report of the first steps\n{report}", file=sys.stderr, flush=True)
+
+
+def loading_if_streamed(
+    path: Directories, options: Mapping[str, object]
+) -> contextlib.AbstractContextManager[None]:
+    """Returns a context that works like `load_to_ssd` if the options ask for `stream_weights`."""
+    config, for_model = parse_with_model(path, options)
+    if not (config.enabled and for_model.stream_weights):
+        return contextlib.nullcontext()
+    # The drives are opened late, because the script may first choose its GPU and learn its rank.
+    return loading_to(lambda: engine_for_loading(parse_with_model(path, options)[0]), Counters())
 
 
 def wants_report(value: object) -> bool:

@@ -73,10 +73,29 @@ class OffloadCallback(TrainerCallback):
         """What the peak of the latest training's first steps was made of, or `None` before them."""
         return self._session.offloader.report if self._session else None
 
+    def remove(self) -> None:
+        """Brings streamed weights back, which otherwise stay streamed after training.
+
+        Raises:
+            OffloadError: They don't fit in memory. The model then goes on streaming.
+        """
+        if self._session:
+            self._session.remove()
+
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        # The trainer resumes before `on_train_begin`, and can't load into what a `device_map` has offloaded.
+        model = kwargs["model"]
+        if parse_with_model(*self._settings[:2])[1].stream_weights and any(
+            each.is_meta for each in model.parameters()
+        ):
+            self._open(args).attach(model, wrap_forward=True)
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
-        self._open(args).attach(kwargs["model"], wrap_forward=True)
+        is_unused = self._session and self._session.offloader.report is None  # It is from `on_init_end`.
+        session = self._session if self._session and is_unused else self._open(args)
+        session.attach(kwargs["model"], wrap_forward=True)
         self._logged_step = state.global_step
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
@@ -93,14 +112,14 @@ class OffloadCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
         if self._session:
             self._session.print_report(state.is_world_process_zero, training_ended=True)
-            self._session.detach()
+            self._session.end_training()
 
     def __getstate__(self) -> dict[str, object]:
         return {"_settings": self._settings, "_session": None, "_logged_step": 0}
 
     def _open(self, args: TrainingArguments) -> Session:
         if self._session:
-            self._session.detach()  # `on_train_end` isn't called after an error.
+            self._session.end_training()  # `on_train_end` isn't called after an error.
         self._session = Session(*self._settings)
         if self._session.enabled:
             refuse_conflicts(args)

@@ -5,12 +5,14 @@ plugins:
 offload_dir: /mnt/nvme
 """
 
+import contextlib
 from typing import Any
 
 from axolotl.integrations.base import BasePlugin
 from pydantic import create_model
 
 from offload.errors import ConfigError
+from offload.integrations._session import loading_if_streamed
 from offload.integrations.transformers import OffloadCallback
 from offload.options import ALL_OPTIONS
 
@@ -22,6 +24,8 @@ _SETTINGS = ("dir", "report", *ALL_OPTIONS)
 _fields: dict[str, Any] = {f"offload_{name}": (Any, None) for name in _SETTINGS}
 OffloadArgs = create_model("OffloadArgs", __module__=__name__, **_fields)
 
+_loading = contextlib.ExitStack()
+
 
 class OffloadPlugin(BasePlugin):  # type: ignore[misc]
     """Adds `offload_dir`, and an `offload_` key for each option of `attach`."""
@@ -30,7 +34,11 @@ class OffloadPlugin(BasePlugin):  # type: ignore[misc]
         return f"{__name__}.OffloadArgs"
 
     def pre_model_load(self, cfg: Any) -> None:
-        _callback_for(cfg)  # A wrong option fails before the model is loaded.
+        path, options, _ = _callback_for(cfg)._settings  # A wrong option fails before the model is loaded.
+        _loading.enter_context(loading_if_streamed(path, options))
+
+    def post_model_build(self, cfg: Any, model: Any) -> None:
+        _loading.close()
 
     def post_trainer_create(self, cfg: Any, trainer: Any) -> None:
         trainer.add_callback(_callback_for(cfg))

@@ -83,6 +83,11 @@ class OffloadCallback(Callback):
         """What the peak of the latest `fit`'s first steps was made of."""
         return self._offloader.report
 
+    def remove(self) -> None:
+        """Brings streamed weights back, which otherwise stay streamed after `fit`."""
+        if self._session:
+            self._session.remove()
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # The constructor may run before this process exists or knows its rank, so the session starts here.
         self._session = Session(self._path, self._options, self._prints_report)
@@ -132,8 +137,7 @@ class OffloadCallback(Callback):
 
     def _end_session(self) -> None:
         if self._session:
-            self._session.detach()
-        self._session = None
+            self._session.end_training()
 
     def _log(self, module: LightningModule) -> None:
         metrics = self._meter.read(1, self._total_written)

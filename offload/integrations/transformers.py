@@ -142,6 +142,11 @@ class OffloadTrainerMixin(_Trainer):
         """What the peak of the first steps was made of, or `None` if there were none."""
         return self._offload.report if self._offload else None
 
+    def offload_remove(self) -> None:
+        """Brings streamed weights back, which otherwise stay streamed after training."""
+        if self._offload:
+            self._offload.remove()
+
     @property
     def _offload_model(self) -> torch.nn.Module:
         assert isinstance(self.model, torch.nn.Module)

@@ -122,6 +122,8 @@ class LayerCall:
         """A listener sets this in `pre_forward` to be told what each level would cost."""
         self.cleanup: contextlib.ExitStack | None = None
         """It is closed when forward ends, with or without an error. From then on it is `None`."""
+        self.output: Any = None
+        """What forward returns. It is set only while `cleanup` is being closed."""
         self._forward = forward
         self._backward = -1
 
@@ -165,9 +167,9 @@ class LayerCall:
             with contextlib.ExitStack() as self.cleanup:
                 for listener in self.listeners:
                     listener.pre_forward(self)
-                output = runner(self)
+                output = self.output = runner(self)
         finally:
-            self.args, self.kwargs, self.cleanup = (), {}, None
+            self.args, self.kwargs, self.cleanup, self.output = (), {}, None, None
         if any(listener.follows_all_backwards for listener in self.listeners):
             for leaf in leaves_of(output):
                 # An input that the layer hands on has an older node, which backward reaches much later.

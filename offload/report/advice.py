@@ -72,7 +72,9 @@ def advise(report: Report, situation: Situation) -> str:
     if fits and report.peak_bytes + moved < 0.8 * situation.device_bytes and not has_target:
         total, available = format_size(report.peak_bytes + moved), format_size(situation.device_bytes)
         return f"Offloading isn't needed: without it the step takes about {total} of {available}."
-    if situation.streamable_bytes > report.peak_bytes / 2 and not settings.stream_weights:
+    if situation.streamable_bytes > report.peak_bytes / 2 and not (
+        settings.stream_weights or report.streamed
+    ):
         return f"Frozen weights make the peak: {use('stream_weights=True')}."
     if report.peak_phase == "optimizer" or situation.working_bytes < report.peak_bytes / 4:
         if (others := parts["rest"] - situation.working_bytes) > report.peak_bytes / 2:

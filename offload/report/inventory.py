@@ -42,10 +42,8 @@ class Inventory:
         """Returns the bytes of weights and buffers in the memory of one device, or of all devices."""
         buffers = (buffer for model in list(self._models) for buffer in model.buffers())
         streamed = self.streamed
-        resident = (each for each in self.weights() if not streamed.has(each))
-        return _bytes_on(
-            device, [*resident, *buffers, *self.weight_copies.values()]
-        ) + streamed.bytes_in_memory(device)
+        resident = (each for each in (*self.weights(), *buffers) if not streamed.has(each))
+        return _bytes_on(device, [*resident, *self.weight_copies.values()]) + streamed.bytes_in_memory(device)
 
     def streamable_bytes(self, device: torch.device) -> int:
         """Returns the bytes that `stream_weights` could move: the layers' frozen weights that

@@ -236,6 +236,8 @@ class Recorder:
             notes=(),
             advice="",
             streamed=inventory.streamed.bytes_by_place(),
+            not_streamed=inventory.streamed.bytes_not_streamed(),
+            read_seconds_per_token=inventory.streamed.seconds_to_read(),
             tokens_to_hide_reads=inventory.streamed.tokens_to_hide_reads(),
         )
         return report, Situation(

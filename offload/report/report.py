@@ -1,6 +1,7 @@
 """`Report`, which says what a step's peak was made of, where its activations went, and what would help."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,6 +12,8 @@ Phase = Literal["forward", "loss", "backward", "optimizer"]
 
 _SECONDS_A_DAY = 24 * 3600
 _NAMED_MODULES = 2
+# A memory target leaves a margin free, and room for the activations that are on their way to the drives.
+_HEADROOM = 1.1
 WHEN = {
     "forward": "in forward",
     "loss": "in the loss head",
@@ -63,8 +66,16 @@ class Report:
     waited for them.
     """
 
+    not_streamed: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The tensors of a streamed model that stay in memory, by the reason for it."""
+
+    read_seconds_per_token: float = 0.0
+    """How long generation would wait for the drives at each token, since each forward reads all weights."""
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"streamed": {}, **state})  # Earlier releases pickled fewer fields.
+        vars(self).update(
+            {"streamed": {}, "not_streamed": {}, **state}
+        )  # Earlier releases pickled fewer fields.
 
     @property
     def terabytes_per_day(self) -> float:
@@ -82,7 +93,7 @@ class Report:
             ("stored", _by_module(self.stored)),
             ("recomputed", _by_module(self.recomputed)),
             ("tiled", _by_module(self.tiled)),
-            *([("streamed", _by_module(self.streamed, len(self.streamed)))] if self.streamed else []),
+            *self._rows_on_streaming(),
             ("held by others", _by_module(self.held_by_others)),
             ("stalled", f"{self.stall_seconds:.3f} s of a {self.step_seconds:.3f} s step"),
             ("drive wear", f"{self.terabytes_per_day:.1f} TB written in a day"),
@@ -91,6 +102,22 @@ class Report:
             ("advice", self.advice),
         ]
         return "\n".join(f"{label:<16}{text}" for label, text in rows)
+
+    def _rows_on_streaming(self) -> list[tuple[str, str]]:
+        sizes = {"streamed": self.streamed, "not streamed": self.not_streamed}
+        rows = [(label, _by_module(each, len(each))) for label, each in sizes.items() if each]
+        if on_drives := self.streamed.get("drive"):
+            all_waiting = on_drives + self.streamed.get("host", 0)
+            cure = f"memory={_rounded_up(_HEADROOM * (self.peak_bytes + all_waiting))!r}"
+            cure += "" if self.device == "cpu" else f" or host={_rounded_up(all_waiting)!r}"
+            cost = f"{format_size(on_drives)} from the drives, in about {self.read_seconds_per_token:.2g} s"
+            rows.append(("generation", f"each token reads {cost}; {cure} would end that"))
+        return rows
+
+
+def _rounded_up(nbytes: float) -> str:
+    """Returns a size that an option accepts."""
+    return f"{math.ceil(nbytes / 2**30)}GiB" if nbytes > 8 << 30 else f"{math.ceil(nbytes / 2**20)}MiB"
 
 
 def describe_parts(parts: Mapping[str, int]) -> str:

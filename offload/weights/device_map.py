@@ -1,19 +1,17 @@
 """Takes over from accelerate's hooks, which load a `device_map`'s offloaded weights for each call."""
 
-from collections.abc import Container, Iterator, Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from offload._torch.tensors import is_sole_user, retyped, swap_contents
-from offload.autograd.geometry import Geometry
+from offload._torch.tensors import retyped, swap_contents
 from offload.errors import ConfigError, PendingWarnings
 from offload.weights.adapters import EmptyLora, empty_loras
-from offload.weights.candidates import reason_not_to_stream
-from offload.weights.evicted import is_evicted
-from offload.weights.stored import copy_of
+from offload.weights.ownership import claim
 
 
 class _Source(NamedTuple):
@@ -67,6 +65,7 @@ class DeviceMap:
             values = source.weights_map[source.name].to(source.device, tensor.dtype)
             if values.is_cpu and _was_saved_again(source.weights_map, source.name):
                 values = values.clone()  # Aligned as if it had been built in memory: see `copy_of`.
+            claim(values.untyped_storage())
             swap_contents(tensor, retyped(values, type(tensor)).requires_grad_(tensor.requires_grad))
             del self._sources[id(tensor)]
 
@@ -74,8 +73,6 @@ class DeviceMap:
         """Loads what isn't streamed, and leaves the model as if all of it had been loaded to its devices."""
         if not self.has_offloaded_weights:
             return
-        from accelerate.hooks import remove_hook_from_module
-
         for source in list(self._sources.values()):
             self.load(source.tensor)
         for _, hook in self._hooks:
@@ -87,8 +84,8 @@ class DeviceMap:
             if len(devices) > 1:  # The hooks still carry the activations from one GPU to the next.
                 _replace_offloaded_places(vars(module).get("hf_device_map", {}))
                 continue
-            if "_hf_hook" in vars(module):  # PEFT's wrappers pass off their model's as their own.
-                remove_hook_from_module(module)
+            if "_old_forward" in vars(module):  # PEFT's wrappers pass off their model's as their own.
+                _remove_hook(module)
             vars(module).pop("hf_device_map", None)
             if vars(module).get("forward") == MethodType(type(module).forward, module):
                 del vars(module)["forward"]
@@ -110,28 +107,22 @@ class DeviceMap:
             if type(tensor) not in (Tensor, nn.Parameter):
                 raise ConfigError(
                     f"stream_weights can't take over the {type(tensor).__name__} weights that a device_map "
-                    "has offloaded. Load the quantized model to one device, and attach afterwards."
+                    "has offloaded. Load the quantized model inside offload.load_to_ssd instead."
                 )
             self._sources[id(tensor)] = _Source(
                 tensor, hook.weights_map, name, _device(hook.execution_device)
             )
 
 
-def unmap_checkpoint(model: nn.Module, but: Container[int] = ()) -> None:
-    """Copies the tensors that are views of a memory-mapped checkpoint, except those whose `id` is in `but`.
+def _remove_hook(module: Any) -> None:
+    """Removes accelerate's hook, but not a patch that someone has since put on top of its `forward`."""
+    from accelerate.hooks import ModelHook, remove_hook_from_module
 
-    While any such view exists, every page of the file that was read stays in the process's memory.
-    """
-    for tensor in (*model.parameters(), *model.buffers()):
-        if (
-            id(tensor) in but
-            or is_evicted(tensor)
-            or nn.parameter.is_lazy(tensor)
-            or reason_not_to_stream(tensor)
-        ):
-            continue
-        if tensor.is_cpu and is_sole_user(tensor, foreign=True):
-            tensor.data = Geometry.of(tensor).on(copy_of(tensor.untyped_storage()))
+    forward, inner = module.forward, module._old_forward
+    remove_hook_from_module(module)
+    if not (isinstance(forward, functools.partial) and forward.func.__module__ == "accelerate.hooks"):
+        # The patch calls accelerate's `forward`, which needs a hook. This one does nothing.
+        vars(module).update(forward=forward, _old_forward=inner, _hf_hook=ModelHook())
 
 
 def _hooks_on(module: nn.Module) -> list[Any]:

@@ -9,7 +9,10 @@ import contextlib
 import copy
 import functools
 import sys
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -22,10 +25,23 @@ from offload._torch.dispatch import (
     without_torch_function,
 )
 from offload._torch.operators import Operator
-from offload._torch.tensors import drop_storage, is_parameter_constructor, retyped, swap_contents
+from offload._torch.runtime import not_profiled
+from offload._torch.serialization import reduce_lazily
+from offload._torch.tensors import (
+    as_dense,
+    drop_storage,
+    has_python_dispatch,
+    is_parameter_constructor,
+    retyped,
+    swap_contents,
+)
 from offload._torch.trees import tree_flatten, tree_map_only
 from offload.autograd.geometry import Geometry
 from offload.autograd.origin import BEFORE_ASSIGNED
+from offload.autograd.saved import version_alias
+from offload.errors import OffloadError
+from offload.model.contents import leaves_of
+from offload.weights.callers import is_torch_save, keeps_all_results, only_compares_storages
 from offload.weights.stored import StreamedStorage
 
 if TYPE_CHECKING:
@@ -53,6 +69,8 @@ _CHANGES_OF_LAYOUT = frozenset(
     "data set_ resize_ resize_as_ as_strided_ t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_".split()  # noqa: SIM905
 )
 
+pools: "weakref.WeakSet[WeightPool]" = weakref.WeakSet()
+
 
 class Location(NamedTuple):
     """Says where an evicted tensor's values are, and how the tensor views them."""
@@ -65,6 +83,10 @@ class Location(NamedTuple):
     def values(self) -> Tensor:
         """Returns an ordinary tensor on the storage, which is read first if it isn't in memory."""
         return self.geometry.on(self.stored.load(), self.version_alias)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a tensor's attributes, as `async_save` makes, gets an empty value in its place."""
+        return OrderedDict, ()
 
 
 class EvictedTensor(Tensor):
@@ -91,10 +113,12 @@ class EvictedTensor(Tensor):
         elif name in _CHANGES_OF_LAYOUT and (is_setter or name != "data") and is_evicted(args[0]):
             make_resident(args[0])
             return func(*args, **kwargs)
-        elif name not in _METADATA and not (name in _CONVERSIONS and _has_plain_type(args[0])):
-            return _call_with_values(func, args, kwargs, in_place=True)
-        with without_subclass_overrides():
-            return func(*args, **kwargs)
+        elif name not in _METADATA and not (name in _CONVERSIONS and _converts_in_cpp(args[0])):
+            result = _call_with_values(func, args, kwargs, in_place=True)
+            return _evicted_if_kept(result, next(filter(is_evicted, leaves_of(args)), None))
+        with without_subclass_overrides(), not_profiled():
+            result = func(*args, **kwargs)
+        return _evicted_if_kept(result, args[0]) if name in _CONVERSIONS else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -115,12 +139,19 @@ class EvictedTensor(Tensor):
         return retyped(self, type(self))
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        if only_compares_storages(sys._getframe(1)):
+            return _identity_of(self)  # type: ignore[no-any-return]
         return _exposed(self).untyped_storage()
+
+    def is_pinned(self, device: object = None) -> bool:
+        return False
 
     def storage(self) -> Any:
         return _exposed(self).storage()
 
     def data_ptr(self) -> int:
+        if only_compares_storages(sys._getframe(1)):
+            return int(_identity_of(self).data_ptr() + self.storage_offset() * self.element_size())
         return _exposed(self).data_ptr()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -128,6 +159,13 @@ class EvictedTensor(Tensor):
             return copy.deepcopy(values, memo) if values is self else values.clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if (
+            type(self) is EvictedTensor
+            and vars(self).keys() == {_LOCATION}
+            and is_torch_save(sys._getframe(1))
+        ):
+            stored = location_of(self).stored
+            return reduce_lazily(self, stored.nbytes, stored.read_only)
         with _pool_of(self).materialized(self, in_place=True) as values:
             function, arguments = values.__reduce_ex__(protocol)[:2]
             # The weight's own `__dict__` is among the arguments, and will get a location again on eviction.
@@ -139,33 +177,68 @@ def is_evicted(tensor: object) -> bool:
 
 
 def location_of(evicted: Tensor) -> Location:
-    location: Location = vars(evicted)[_LOCATION]
-    return location
+    if location := vars(evicted).get(_LOCATION):
+        return location  # type: ignore[no-any-return]
+    # Someone has put the weight's attributes back as they were while it was resident.
+    return next(pool.weights[id(evicted)].location for pool in list(pools) if id(evicted) in pool.weights)
 
 
 def evicted_twin(tensor: Tensor) -> Tensor:
     """Returns a tensor with no memory for `swap_out`. It has this tensor's shape and version counter."""
     with torch.inference_mode(False), unobserved():
-        twin = retyped(tensor, _evicted_class(type(tensor))).requires_grad_(tensor.requires_grad)
+        twin = retyped(tensor, _evicted_class(type(tensor)))
+        twin.requires_grad = tensor.requires_grad
         drop_storage(twin, _NO_MEMORY)
     return twin
 
 
-def swap_out(tensor: Tensor, twin: Tensor, location: Location) -> None:
-    """Makes this Python object an evicted tensor. Its twin takes over the memory."""
+def swap_out(tensor: Tensor, twin: Tensor, location: Location) -> bool:
+    """Makes this Python object an evicted tensor, and its twin takes over the memory. See `_swap`."""
     vars(tensor)[_LOCATION] = location
-    swap_contents(tensor, twin)
+    return _swap(tensor, twin)
 
 
-def swap_in(evicted: Tensor, twin: Tensor, location: Location) -> None:
-    """Makes this Python object the ordinary tensor that `twin` was.
+def swap_in(evicted: Tensor, twin: Tensor, location: Location) -> bool:
+    """Makes this Python object the ordinary tensor that `twin` was. See `_swap`.
 
     The twin becomes the evicted tensor, for any C++ code that has kept a reference to that.
     """
     with without_torch_function():
-        twin.requires_grad_(evicted.requires_grad)
+        twin.requires_grad = evicted.requires_grad  # Unlike the method, this is allowed under `vmap`.
     vars(twin)[_LOCATION] = location
-    swap_contents(evicted, twin)
+    if is_swapped := _swap(evicted, twin):
+        vars(evicted).pop(_LOCATION, None)
+    return is_swapped
+
+
+def swap_in_values(evicted: Tensor, values: Tensor) -> bool:
+    """Like `swap_in`, with a new twin on the memory of `values`."""
+    with torch.inference_mode(False), unobserved():
+        return swap_in(evicted, retyped(values, _resident_class(evicted)), location_of(evicted))
+
+
+def _swap(tensor: Tensor, twin: Tensor) -> bool:
+    """Returns False, with both unchanged, if the profiler or the JIT's tracer has recorded either."""
+    try:
+        swap_contents(tensor, twin)
+    except RuntimeError:
+        return False
+    return True
+
+
+def evict_in_place(tensor: Tensor, twin: Tensor) -> None:
+    """Evicts a tensor for which `swap_out` has failed, by changing its class and dropping its memory.
+
+    Calls from Python then work as for any evicted tensor. Those from C++ raise, until it is next resident.
+    """
+    with unobserved(), swapping_data():
+        tensor.__class__, tensor.data = type(twin), twin
+
+
+def restore_in_place(evicted: Tensor, values: Tensor) -> None:
+    """Undoes `evict_in_place`."""
+    with unobserved(), swapping_data():
+        evicted.data, evicted.__class__ = values, _resident_class(evicted)
     vars(evicted).pop(_LOCATION, None)
 
 
@@ -174,10 +247,26 @@ def make_resident(tensor: Tensor) -> None:
     if not is_evicted(tensor):
         return
     with _pool_of(tensor).materialized(tensor, in_place=True) as values:
-        if values is not tensor:
-            kind = Tensor if type(tensor) is EvictedTensor else type(tensor).__bases__[1]
-            with torch.inference_mode(False), unobserved():
-                swap_in(tensor, retyped(values, kind), location_of(tensor))
+        if values is not tensor and not swap_in_values(tensor, values):
+            raise recorded_by_profiler()
+
+
+def recorded_by_profiler() -> OffloadError:
+    return OffloadError(
+        "A streamed weight can't become an ordinary tensor while torch's profiler or tracer refers to it. No "
+        "weight is lost. Delete the profile or the trace, and do this again."
+    )
+
+
+def read_only_values(tensor: Tensor) -> Tensor:
+    """Returns any tensor's values, for a caller that won't write to them."""
+    if not is_evicted(tensor):
+        return tensor.detach()
+    return location_of(tensor).geometry.on(location_of(tensor).stored.read_only())
+
+
+def _resident_class(evicted: Tensor) -> type[Tensor]:
+    return Tensor if type(evicted) is EvictedTensor else type(evicted).__bases__[1]
 
 
 @functools.cache
@@ -188,9 +277,40 @@ def _evicted_class(kind: type[Tensor]) -> type[Tensor]:
     return type(kind.__name__, (EvictedTensor, kind), {"__module__": __name__})
 
 
-def _has_plain_type(tensor: Tensor) -> bool:
-    """Other classes, such as bitsandbytes', wrap the result of a conversion again, which takes the values."""
-    return type(tensor) in (EvictedTensor, _evicted_class(nn.Parameter))
+def _converts_in_cpp(tensor: Tensor) -> bool:
+    """Returns whether a conversion can go on to `__torch_dispatch__`, which it reaches only if it has work.
+
+    Other classes, such as bitsandbytes', wrap the result of a conversion again, which takes the values.
+    """
+    return type(tensor) in (EvictedTensor, _evicted_class(nn.Parameter)) and has_python_dispatch(tensor)
+
+
+def _evicted_if_kept(result: Any, source: object) -> Any:
+    """Evicts what has been made from an evicted `source`, if the caller keeps such results for a whole model.
+
+    For example, `save_pretrained` splits every layer's fused experts before it writes any of them.
+    """
+    if type(source) is not EvictedTensor or not keeps_all_results(sys._getframe()):
+        return result
+
+    def evict(tensor: Tensor) -> Tensor:
+        if type(tensor) is not Tensor or tensor.requires_grad or not (tensor.nbytes and as_dense(tensor)):
+            return tensor
+        if source.is_cuda and tensor.is_cpu:  # The copy may still be on its way.
+            torch.cuda.synchronize(source.device)
+        twin, stored = evicted_twin(tensor), _pool_of(source).stream_storage(tensor, "a copy of a weight")
+        vars(twin)[_LOCATION] = Location(stored, Geometry.of(tensor), version_alias(tensor))
+        return twin
+
+    return tree_map_only(Tensor, evict, result)
+
+
+def _identity_of(evicted: Tensor) -> Any:
+    """Returns a substitute for the storage. Its address is negative, so that it equals no real one."""
+    stored = location_of(evicted).stored
+    return SimpleNamespace(
+        data_ptr=lambda: -id(stored), nbytes=lambda: stored.nbytes, size=lambda: stored.nbytes
+    )
 
 
 def _pool_of(evicted: Tensor) -> "WeightPool":
@@ -198,7 +318,7 @@ def _pool_of(evicted: Tensor) -> "WeightPool":
 
 
 def _alias_of(evicted: Tensor) -> Tensor:
-    with torch.inference_mode(False), unobserved():
+    with torch.inference_mode(False), unobserved(), not_profiled():
         alias = retyped(evicted, EvictedTensor)
     vars(alias)[_LOCATION] = location_of(evicted)
     return alias

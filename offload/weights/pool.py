@@ -6,22 +6,46 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from offload._torch.autograd import after_backward, current_backward
 from offload._torch.dispatch import never_compiled, unobserved
-from offload._torch.tensors import holds_alone
+from offload._torch.tensors import holds_alone, version_of
+from offload.autograd.origin import watch_data_swaps
 from offload.autograd.streamed import source_of
 from offload.engine.counters import Counters
 from offload.engine.engine import Engine
-from offload.errors import PendingWarnings
-from offload.weights.evicted import is_evicted, location_of
+from offload.errors import OffloadError, PendingWarnings
+from offload.weights.evicted import location_of, pools, recorded_by_profiler
 from offload.weights.order import LayerOrder, Phase, Visit
 from offload.weights.placement import Placement, require_room
 from offload.weights.stored import StreamedStorage
 from offload.weights.weight import Weight
+
+if TYPE_CHECKING:
+    from offload.weights.collector import WeightCollector
+
+# A pool can read the copies that another has written, if they agree on these options.
+_WHERE_COPIES_GO = attrgetter("directories", "backend", "checksum")
+
+
+class ReadSpeed:
+    """Measures the drives while they read weights. Time in which reads overlap counts once."""
+
+    def __init__(self) -> None:
+        self._nbytes, self._seconds, self._last_end = 0, 0.0, 0.0
+
+    def add(self, nbytes: int, began: float, ended: float) -> None:
+        self._nbytes += nbytes
+        self._seconds += max(0.0, ended - max(began, self._last_end))
+        self._last_end = max(self._last_end, ended)
+
+    def seconds_for(self, nbytes: int) -> float:
+        return nbytes * self._seconds / max(1, self._nbytes)
 
 
 class WeightPool:
@@ -42,6 +66,9 @@ class WeightPool:
         self.placement = Placement(self.layers, engine.config.host)
         self.held_by_others: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
         self.unwritable: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
+        self.read_speed = ReadSpeed()
+        self.collector: WeightCollector | None = None
+        """It is asked to look for new weights whenever a layer may have been given some."""
         self._warnings = warnings
         self._order = LayerOrder(layer_count)
         self._in_memory: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
@@ -50,16 +77,50 @@ class WeightPool:
         self._users: Counter[StreamedStorage] = Counter()
         self._resident: dict[Weight, None] = {}
         self._backward_layer: int | None = None
-        _pools.add(self)
+        pools.add(self)
+        watch_data_swaps()  # It is how `other.data = evicted` gets the values.
 
     # Which weights are streamed
 
-    def add(self, tensor: Tensor, name: str, layers: Sequence[int]) -> None:
+    def add(self, tensor: Tensor, name: str, layers: Sequence[int]) -> Weight:
         """Starts to stream a resident tensor. The next `release_unneeded` writes it."""
-        weight = self.weights[id(tensor)] = Weight(tensor, self._stored_for(tensor, name), name, layers)
-        self._resident[weight] = None
-        for layer in layers:
-            self.layers[layer].append(weight)
+        weight = Weight(tensor, self.stream_storage(tensor, name), name, layers)
+        self._register(weight, layers)
+        return weight
+
+    def take_over(self, weight: Weight, layers: Sequence[int]) -> bool:
+        """Makes a weight of this or an earlier pool a weight of these layers, without reading or writing it.
+
+        If its copy is on other drives, this returns False, and leaves it an ordinary tensor.
+        """
+        stored, earlier = weight.stored, weight.stored.pool
+        if _WHERE_COPIES_GO(earlier.engine.config) != _WHERE_COPIES_GO(self.engine.config):
+            earlier.bring_back([stored])
+            return False
+        with self.lock, earlier.lock:
+            if earlier is not self:
+                weights = list(stored.weights)
+                earlier._forget(weights)
+                earlier._in_memory.discard(stored)
+                stored.move_to(self)
+                for each in weights:
+                    self._register(each, layers=())
+            if weight.layers != layers:
+                self._forget([weight])
+                self._register(weight, layers)
+        return True
+
+    def stream_storage(self, tensor: Tensor, name: str) -> StreamedStorage:
+        """Starts to stream the tensor's storage, unless another tensor on it is streamed already."""
+        with self.lock:
+            stored = self.storage_under(tensor) or StreamedStorage(tensor.untyped_storage(), name, self)
+            self._in_memory.add(stored)
+            return stored
+
+    def storage_under(self, tensor: Tensor) -> StreamedStorage | None:
+        """Returns this pool's storage that an ordinary tensor lies on, if there is one."""
+        stored = source_of(tensor.untyped_storage())
+        return stored if isinstance(stored, StreamedStorage) and stored.pool is self else None
 
     def bring_back(self, storages: Iterable[StreamedStorage]) -> None:
         """Stops streaming the weights on these storages, and leaves them as ordinary tensors."""
@@ -69,7 +130,9 @@ class WeightPool:
                 with self._using([stored]):
                     stored.leave_read_buffers()
                     for weight in stored.weights:
-                        weight.make_resident()
+                        self._make_resident(weight)
+                if not all(weight.is_resident for weight in stored.weights):
+                    raise recorded_by_profiler()
                 self._forget(list(stored.weights))
                 self._in_memory.discard(stored)
                 stored.stop_streaming()
@@ -77,15 +140,16 @@ class WeightPool:
     def keep_only(self, tensors: Sequence[Tensor]) -> None:
         """Forgets all other weights, which have left the layers. They stay evicted, and can still be read."""
         with self.lock:
-            # `functional_call` puts aliases in the weights' places, for one call.
-            aliased = {location_of(each).stored for each in tensors if is_evicted(each)}
             ids = set(map(id, tensors))
-            others = (each for key, each in self.weights.items() if key not in ids)
-            self._forget([each for each in others if each.stored not in aliased])
+            self._forget([each for key, each in self.weights.items() if key not in ids])
 
     def bytes_in_memory(self, device: torch.device | None) -> int:
         in_memory = (stored for stored in list(self._in_memory) if stored.takes_memory)
         return sum(stored.nbytes for stored in in_memory if device in (None, stored.device))
+
+    def has_views(self, layer: int) -> bool:
+        """Returns whether tensors other than a resident layer's weights lie on their memory."""
+        return any(weight.stored.has_other_tensors() for weight in self.layers[layer])
 
     # A layer's call
 
@@ -94,14 +158,18 @@ class WeightPool:
         """Keeps the layer's weights resident for one forward."""
         with self._using([weight.stored for weight in self.layers[layer]]):
             try:
-                with self._locked():
-                    self._enter(Visit(layer, phase))
+                self.prepare(layer, phase)
                 yield
             except BaseException:
                 _mark_maybe_modified(self.layers[layer])
                 raise
         with self._locked():
             self._evict_idle(just_ran=layer)
+
+    def prepare(self, layer: int, phase: Phase) -> None:
+        """Makes the layer's weights resident ahead of its call."""
+        with self._locked():
+            self._enter(Visit(layer, phase))
 
     def enter_backward(self, layer: int) -> None:
         """Keeps the layer's weights resident until backward uses another layer's, or ends."""
@@ -116,6 +184,22 @@ class WeightPool:
         with self._locked():
             self._evict_idle()
             self._release_unwanted()
+
+    def start_writes(self, storages: Iterable[StreamedStorage]) -> None:
+        """Evicts new weights and begins to write them. If that fails, `release` tries again, and raises."""
+        with self._locked(), contextlib.suppress(OSError):
+            self._evict_idle()
+            for stored in storages:
+                stored.start_write()
+
+    def release(self, stored: StreamedStorage) -> None:
+        """Gives up the storage's memory, unless something else holds it. Raises OSError if a write fails."""
+        with self._locked():
+            if stored.release(self.placement.belongs_in_ram_tier(stored)):
+                self._in_memory.discard(stored)
+                self.held_by_others.discard(stored)
+            else:
+                self.held_by_others.add(stored)
 
     # For evicted tensors, and for the views that autograd has saved
 
@@ -134,16 +218,32 @@ class WeightPool:
         attributes. It stays so until the next eviction, since the caller may return it.
         """
         location = location_of(evicted)
+        if self._is_interrupted():
+            version = version_of(evicted)
+            yield location.geometry.on(location.stored.peek(), location.version_alias)
+            if version_of(evicted) != version:
+                raise OffloadError(
+                    "A signal handler can read streamed weights, but its write to one was lost."
+                )
+            return
         stored, weight = location.stored, self.weights.get(id(evicted)) if in_place else None
         is_outside_layers = current_backward() == -1 and stored not in self._users
+        if is_outside_layers and self.collector and stored.layers:
+            self.collector.follow_edits(stored.layers)
         with self._using([stored]):
             with self._locked():
                 self.use(stored)
                 stored.may_have_changed |= is_outside_layers
                 if weight:
                     self._make_resident(weight)
-                values = evicted if weight else location.values()
+                values = evicted if weight and weight.is_resident else location.values()
             yield values
+
+    def read_only(self, stored: StreamedStorage) -> UntypedStorage:
+        if self._is_interrupted():
+            return stored.peek()
+        with self._locked():
+            return self._load(stored)
 
     def expose(self, stored: StreamedStorage) -> None:
         """Keeps a storage in memory until its layer runs again, since a raw pointer's end can't be seen."""
@@ -153,6 +253,13 @@ class WeightPool:
     def stop_streaming(self, evicted: Tensor) -> None:
         if weight := self.weights.get(id(evicted)):
             self.bring_back([weight.stored])
+
+    def _is_interrupted(self) -> bool:
+        """Returns whether the caller is a signal's handler that has cut in on this thread's work in the pool.
+
+        Such a handler often saves a checkpoint. It gets private copies, and leaves the pool's state alone.
+        """
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -229,6 +336,8 @@ class WeightPool:
 
     def _evict_idle(self, just_ran: int | None = None) -> None:
         """Evicts the resident weights that aren't in use, and notes which of them may have been changed."""
+        if just_ran is not None and self.collector and self.has_views(just_ran):
+            self.collector.follow_replacements(just_ran)
         idle = [
             weight
             for weight in self._resident
@@ -239,7 +348,7 @@ class WeightPool:
                 if just_ran in weight.layers and weight.has_equal_data():
                     weight.reset_data()
                 else:
-                    weight.move_to(self._stored_for(weight.tensor, weight.name))
+                    weight.move_to(self.stream_storage(weight.tensor, weight.name))
             weight.stored.may_have_changed |= weight.has_new_version()
             if weight.evict():
                 del self._resident[weight]
@@ -254,11 +363,7 @@ class WeightPool:
         needed = {*self._users, *self._exposed, *self.unwritable, *(each.stored for each in self._resident)}
         for stored in [each for each in self._in_memory if each not in needed and not each.layers & layers]:
             try:
-                if stored.release(self.placement.belongs_in_ram_tier(stored)):
-                    self._in_memory.discard(stored)
-                    self.held_by_others.discard(stored)
-                else:
-                    self.held_by_others.add(stored)
+                self.release(stored)
             except OSError as error:
                 self.unwritable.add(stored)
                 self._warnings.add(
@@ -267,14 +372,13 @@ class WeightPool:
                     f"{error.strerror}. They stay in memory, and are streamed once writes succeed.",
                 )
 
-    def _stored_for(self, tensor: Tensor, name: str) -> StreamedStorage:
-        """Weights that share a storage also share its copy on the drives."""
-        storage = tensor.untyped_storage()
-        stored = source_of(storage)
-        if not isinstance(stored, StreamedStorage) or stored.pool is not self:
-            stored = StreamedStorage(storage, name, self)
-            self._in_memory.add(stored)
-        return stored
+    def _register(self, weight: Weight, layers: Sequence[int]) -> None:
+        self.weights[id(weight.tensor)], weight.layers = weight, layers
+        weight.stored.weights.add(weight)
+        self._in_memory.add(weight.stored)
+        self._resident[weight] = None
+        for layer in layers:
+            self.layers[layer].append(weight)
 
     def _forget(self, weights: Sequence[Weight]) -> None:
         for weight in weights:
@@ -290,11 +394,24 @@ def _mark_maybe_modified(weights: Iterable[Weight]) -> None:
         weight.stored.may_have_changed |= weight.is_resident
 
 
-_pools: weakref.WeakSet[WeightPool] = weakref.WeakSet()
-
-
 def all_pools() -> list[WeightPool]:
-    return list(_pools)
+    return list(pools)
+
+
+def weight_in_any_pool(tensor: Tensor) -> Weight | None:
+    return next((pool.weights[id(tensor)] for pool in all_pools() if id(tensor) in pool.weights), None)
+
+
+def bring_back_tensors(tensors: Iterable[Tensor]) -> None:
+    """Stops streaming those of them that are streamed. Raises OffloadError beforehand if they don't fit."""
+    storages = {weight.stored for weight in map(weight_in_any_pool, tensors) if weight}
+    needed = Counter[torch.device]()
+    for stored in storages:
+        needed[stored.device] += 0 if stored.takes_memory else stored.nbytes
+    for device, nbytes in (+needed).items():
+        require_room(device, nbytes, "The streamed weights have to come back")
+    for stored in storages:
+        stored.pool.bring_back([stored])
 
 
 @atexit.register

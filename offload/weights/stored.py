@@ -6,7 +6,9 @@ changed. A version counter doesn't show every change: `weight.data.mul_(2)` and 
 
 - A storage that was used outside its layer, as by `load_state_dict`, or that has a new version, is marked
   with `may_have_changed`. It is compared with its copy byte by byte, and written again only if they differ.
-- Any other storage is compared by checksum, which needs no read.
+- Any other storage is compared by checksum, which needs no read. On a GPU that would wait for the GPU, so
+  only a layer's first forward does. After later calls, the answer is collected when the storage is next
+  loaded, and a write is then an error.
 """
 
 import contextlib
@@ -16,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import UntypedStorage
 
-from offload._torch.tensors import holds_alone
+from offload._torch.tensors import holds_alone, tensors_on
 from offload.autograd.streamed import STREAMED
 from offload.engine.devices import wait_for
 from offload.errors import OffloadError
@@ -24,13 +26,11 @@ from offload.sizes import format_size
 from offload.storage import Transfer
 from offload.storage.ram_pool import Region
 from offload.weights.checksum import Checksum, have_equal_bytes
+from offload.weights.ownership import copy_of
 
 if TYPE_CHECKING:
     from offload.weights.pool import WeightPool
     from offload.weights.weight import Weight
-
-# Torch aligns a CPU's allocations to this many bytes. The tensors in a mapped checkpoint are less aligned.
-_ALIGNMENT = 64
 
 
 class _Read(NamedTuple):
@@ -50,7 +50,7 @@ class StreamedStorage:
     """The checksum of the copy on the drives."""
 
     def __init__(self, storage: UntypedStorage, name: str, pool: "WeightPool") -> None:
-        self.pool, self._name = pool, name
+        self.pool, self.name = pool, name
         self.weights: set[Weight] = set()
         """The pool's weights that lie on this storage."""
         self.nbytes, self.device = storage.nbytes(), storage.device
@@ -61,7 +61,10 @@ class StreamedStorage:
         self._record: Any = None
         self._region: Region | None = None
         self._read: _Read | None = None
+        self._write: tuple[Transfer, Any] | None = None
         self._checksum_at_release: Checksum | None = None
+        self._is_checked = False
+        """Whether it has had its checksum taken, and hasn't been used since."""
         self._take(storage, self._scheduler.device.current_stream())
 
     @property
@@ -80,6 +83,44 @@ class StreamedStorage:
         """Returns the storage for a view that autograd has saved."""
         return self.pool.use(self)
 
+    def read_only(self) -> UntypedStorage:
+        """Returns the storage for a caller that won't write to it."""
+        return self.pool.read_only(self)
+
+    def peek(self) -> UntypedStorage:
+        """Returns the storage, or else a private copy of it. Unlike `load`, it changes no state."""
+        storage = self.storage
+        return self._finish_read(self._start_read()) if storage is None else storage
+
+    def move_to(self, pool: "WeightPool") -> None:
+        """Joins a pool whose backend can read the copy on the drives."""
+        self.pool, self._scheduler = pool, pool.engine.scheduler_for(self.device)
+        self._region = self._read = None
+
+    def has_other_tensors(self) -> bool:
+        """Returns whether more tensors lie on the storage than its resident weights."""
+        return self.storage is not None and tensors_on(self.storage) > len(self.weights)
+
+    def differs_from_checksum(self) -> bool:
+        """Returns whether it has changed since it was written. On a GPU, this waits for the GPU."""
+        if self.storage is None or self._record is None:
+            return False
+        self._share_with_current_stream(self.storage)
+        self.may_have_changed |= Checksum(self.storage).differs_from(self._checksum)
+        self._is_checked = True
+        return self.may_have_changed
+
+    def start_write(self) -> None:
+        """Begins to write a new copy to the drives. `release` waits for it."""
+        assert self.storage is not None
+        self._record = self._region = None
+        route = self._scheduler.route
+        transfer, record = route.backend.write(self.storage, self._streams())
+        transfer.start(route.max_rate)
+        self._share_with_current_stream(self.storage)
+        self._checksum, self._is_checked = Checksum(self.storage), True
+        self._write = transfer, record
+
     def prefetch(self) -> None:
         if not self.takes_memory:
             self._read = self._start_read()
@@ -96,6 +137,7 @@ class StreamedStorage:
             read = self._start_read()
             self._take(self._finish_read(read), read.stream)
         assert self.storage is not None
+        self._is_checked = False
         self._raise_if_write_was_lost()
         self._share_with_current_stream(self.storage)
         return self.storage
@@ -106,14 +148,17 @@ class StreamedStorage:
         If the write fails, this keeps the memory and raises OSError.
         """
         self._read = None
+        if self._write:
+            self._finish_write()
         if self.storage is not None:
             if not holds_alone(self):
                 self.may_have_changed = True
                 return False
-            if self._record is not None and not self.may_have_changed:
+            if self._record is not None and not (self.may_have_changed or self._is_checked):
                 self._look_for_unseen_write(self.storage)
             if self._record is None or (self.may_have_changed and not self._equals_its_copy()):
-                self._write()
+                self.start_write()
+                self._finish_write()
             if to_ram_tier and self._region is None and (tier := self._scheduler.route.tier):
                 self._region = self._copy_to(tier.hold(self.storage, self._streams()))
             if self._needs_drain:  # The allocator would hand the memory out while another stream reads it.
@@ -131,7 +176,7 @@ class StreamedStorage:
 
     def stop_streaming(self) -> None:
         """Makes the loaded storage an ordinary one, and frees its copies."""
-        vars(self.storage).pop(STREAMED, None)
+        vars(self.storage)[STREAMED] = None
         self._record = self._region = None
 
     def cancel_read(self) -> None:
@@ -149,10 +194,10 @@ class StreamedStorage:
 
     def _look_for_unseen_write(self, storage: UntypedStorage) -> None:
         """On a GPU, comparing the checksums now would wait for the GPU, so the next `load` does that."""
-        self._share_with_current_stream(storage)
         if self.device.type == "cpu":
-            self.may_have_changed = Checksum(storage).differs_from(self._checksum)
+            self.differs_from_checksum()
         else:
+            self._share_with_current_stream(storage)
             self._checksum_at_release = Checksum(storage)
 
     def _raise_if_write_was_lost(self) -> None:
@@ -160,7 +205,7 @@ class StreamedStorage:
         checksum, self._checksum_at_release = self._checksum_at_release, None
         if checksum and checksum.differs_from(self._checksum):
             raise OffloadError(
-                f"A write to the streamed weight {self._name} was lost, because it went through .data or a "
+                f"A write to the streamed weight {self.name} was lost, because it went through .data or a "
                 "raw pointer while its layer ran on a GPU. Write to the parameter itself under "
                 "torch.no_grad(), or leave its layer out with layers=."
             )
@@ -194,8 +239,10 @@ class StreamedStorage:
             read.transfer.check()
         except OSError as error:
             raise self._read_failed(error) from error
-        if counters.trace and read.is_from_drive:
-            counters.trace.add("read", *read.transfer.span(), self.nbytes)
+        if read.is_from_drive:
+            self.pool.read_speed.add(self.nbytes, *read.transfer.span())
+            if counters.trace:
+                counters.trace.add("read", *read.transfer.span(), self.nbytes)
         return read.storage
 
     def _read_failed(self, error: OSError) -> OffloadError:
@@ -213,16 +260,12 @@ class StreamedStorage:
         except (OffloadError, torch.OutOfMemoryError):
             return False
 
-    def _write(self) -> None:
-        assert self.storage is not None
-        self._record = self._region = None
-        route = self._scheduler.route
-        transfer, record = route.backend.write(self.storage, self._streams())
-        transfer.start(route.max_rate)
+    def _finish_write(self) -> None:
+        assert self._write is not None
+        (transfer, record), self._write = self._write, None
         wait_for(transfer)
         transfer.check()
-        self._share_with_current_stream(self.storage)
-        self._checksum, self._record = Checksum(self.storage), record
+        self._record = record
         self.pool.counters.weight_bytes_written += self.nbytes
 
     @staticmethod
@@ -234,13 +277,3 @@ class StreamedStorage:
         wait_for(transfer)
         transfer.check()
         return region
-
-
-def copy_of(storage: UntypedStorage) -> UntypedStorage:
-    """Returns a copy with the same alignment, since some CPU kernels round differently by address."""
-    lead, nbytes = storage.data_ptr() % _ALIGNMENT, storage.nbytes()
-    if not lead:
-        return storage.clone()  # type: ignore[no-any-return]
-    copy: UntypedStorage = UntypedStorage(lead + nbytes, device=storage.device)[lead:]
-    copy.copy_(storage)
-    return copy

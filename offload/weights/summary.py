@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -66,6 +67,17 @@ class StreamedWeights:
         for place, stored in self._places():
             places[place] = places.get(place, 0) + stored.nbytes
         return places
+
+    def bytes_not_streamed(self) -> dict[str, int]:
+        """Returns the size of the tensors that stay in memory, by the reason for it."""
+        return dict(
+            sum((each.collector.bytes_not_streamed() for each in list(self.streamers)), Counter[str]())
+        )
+
+    def seconds_to_read(self) -> float:
+        """Returns how long the drives take, at the speed seen so far, to read the weights of one forward."""
+        on_drives = (stored for place, stored in self._places() if place == "drive")
+        return sum(stored.pool.read_speed.seconds_for(stored.nbytes) for stored in on_drives)
 
     def tokens_to_hide_reads(self) -> int | None:
         timings = filter(None, (each.timing for each in list(self.streamers)))

@@ -11,15 +11,28 @@ from offload.autograd.geometry import Geometry
 from offload.autograd.saved import version_alias
 from offload.errors import OffloadError
 from offload.weights.checksum import have_equal_bytes
-from offload.weights.evicted import Location, evicted_twin, is_evicted, swap_in, swap_out
+from offload.weights.evicted import (
+    Location,
+    evict_in_place,
+    evicted_twin,
+    is_evicted,
+    recorded_by_profiler,
+    restore_in_place,
+    swap_in,
+    swap_in_values,
+    swap_out,
+)
 from offload.weights.stored import StreamedStorage
 
 
 class Weight:
     """A tensor that the pool streams. The Python object keeps its attributes, hooks and version counter."""
 
-    _twin: Tensor
-    """While the weight is evicted, this is the ordinary tensor that it was, with its data taken away."""
+    _twin: Tensor | None = None
+    """While the weight is evicted, this is the ordinary tensor that it was, with its data taken away.
+
+    It is `None` after `evict_in_place`.
+    """
 
     def __init__(self, tensor: Tensor, stored: StreamedStorage, name: str, layers: Sequence[int]) -> None:
         self.tensor = tensor
@@ -64,16 +77,34 @@ class Weight:
         """Puts the resident tensor back on its streamed storage."""
         _set_data(self.tensor, self.location.values())
 
+    def was_written(self, may_wait: bool) -> bool:
+        """Returns whether the layer's forward wrote to it. See [Note: writes to streamed weights]."""
+        is_worth_a_look = may_wait or self.stored.device.type == "cpu" or self.has_new_version()
+        if self.stored.may_have_changed or not is_worth_a_look:
+            return False
+        self.accept_version()  # PEFT's adapters on experts bump it, with no write.
+        return self.stored.differs_from_checksum()
+
     def make_resident(self) -> None:
+        """A tensor that the profiler has recorded stays evicted, and fetches its values at each use."""
         if self.is_resident:
             return
         if self.tensor.requires_grad and not has_one_owner(self.tensor):
             raise OffloadError(
                 f"{self.name} needs a gradient, and something such as DistributedDataParallel took hold of "
-                "it while it was streamed. Freeze the model's weights before attach."
+                "it while it was streamed. Freeze the other weights before attach, and attach before "
+                "wrapping the model."
             )
-        _set_data(self._twin, self.location.values())
-        swap_in(self.tensor, self._twin, self.location)
+        values = self.location.values()
+        if self._twin is None:
+            restore_in_place(self.tensor, values)
+        else:
+            _set_data(self._twin, values)
+            # The profiler may have recorded the twin just now, but it can't have recorded a new one.
+            if swap_in(self.tensor, self._twin, self.location) or swap_in_values(self.tensor, values):
+                self._twin = None
+            elif self.tensor.requires_grad:
+                raise recorded_by_profiler()
         self.accept_version()
 
     def evict(self) -> bool:
@@ -81,10 +112,13 @@ class Weight:
         if self.is_resident:
             if not has_one_owner(self.tensor) or self.tensor.grad is not None:
                 return False
-            self._twin = evicted_twin(self.tensor)
-            swap_out(self.tensor, self._twin, self.location)
-        with torch.inference_mode(False), unobserved():
-            _set_data(self._twin, torch.empty(0, dtype=self.location.geometry.dtype, device="cpu"))
+            self._twin = twin = evicted_twin(self.tensor)
+            if not swap_out(self.tensor, twin, self.location):
+                self._twin = None
+                evict_in_place(self.tensor, twin)
+        if self._twin is not None:
+            with torch.inference_mode(False), unobserved():
+                _set_data(self._twin, torch.empty(0, dtype=self.location.geometry.dtype, device="cpu"))
         return True
 
     def _locate_on(self, stored: StreamedStorage) -> None:

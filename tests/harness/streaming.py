@@ -1,12 +1,17 @@
 """Small models with frozen weights, and training them beside a plain twin."""
 
+import contextlib
 import copy
+import weakref
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from torch import nn
 
 import offload
 from offload.weights.evicted import is_evicted
+from offload.weights.stored import StreamedStorage
 from tests.harness.parity import assert_same_bits
 from tests.harness.training import Block, tower, train
 
@@ -40,6 +45,30 @@ def frozen_bytes(model):
 
 def bytes_in_memory(handle):
     return handle._patch.streamer.pool.bytes_in_memory(None)
+
+
+@contextlib.contextmanager
+def watching_weights():
+    """Counts the weights' writes, and the most bytes of them that are alive at once, whoever holds them."""
+    seen, alive = SimpleNamespace(peak=0, written=0), weakref.WeakSet()
+    take, write = StreamedStorage._take, StreamedStorage.start_write
+    seen.now = lambda: sum(each.nbytes() for each in alive)
+
+    def counted_take(stored, storage, stream):
+        alive.add(storage)
+        seen.peak = max(seen.peak, seen.now())
+        take(stored, storage, stream)
+
+    def counted_write(stored):
+        seen.written += stored.nbytes
+        write(stored)
+
+    with mock.patch.multiple(StreamedStorage, _take=counted_take, start_write=counted_write):
+        yield seen
+
+
+def layer_bytes(model):
+    return sum(weight.nbytes for name, weight in model.named_parameters() if ".layers." in name)
 
 
 def assert_streams_alike(model, loss_of, path, twin=None, reads=2, **options):

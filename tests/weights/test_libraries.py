@@ -8,43 +8,13 @@ import torch
 
 import offload
 from offload.weights.evicted import is_evicted
+from tests.harness.checkpoints import TOKENS, language_loss, language_model, on_disk, with_lora
 from tests.harness.parity import assert_same_bits
 from tests.harness.streaming import assert_streams_alike, bytes_in_memory, evicted_count, frozen_tower, stream
 from tests.harness.training import loss_on, train
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
-
-TOKENS = torch.randint(64, (2, 12), generator=torch.Generator().manual_seed(0))
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-}
-ARCHITECTURES = {
-    "llama": {},
-    "mixtral": {"num_local_experts": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 3, "block_auto_adjust_ff_dim": False},
-}
-
-
-def language_model(kind="llama", **settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **ARCHITECTURES[kind], **settings)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-
-
-def with_lora(model, targets=("q_proj", "v_proj"), **settings):
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, target_modules=list(targets), init_lora_weights=False, **settings)
-    return peft.get_peft_model(model, config).train()
-
-
-def language_loss(model):
-    return model(input_ids=TOKENS, labels=TOKENS).loss
 
 
 @pytest.mark.parametrize(
@@ -97,11 +67,6 @@ def load(tmp_path):
         tmp_path / "checkpoint", device_map=device_map, offload_folder=tmp_path / "offloaded"
     )
     assert digest_of(tmp_path / "checkpoint") == before
-
-
-def on_disk(rest):
-    parts = ("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head")
-    return {"model.layers": "disk"} | dict.fromkeys(parts, rest)
 
 
 @pytest.mark.parametrize("rest", ["cpu", "disk"])
@@ -206,6 +171,8 @@ def test_a_trainer_streams_saves_and_resumes(tmp_path):
     for name, resume in (("streamed", None), ("resumed", str(tmp_path / "streamed/checkpoint-1"))):
         weights = trained(tmp_path, name, [callback], resume)
         assert callback.stats.weight_bytes_read > 0
+        assert any(map(is_evicted, weights))
+        callback.remove()
         assert not any(map(is_evicted, weights))
         assert_same_bits(weights, expected)
 
@@ -247,3 +214,48 @@ def test_torchao(tmp_path, recompute):
     assert set(handle.report.streamed) == {"drive"}
     assert handle.stats.weight_bytes_written > 6 * 12 * 32 * 32 > evicted_count(model)
     assert_same_bits(*([each.state_dict()["2.qkv.weight"].dequantize()] for each in (model, twin)))
+
+
+def test_a_patch_on_top_of_a_device_maps_hook_stays(tmp_path, load):
+    model, calls = load(on_disk("disk")), []
+    for module in (model, model.model.layers[2].self_attn.q_proj):
+        module.forward = lambda *args, inner=module.forward, **kwargs: (
+            calls.append(1) or inner(*args, **kwargs)
+        )
+    handle = stream(model, tmp_path)
+    with torch.no_grad():
+        assert torch.equal(language_loss(model), language_loss(load()))
+    assert len(calls) == 2
+    assert handle.stats.weight_bytes_read > 0
+
+
+@pytest.mark.parametrize("recompute", ["none", "all"])
+def test_layers_that_are_replicated_after_attach(tmp_path, recompute):
+    model, twin, replication = language_model(), language_model(), [[0, 4], [2, 6]]
+    handle = stream(model, tmp_path, recompute=recompute)
+    written = handle.stats.weight_bytes_written
+    model, twin = (with_lora(each, layer_replication=replication) for each in (model, twin))
+    assert_same_bits(train(model, language_loss), train(twin, language_loss))
+    assert handle.report.streamed == {"drive": written} == {"drive": handle.stats.weight_bytes_written}
+    assert bytes_in_memory(handle) <= written / 2
+
+
+@pytest.mark.parametrize("how", ["recompute", "checkpointing"])
+def test_dora_on_4_bit_weights(tmp_path, how):
+    pytest.importorskip("bitsandbytes")
+    language_model(hidden_size=64).float().save_pretrained(tmp_path / "model")
+    settings = {
+        "device_map": "cpu",
+        "quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True),
+    }
+    model, twin = (
+        with_lora(
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model", **settings), use_dora=True
+        )
+        for _ in range(2)
+    )
+    if how == "checkpointing":
+        model.gradient_checkpointing_enable()
+    options = {"recompute": "all"} if how == "recompute" else {}
+    handle = assert_streams_alike(model, language_loss, tmp_path, twin, **options)
+    assert set(handle.report.streamed) == {"drive"}

@@ -3,6 +3,7 @@
 import copy
 import cProfile
 import gc
+import re
 
 import pytest
 import torch
@@ -123,3 +124,19 @@ def test_the_report_advises_streaming_when_frozen_weights_make_the_peak(tmp_path
     handle = offload.attach(model, tmp_path, memory="1GiB")
     loss_on(1, 2, 4 * WIDTH, device=plain_cuda)(model).backward()
     assert ("pass stream_weights=True" in handle.report.advice) == is_frozen
+
+
+@pytest.mark.parametrize("option", ["memory", "host"])
+def test_the_report_says_what_would_end_generations_reads(tmp_path, plain_cuda, option):
+    model, loss = frozen_tower(Light, DEPTH, WIDTH).to(plain_cuda), loss_on(1, 2, WIDTH, device=plain_cuda)
+    handle = stream(model, tmp_path)
+    train(model, loss, steps=1)
+    line = re.search(r"generation +each token reads 2.5 MiB from the drives.*", str(handle.report))[0]
+    assert handle.report.read_seconds_per_token > 0
+    handle = stream(model, tmp_path, **{option: re.search(f"{option}='(.*?)'", line)[1]})
+    train(model, loss, steps=3)
+    before = handle.stats.weight_bytes_read
+    with torch.no_grad():
+        loss(model)
+    assert handle.stats.weight_bytes_read == before
+    assert "generation" not in str(handle.report)
