@@ -14,6 +14,7 @@ from offload.stats import Reason
 from offload.tiling.graphs import TileGraphs
 from tests.docs.pages import ROOT, blocks, fences_of
 from tests.harness.extras import require
+from tests.harness.training import Log
 
 
 def needs_gpu(code):
@@ -93,7 +94,7 @@ def run_example(tmp_path, monkeypatch):
     model, dataset = language_model.llama(layers=2), language_model.rows()
     tokens = torch.tensor([row["input_ids"] for row in dataset])
 
-    counters, tiles, attention_in_backward = set(), [], []
+    counters, tiles, attention_in_backward = set(), [], Log()
     initialize = Hooks.__init__
 
     def initialize_and_track(hooks, *arguments):
@@ -132,7 +133,7 @@ def run_example(tmp_path, monkeypatch):
             bytes_read=sum(each.bytes_read for each in counters),
             bytes_within_keep=sum(each.bytes_kept[Reason.KEEP] for each in counters),
             bytes_within_host=sum(each.bytes_kept[Reason.HOST] for each in counters),
-            recomputed=any(attention_in_backward),
+            recomputed=any(attention_in_backward.items),
             tiled=len(tiles) > 1,
             weight_bytes_read=sum(each.weight_bytes_read for each in counters),
         )

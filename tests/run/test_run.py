@@ -85,6 +85,7 @@ def test_warnings_point_at_the_users_code(tmp_path, unslowed_device):
 
 
 def gelus_in_a_step(model):
+    LOSS(model).backward()  # A first step has a rehearsal too.
     with OperatorCounter() as counter:
         LOSS(model).backward()
     return counter.calls["gelu"]

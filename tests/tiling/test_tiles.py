@@ -180,6 +180,7 @@ class Activations(OperatorCounter):
 def test_each_mlp_runs_twice_and_each_gradient_arrives_once(tmp_path, level):
     model, arrivals = language_model(num_hidden_layers=1), []
     attach_flushing(model, tmp_path, tile=TILE, recompute=level)
+    results(model)  # A first step has a rehearsal too.
     model.model.layers[0].mlp.up_proj.weight.register_hook(arrivals.append)
     with nothing_left_behind(), Activations() as seen:
         results(model)

@@ -21,7 +21,7 @@ from tests.harness.streaming import (
     frozen_tower,
     stream,
 )
-from tests.harness.training import LEVELS, Block, loss_on, tower, train
+from tests.harness.training import LEVELS, Block, Log, loss_on, tower, train
 
 LOSS = loss_on(2, 16, 32)
 
@@ -36,14 +36,14 @@ def test_each_level_with_and_without_tiles(tmp_path, recompute, tile):
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
 def test_three_layers_are_in_memory(tmp_path, recompute):
-    model, seen = frozen_tower(), []
+    model, seen = frozen_tower(), Log()
     handle = stream(model, tmp_path, recompute=recompute)
     assert bytes_in_memory(handle) == 0
     for layer in model[1:]:
         layer.out.register_forward_hook(lambda *_: seen.append(bytes_in_memory(handle)))
         layer.out.bias.register_hook(lambda _: seen.append(bytes_in_memory(handle)))
     train(model, LOSS)
-    assert set(seen) == {3 * frozen_bytes(model) // DEPTH}
+    assert set(seen.items) == {3 * frozen_bytes(model) // DEPTH}
 
 
 def test_on_a_gpu(tmp_path, cuda):
