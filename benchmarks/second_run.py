@@ -28,14 +28,11 @@ CASES = {"64 tokens, hidden size 16": (64, 16), "4,096 tokens, hidden size 256":
 
 COUNTED = [
     *((call_snapshot.CallSnapshot, name) for name in ("__init__", "changed_inputs", "changed_state")),
-    *(
-        (call_snapshot.CallSnapshot, name)
-        for name in ("secretly_changed_state", "first_run_ended", "restored")
-    ),
+    *((call_snapshot.CallSnapshot, name) for name in ("unversioned_writes", "first_run_ended", "restored")),
     (arguments.Arguments, "call"),
     (first_run.FirstRun, "_pack"),
     (check.RunCheck, "first_run_ended"),
-    (check.RunCheck, "add_chosen"),
+    *((check.RunCheck, name) for name in ("add_saved", "add_output")),
     (stored_results.StoredResults, "_check_arguments"),
     *((saved.Placeholder, name) for name in ("difference_from", "check_version")),
     (saved.VersionWatch, "__init__"),

@@ -4,6 +4,7 @@ import contextvars
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,8 @@ class Arguments:
     def __init__(self, call: Call) -> None:
         self.tensors: list[Tensor] = []
         """The caller saves these, and then clears the list."""
+        self.counters: list[Tensor] = []
+        """The tiny tensors, of which the snapshot has copies."""
         self.generators: list[Any] = []
         self.modules: list[nn.Module] = []
         copier = _Copier(self._take_out)
@@ -78,6 +81,7 @@ class Arguments:
                 self.modules.append(leaf)
             return leaf
         if type(leaf) is Tensor and not leaf.requires_grad and leaf.numel() <= _COUNTER_ELEMENTS:
+            self.counters.append(leaf)
             return _Slot(leaf, None)
         if type(leaf) is EmptiedTensor or leaf.is_inference():  # Autograd can't save either.
             return leaf
@@ -120,12 +124,16 @@ class _Copier:
             twin = self._convert(value)
         elif issubclass(kind, tuple):
             items = [self.copy(item, object_depth) for item in value]
-            twin = kind(*items) if kind is not tuple and hasattr(kind, "_fields") else kind(items)
+            # A subclass's constructor may take anything, so it is bypassed where Python allows that.
+            is_pythons = kind is not tuple and type(kind.__new__) is FunctionType
+            twin = tuple.__new__(kind, items) if is_pythons else kind(items)
+            if kind.__dictoffset__:
+                vars(twin).update(vars(value))
         elif issubclass(kind, (dict, list)):
             twin = self._copies[key] = value.copy() if kind is dict else copy.copy(value)
             for place, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if type(item) not in ATOMS and (copied := self.copy(item, object_depth)) is not item:
-                    twin[place] = copied
+                    _set_item(twin, place, copied)
         elif kind is set:
             twin = set(value)
         elif kind is np.ndarray and value.nbytes <= COPIED_BYTES:
@@ -151,6 +159,13 @@ class _Copier:
             if (item := Variable(value, name).get()) is not UNSET:
                 Variable(twin, name).set(self.copy(item, object_depth))
         return twin
+
+
+def _set_item(container: Any, place: Any, item: Any) -> None:
+    try:
+        container[place] = item
+    except TypeError:  # It is a subclass that forbids changes, as those of `torch.fx` do.
+        (dict if isinstance(container, dict) else list).__setitem__(container, place, item)
 
 
 def _copy_values(

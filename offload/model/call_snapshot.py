@@ -72,7 +72,9 @@ class CallSnapshot:
         if observed.written_weights:
             copied += [each for each in self.state.large_tensors if id(each) in observed.written_weights]
         self.values = TensorValues(copied)
-        self._random_state, self._contested = RandomState(self._generators()), RandomState(())
+        self._random_state = RandomState(self._generators())
+        self._cpu_state_if_drawn = RandomState(())
+        """The CPU generator's state, if it moved during the first run, perhaps by another thread."""
         self._input_versions = _versions_of(self.arguments.tensors)
         self.writes = WriteWatch(self.state, self._shared[0], self.gpus[0] if self.gpus else None)
         self._inputs: SavedTensors | None = None
@@ -91,8 +93,8 @@ class CallSnapshot:
             each for each in bumped if id(each) not in observed.written_weights | observed.bumped_versions
         ]
 
-    def secretly_changed_state(self, waits_for_gpu: bool = False) -> list[Tensor]:
-        """Returns those whose values it has changed with no version bump. Ask once, at its end."""
+    def unversioned_writes(self, waits_for_gpu: bool = False) -> list[Tensor]:
+        """Returns the weights and large buffers that changed with no version bump. Ask once, at the end."""
         return self.writes.changed_values(self._observed.written_weights, waits_for_gpu)
 
     def may_advance_iterator(self) -> bool:
@@ -106,7 +108,7 @@ class CallSnapshot:
             self._random_state.extend(self.effects.random_state)
         self._random_state.forget_unused()
         if threading.active_count() > 1 and not self._observed.draws_on_cpu:
-            self._contested = self._random_state.split_off([torch.default_generator])
+            self._cpu_state_if_drawn = self._random_state.split_off([torch.default_generator])
         self._changes_shared_state = not all(each.contents.is_current() for each in self._shared)
         self._has_shared_tensors = any(each.small_buffers for each in self._shared)
         if self._changes_shared_state:
@@ -120,7 +122,7 @@ class CallSnapshot:
         effects.undo()
         self.values.restore()
         self._random_state.restore()
-        self._contested.restore()
+        self._cpu_state_if_drawn.restore()
 
     # The inputs
 
@@ -160,21 +162,21 @@ class CallSnapshot:
             contexts.append(self.values.rewound())
         if self._random_state:
             contexts.append(self._random_state.rewound())
-        if self._contested:
-            contexts.append(self._contested_generator_rewound())
+        if self._cpu_state_if_drawn:
+            contexts.append(self._cpu_generator_rewound_if_drawn())
         if not self.thread.is_current():
             contexts.append(self.thread.entered())
         return contexts[0] if len(contexts) == 1 else _all_of(contexts)
 
     @contextlib.contextmanager
-    def _contested_generator_rewound(self) -> Iterator[None]:
+    def _cpu_generator_rewound_if_drawn(self) -> Iterator[None]:
         """The CPU's generator moved during the first run, and either the module or another thread moved it.
 
         A data loader's thread would repeat its samples if the generator were rewound under it. So it is
         rewound only once the module really draws, as one does whose dropout has just been switched on.
         """
         with contextlib.ExitStack() as undo:
-            pending = [self._contested]
+            pending = [self._cpu_state_if_drawn]
 
             def rewind_at_first_draw(
                 operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -185,15 +187,19 @@ class CallSnapshot:
                 return operator(*args, **kwargs)
 
             is_watchable = self._observed.allows_dispatch_mode
-            with intercepted_by(rewind_at_first_draw, True) if is_watchable else self._contested.rewound():
+            with (
+                intercepted_by(rewind_at_first_draw, True)
+                if is_watchable
+                else self._cpu_state_if_drawn.rewound()
+            ):
                 yield
 
     def _generators(self) -> list[Any]:
         # With no other thread, whatever moves Python's and NumPy's generators is this call.
         is_ours = self._observed.variables.may_draw or threading.active_count() == 1
         own = [generator for state in (*self._states, *self._shared) for generator in state.generators]
-        shared = [*torch_generators(self.gpus), *(PYTHON_GENERATORS if is_ours else ())]
-        return [*shared, *self.arguments.generators, *own]
+        global_generators = [*torch_generators(self.gpus), *(PYTHON_GENERATORS if is_ours else ())]
+        return [*global_generators, *self.arguments.generators, *own]
 
 
 def _wrote_on_gpu(name: str) -> OffloadError:

@@ -10,7 +10,8 @@ from offload.model.hugging_face import is_checkpointable_layer
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _CONTAINERS = (*_LISTS, nn.Sequential)
-# A stage may project on the way in and out. A block's attention and router take more.
+# A stage has at most this many linear layers or convolutions outside its blocks. A module with more, such
+# as one with attention and a router, is a block itself.
 _PRODUCTS_BESIDE_BLOCKS = 2
 
 

@@ -37,7 +37,7 @@ _PATTERNS = {
 }
 
 # These add with atomics, or leave the choice of algorithm to cuDNN or cuSPARSE.
-_UNORDERED_ON_GPU = re.compile(
+_NONDETERMINISTIC_ON_GPU = re.compile(
     r"aten::_*(index_(add|reduce)|scatter|bincount|histc|cumsum|embedding_bag|segment_reduce|sparse|\w*conv|cudnn_rnn)"
 )
 _SHORT_TEXT = 8
@@ -89,7 +89,7 @@ def may_round_differently(operator: Operator, args: Sequence[Any], kwargs: Mappi
         return kind_of(operator) in (Kind.OTHER, Kind.COLLECTIVE)
     if "put" in name:
         return bool(arguments_by_name(operator, args, kwargs).get("accumulate"))
-    return bool(_UNORDERED_ON_GPU.match(name)) and _is_on_gpu(args, kwargs)
+    return bool(_NONDETERMINISTIC_ON_GPU.match(name)) and _is_on_gpu(args, kwargs)
 
 
 def padded_rows_of(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:

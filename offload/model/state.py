@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from offload._torch.autograd import gradient_hooks_of
 from offload._torch.modules import module_hooks
 from offload.autograd.streamed import source_of
-from offload.model.contents import Contents, Variable
+from offload.model.contents import Contents, Variable, leaves_of
 from offload.model.search import SEARCH_DEPTH, StateSearch
 from offload.model.tensor_values import TensorValues, is_small
 
@@ -52,7 +52,10 @@ class _Snapshot:
             return set()
         named = [pair for each in self.containers if isinstance(each, dict) for pair in each.items()]
         named += [(variable.name, variable.get()) for variable in self.variables]
-        return {name for name, value in named if any(value is each for each in self._iterators)}
+        return {name for name, value in named if self._leads_to_iterator(value)}
+
+    def _leads_to_iterator(self, value: Any) -> bool:
+        return any(leaf is each for leaf in leaves_of(value) for each in self._iterators)
 
     def _take_contents(self, convert: Any = None) -> Contents:
         return Contents(self.containers, self.variables, self._small_arrays, convert)

@@ -1,4 +1,4 @@
-"""The one place that finds out whether a call has written to a tensor that outlasts it.
+"""Finds out whether a call has written to a tensor that outlasts it.
 
 A version counter shows an ordinary write. One through `.data`, NumPy or a raw pointer shows only in the
 values, or in the operator that does it:

@@ -1,12 +1,12 @@
 """Follows a first run's graph, to find the operators whose changes no checksum would show.
 
-Some saved tensors aren't read: bytes, sparse tensors, and what a fused kernel may have left unset. A change
-to one still shows if its operator's result goes into an activation that is read:
+Some saved tensors aren't read: bytes, sparse tensors, and what a fused kernel may have left uninitialized.
+A change to one still shows if its operator's result goes into an activation that is read:
 
     side = layer_norm(x)      # It saves its statistics, which are not read.
     return side + mlp(x)      # No saved activation depends on `side`, so the layer's output has to be read.
 
-A rehearsal can't stand in for this, since a workspace that is unset often holds the same garbage twice.
+A rehearsal can't stand in for this, since a workspace that is never filled often holds the same bytes twice.
 """
 
 import bisect
@@ -39,7 +39,7 @@ class BlindSpots:
         self._visited: set[int] = set()
 
     def tensor_saved(self, placeholder: Placeholder, tensor: Tensor) -> None:
-        node, nodes = placeholder.node, self._nodes
+        node, nodes = placeholder.sequence_number, self._nodes
         is_fused = len(nodes) >= _SIMPLE_OPERATOR_SAVES and nodes[-_SIMPLE_OPERATOR_SAVES] == node
         nodes.append(node)
         if is_fused and node not in self.fused:

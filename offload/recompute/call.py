@@ -23,12 +23,13 @@ class RecomputedCall:
         self._record = record
         self._on_tensor = on_tensor
         self._unused: set[int] = set()
+        """The indices that backward hasn't unpacked yet. The check at its end ignores what is still here."""
 
     def run(self) -> Any:
         """Runs the layer in forward, and returns its output. Raises FailedRehearsal."""
         record = self._record
         record.call.listeners = (*record.call.listeners, _DropsTensors(record))
-        rehearsal = Rehearsal(record) if record.is_rehearsed else None
+        rehearsal = Rehearsal(record) if record.will_rehearse else None
         output = self.first_run.run(self._unpack)
         if rehearsal and self.first_run.is_repeatable and record.placeholders:
             rehearsal.run(self.first_run.measurement)
@@ -41,15 +42,15 @@ class RecomputedCall:
         self._record.call.enter_backward()
         if placeholder.version_alias is not None:
             placeholder.check_version(placeholder.version_alias)
-        if placeholder.kept:
-            return placeholder.kept.get()[0]
-        if placeholder.tensor is None:
+        if placeholder.fallback:
+            return placeholder.fallback.get()[0]
+        if placeholder.recomputed is None:
             self._run_again(placeholder.index)
-        tensor = placeholder.tensor
+        tensor = placeholder.recomputed
         assert tensor is not None
         self._unused.discard(placeholder.index)
         if keeps_graph():  # Otherwise autograd drops the placeholder, and the tensor with it.
-            placeholder.tensor = None
+            placeholder.recomputed = None
         if self._on_tensor:
             self._on_tensor(nbytes_of(tensor), False)
         return tensor
@@ -82,4 +83,4 @@ class _DropsTensors(LayerListener):
 def _drop_tensors(record: CallRecord, but: int = -1) -> None:
     for placeholder in record.live_placeholders():
         if placeholder.index != but:
-            placeholder.tensor = None
+            placeholder.recomputed = None

@@ -68,18 +68,18 @@ class RunCheck:
         """The indices of the tensors that the first run let go of before it ended. See scores.py."""
         self.needs_output = False
         """Whether only the layer's output would show a change to one of its saved tensors."""
-        self.is_blind = False
+        self.has_uncheckable_tensor = False
         """Whether nothing would show it."""
         self._is_thorough = profile.is_new or self.repeatability is None
         self._is_on_cpu = is_on_cpu
         self._sampled: list[int] = []
-        self._summed: list[int] = []
+        self._read_in_full: list[int] = []
 
     def precisions_at(self, index: int) -> tuple[Precision, ...]:
         """Returns the precisions for a tensor that is checked in mid-run, when `index` tensors are saved."""
         if (known := self.repeatability) is None:
             return ALL_PRECISIONS
-        if known.partly_unset and index >= min(known.partly_unset):
+        if known.partly_uninitialized and index >= min(known.partly_uninitialized):
             return _FIRST_ROW
         return _EXACT if index < known.exact_count else _ROUNDED
 
@@ -94,13 +94,17 @@ class RunCheck:
         activations = {each.index: tensor for each, tensor in held if each.owner is not None}
         if activations:
             self._choose(live, [pair for pair in held if pair[0].index in activations], output)
-        self.add_chosen(self.first, activations, output)
+        self.add_saved(self.first, activations)
+        self.add_output(self.first, output)
 
-    def add_chosen(self, checksums: RunChecksums, tensors: Mapping[int, Tensor], output: Any) -> None:
-        """Takes the checksums that are due when a run ends."""
-        for indices, in_full in ((self._sampled, False), (self._summed, True)):
+    def add_saved(self, checksums: RunChecksums, tensors: Mapping[int, Tensor]) -> None:
+        """Takes the checksums of the chosen ones among a run's saved tensors."""
+        for indices, in_full in ((self._sampled, False), (self._read_in_full, True)):
             for precisions, group in self._by_precision(indices).items():
                 checksums.add([(index, tensors[index]) for index in group], precisions, in_full)
+
+    def add_output(self, checksums: RunChecksums, output: Any) -> None:
+        """Ends a run's checksums, with those of its output if they are needed."""
         if self.needs_output or self.repeatability is None:
             outputs: list[Keyed] = [(("output", at), each) for at, each in enumerate(_activations_in(output))]
             for precisions in self._by_precision([self.saved_count], is_output=True):
@@ -111,54 +115,57 @@ class RunCheck:
     def _by_precision(self, indices: list[int], is_output: bool = False) -> Mapping[Any, list[int]]:
         if (known := self.repeatability) is None:
             return {ALL_PRECISIONS: indices}
-        _, exact_count, _, partly_unset = known
+        _, exact_count, _, partly_uninitialized = known
         if self.saved_count != known.saved_count:
             # The indices mean other tensors on this path, and on a GPU its operators may add in any order.
             exact_count = math.inf if exact_count == math.inf and self._is_on_cpu else 0
-            partly_unset = frozenset(indices if partly_unset and not is_output else ())
-        if exact_count == math.inf and not partly_unset:
+            partly_uninitialized = frozenset(indices if partly_uninitialized and not is_output else ())
+        if exact_count == math.inf and not partly_uninitialized:
             return {_EXACT: indices}
         groups: defaultdict[tuple[Precision, ...], list[int]] = defaultdict(list)
         for index in indices:
-            groups[_FIRST_ROW if index in partly_unset else _EXACT if index < exact_count else _ROUNDED] += [
-                index
-            ]
+            groups[
+                _FIRST_ROW if index in partly_uninitialized else _EXACT if index < exact_count else _ROUNDED
+            ] += [index]
         return groups
 
     def _choose(self, live: Container[int], held: Held, output: Any) -> None:
+        """Decides for each activation whether it is read in full, sampled, or checked through the output."""
         fused, unseen = self.blind_spots.fused, self.blind_spots.unseen(live)
-        last_activation = next((each.node for each, _ in reversed(held) if each.requires_grad), -1)
+        last_activation = next((each.sequence_number for each, _ in reversed(held) if each.requires_grad), -1)
         sampled, unread = {}, []
-        has_garbage = bool(self.repeatability and self.repeatability.partly_unset)
-        self.needs_output = held[-1][0].node in fused or has_garbage
+        has_garbage = bool(self.repeatability and self.repeatability.partly_uninitialized)
+        self.needs_output = held[-1][0].sequence_number in fused or has_garbage
         for placeholder, tensor in held:
-            index, node = placeholder.index, placeholder.node
-            may_be_unset = node in fused and not placeholder.requires_grad
-            if node in unseen and (may_be_unset or not is_checkable(tensor)):
+            index, node = placeholder.index, placeholder.sequence_number
+            may_be_uninitialized = node in fused and not placeholder.requires_grad
+            if node in unseen and (may_be_uninitialized or not is_checkable(tensor)):
                 unread.append((placeholder, tensor))
-            elif may_be_unset:
+            elif may_be_uninitialized:
                 continue
             elif self._is_thorough or node == last_activation:
-                self._summed.append(index)
+                self._read_in_full.append(index)
             elif self._is_on_cpu or placeholder.packed_geometry is None:
                 self._sampled.append(index)
             else:  # A sample costs an operator, and the query, key and value projections save the same view.
                 sampled[id(placeholder.owner), placeholder.packed_geometry, tensor.storage_offset()] = index
         self._sampled += sampled.values()
         if unread:
-            self._cover(unread, output)
+            self._check_through_output(unread, output)
 
-    def _cover(self, unread: Held, output: Any) -> None:
+    def _check_through_output(self, unread: Held, output: Any) -> None:
         """Finds another way to check the tensors whose changes no saved activation would show."""
         readable = filter(is_checkable, _activations_in(output))
-        shown = self.blind_spots.leading_to(readable, {placeholder.node for placeholder, _ in unread})
+        shown = self.blind_spots.leading_to(
+            readable, {placeholder.sequence_number for placeholder, _ in unread}
+        )
         for placeholder, tensor in unread:
-            if placeholder.node in shown:
+            if placeholder.sequence_number in shown:
                 self.needs_output = True
             elif is_checkable(tensor):  # A local loss's labels, say. A false alarm is the lesser risk.
-                self._summed.append(placeholder.index)
+                self._read_in_full.append(placeholder.index)
             else:
-                self.is_blind = True
+                self.has_uncheckable_tensor = True
 
 
 def _first_rows(tensors: list[Keyed]) -> list[Keyed]:

@@ -66,10 +66,10 @@ def watching_checkpoints(inner: InnerCheckpoints | None = None) -> Iterator[None
 
 
 def is_inside_checkpoint() -> bool:
-    return is_recomputing() or _are_a_checkpoints(innermost_hooks())
+    return is_recomputing() or _belong_to_checkpoint(innermost_hooks())
 
 
-def is_rerun_for_others(layer: nn.Module) -> bool:
+def is_in_shared_checkpoint_rerun(layer: nn.Module) -> bool:
     """Whether a checkpoint that we took the layer from is running again, for other work that it covers."""
     return _thread.rerunning is not None and layer in _thread.rerunning
 
@@ -80,7 +80,9 @@ def outside_checkpoints(layer: nn.Module) -> Iterator[bool]:
     lifted: list[tuple[Hook, Hook]] = []
     try:
         while (
-            len(lifted) < len(_thread.regions) and (hooks := innermost_hooks()) and _are_a_checkpoints(hooks)
+            len(lifted) < len(_thread.regions)
+            and (hooks := innermost_hooks())
+            and _belong_to_checkpoint(hooks)
         ):
             lifted.append(hooks)
             pop_hooks()
@@ -100,14 +102,14 @@ def _put_back(lifted: list[tuple[Hook, Hook]]) -> None:
         push_hooks(*lifted.pop())
 
 
-def _are_a_checkpoints(hooks: tuple[Hook, Hook] | None) -> bool:
+def _belong_to_checkpoint(hooks: tuple[Hook, Hook] | None) -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def _begin(steps: Callable[..., _Steps], function: Callable[..., Any], *args: Any, **kwargs: Any) -> _Steps:
     """Replaces torch's generator, which sets a checkpoint up, lets the function run, and ends it."""
-    is_plain = any(each is noop_context_fn for each in (*args, *kwargs.values()))
-    if not (_thread.is_watching and is_plain) or current.in_tile:
+    has_default_context = any(each is noop_context_fn for each in (*args, *kwargs.values()))
+    if not (_thread.is_watching and has_default_context) or current.in_tile:
         return steps(function, *args, **kwargs)
     if inner := _thread.inner:
         inner.count += 1

@@ -83,7 +83,7 @@ class FirstRun:
                 contexts.enter_context(record.snapshot.effects.tracing())
             if self.measurement:
                 self.measurement.start()
-                contexts.callback(self.measurement.whole.stop)
+                contexts.callback(self.measurement.stop)
             return record.run_layer(*record.call.args, **record.call.kwargs)
 
     @never_compiled
@@ -99,6 +99,7 @@ class FirstRun:
             self._inspection.tensor_saved(tensor, is_held=placeholder.held is not None)
         if self.measurement:
             self.measurement.until_last_save.stop()
+            self.measurement.restart_after_save()
         self._record.results.tensor_saved()
         if self._on_tensor and not isinstance(tensor, nn.Parameter):
             self._on_tensor(nbytes_of(tensor), True)
@@ -149,18 +150,20 @@ class FirstRun:
             self._inspection.measurement.costly = record.results.costly
         profile.obstacle, versions = self._obstacle(), VersionWatch(held)
         # A lazy module's first call makes its weights, and a second run would make them again.
-        self.is_repeatable = not (profile.obstacle or record.snapshot.state.is_lazy or self._wrote_secretly())
+        self.is_repeatable = not (
+            profile.obstacle or record.snapshot.state.is_lazy or self._note_unversioned_writes()
+        )
         if live and self.is_repeatable:
             record.check.first_run_ended(record.placeholders, held, output)
             if record.saw_freed_activation(record.check.first):
                 profile.obstacle = _FREES_ACTIVATION
-            elif record.check.is_blind:
+            elif record.check.has_uncheckable_tensor:
                 profile.obstacle = _CANNOT_BE_CHECKED
         if profile.obstacle or not self.is_repeatable:
             self._save_after_all(held)
             return versions
         profile.calls += 1
-        if record.is_rehearsed:
+        if record.will_rehearse:
             made = by_storage(tensor for each, tensor in held if each.owner and each.owner() is None)
             record.storage_sizes = [storage.nbytes() for storage in made]
         if live:
@@ -168,10 +171,10 @@ class FirstRun:
             record.snapshot.first_run_ended()
         return versions
 
-    def _wrote_secretly(self) -> bool:
+    def _note_unversioned_writes(self) -> bool:
         """Whether the run has changed a weight through `.data`. Later calls copy a small one beforehand."""
         profile = self._record.profile
-        written = self._record.snapshot.secretly_changed_state(waits_for_gpu=self._record.is_rehearsed)
+        written = self._record.snapshot.unversioned_writes(waits_for_gpu=self._record.will_rehearse)
         profile.side_effects.written_weights.update(map(id, filter(is_small, written)))
         if not all(map(is_small, written)):
             profile.obstacle = WRITES_STATE
@@ -184,7 +187,7 @@ class FirstRun:
         self._record.results.discard()
         del self._record.snapshot
         for placeholder, tensor in held:
-            placeholder.kept = SavedTensors(without_graph(tensor))
+            placeholder.fallback = SavedTensors(without_graph(tensor))
 
     def _too_late_error(self) -> OffloadError:
         return OffloadError(

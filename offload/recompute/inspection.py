@@ -44,7 +44,9 @@ class Inspection:
         profile.communicates |= kind_of(operator) is Kind.COLLECTIVE
         self._observed.draws_on_cpu |= draws_on_cpu(operator, args, kwargs)
         if may_round_differently(operator, args, kwargs):
-            profile.first_unordered_save = min(profile.first_unordered_save, self._check.saved_count)
+            profile.saves_before_nondeterminism = min(
+                profile.saves_before_nondeterminism, self._check.saved_count
+            )
         if profile.repeatability is None:
             self._padded_rows.add(padded_rows_of(operator, args, kwargs))
         if is_rebinding(operator):

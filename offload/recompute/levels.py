@@ -35,5 +35,5 @@ class FixedLevels(LayerListener):
 
 
 def frugal_level(recompute: str) -> Level:
-    """Returns the level that saves the fewest bytes, of those that the `recompute` option allows."""
+    """Returns the level that keeps the fewest bytes for backward, of those that `recompute` allows."""
     return Level.ALL if recompute == "auto" else Level(recompute)

@@ -50,9 +50,9 @@ class Measurement:
     stopwatches again, and its times are the ones that count.
     """
 
-    whole: Stopwatch
     until_last_save: Stopwatch
     """A second run stops at the last tensor that the layer saves."""
+    after_last_save: Stopwatch
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -60,7 +60,13 @@ class Measurement:
         self.saved_bytes = self.cast_weight_bytes = 0
 
     def start(self) -> None:
-        self.whole, self.until_last_save = Stopwatch(self.device), Stopwatch(self.device)
+        self.until_last_save, self.after_last_save = Stopwatch(self.device), Stopwatch(self.device)
+
+    def restart_after_save(self) -> None:
+        self.after_last_save = Stopwatch(self.device)
+
+    def stop(self) -> None:
+        self.after_last_save.stop()
 
     def costs(self) -> LayerCosts:
         """Waits for the device. The bytes are those beyond the layer's inputs, which every level saves."""
@@ -76,4 +82,4 @@ class Measurement:
             Level.CHEAP: storing(self.costly),
             Level.NONE: Cost(self.saved_bytes, 0.0, self.cast_weight_bytes),
         }
-        return LayerCosts(self.whole.seconds(), levels)
+        return LayerCosts(everything + self.after_last_save.seconds(), levels)

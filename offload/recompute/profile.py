@@ -21,7 +21,7 @@ class Repeatability(NamedTuple):
     """The tensors before this index repeat bit for bit. Those from it on may differ by rounding."""
     has_rounded: bool = False
     """Whether any really differed. If not, the layer only has an operator that could add in any order."""
-    partly_unset: frozenset[int] = frozenset()
+    partly_uninitialized: frozenset[int] = frozenset()
     """The indices of tensors that have rows of garbage, which nothing uses."""
 
 
@@ -37,10 +37,10 @@ class LayerProfile:
     repeatability: Repeatability | None = None
     """`None` until it has passed a rehearsal."""
     communicates: bool = False
-    first_unordered_save: float = math.inf
-    """How many tensors it saves before its first operator that may add in any order."""
+    saves_before_nondeterminism: float = math.inf
+    """How many tensors it saves before its first operator that may be nondeterministic."""
     padded_saves: set[int] = field(default_factory=set)
-    """The indices of the saved tensors that have the rows of a grouped product which leaves some unset."""
+    """The indices of saved tensors that may have uninitialized rows, as a padded `_grouped_mm` leaves."""
     saved_bytes: int = 0
     """What a plain call would save, beyond its inputs and weights."""
     attention_functions: list[type] = field(default_factory=list)

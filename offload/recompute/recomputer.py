@@ -19,12 +19,16 @@ from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.options import Level
 from offload.recompute.call import RecomputedCall
-from offload.recompute.checkpoints import is_inside_checkpoint, is_rerun_for_others, outside_checkpoints
+from offload.recompute.checkpoints import (
+    is_in_shared_checkpoint_rerun,
+    is_inside_checkpoint,
+    outside_checkpoints,
+)
 from offload.recompute.levels import Cost, LayerCosts
 from offload.recompute.measurement import Measurement
 from offload.recompute.profile import LayerProfile, run_layer
 from offload.recompute.record import CallRecord
-from offload.recompute.rehearsal import SLIGHTLY_DIFFERENT
+from offload.recompute.rehearsal import DifferentRounding
 from offload.recompute.scores import ReturnedScores
 from offload.recompute.second_run import FailedRehearsal
 
@@ -55,7 +59,7 @@ class Recomputer:
         if call.is_nested:
             return run_plainly(call)
         profile = self._profile_of(call.layer)
-        if is_rerun_for_others(call.layer):
+        if is_in_shared_checkpoint_rerun(call.layer):
             profile.shares_checkpoint = True
             # Our first run has all that backward needs, so this one saves nothing.
             with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
@@ -80,12 +84,14 @@ class Recomputer:
         holds_saves = not self._scores.are_kept_during(call.layer, leaves)
         del leaves
         level = call.level or self._level
-        if level is Level.NONE or profile.obstacle:
-            output = _run_saving_activations(call, profile)
-        else:
-            output = self._run_or_fall_back(call, level, profile, holds_saves)
-        if call.layer not in self._layers:  # It is a deep copy's, and its snapshot would keep it alive.
-            profile.side_effects.state = None
+        try:
+            if level is Level.NONE or profile.obstacle:
+                output = _run_saving_activations(call, profile)
+            else:
+                output = self._run_or_fall_back(call, level, profile, holds_saves)
+        finally:
+            if call.layer not in self._layers:  # It is a deep copy's, and its snapshot would keep it alive.
+                profile.side_effects.state = None
         for cache, earlier in caches:
             empty_new_entries(cache, earlier)
         return output
@@ -105,7 +111,7 @@ class Recomputer:
             except FailedRehearsal as difference:
                 if not observed.allows_dispatch_mode:
                     profile.obstacle = f"it didn't repeat itself when it was run twice: {difference}"
-                observed.allows_dispatch_mode, was_slight = False, str(difference) == SLIGHTLY_DIFFERENT
+                observed.allows_dispatch_mode, was_slight = False, isinstance(difference, DifferentRounding)
                 continue
             if was_slight and profile.repeatability and profile.repeatability.has_rounded:
                 observed.allows_dispatch_mode = True  # It rounds without the mode too.

@@ -21,18 +21,21 @@ from offload._torch.dispatch import unobserved
 from offload.model.checksums import differing_keys
 from offload.model.contents import Contents
 from offload.model.state import SharedState
+from offload.model.tensor_values import TensorValues
 from offload.recompute.check import ALL_PRECISIONS
 from offload.recompute.measurement import Measurement
 from offload.recompute.profile import Repeatability
 from offload.recompute.record import CallRecord
 from offload.recompute.second_run import FailedRehearsal, SecondRun
 
-SLIGHTLY_DIFFERENT = "it computed slightly different values"
-
 # From the keywords to a cache, to its list of layers, to a layer, to its list of states.
 _ARGUMENT_DEPTH = 8
 # With every bit set, a float of any size is a NaN.
 _POISON = 0xFF
+
+
+class DifferentRounding(FailedRehearsal):
+    """The runs differ by no more than rounding, and yet no operator explains that."""
 
 
 class Rehearsal:
@@ -45,6 +48,7 @@ class Rehearsal:
         # The first run gets the caller's own objects, such as a key-value cache, and may change them.
         given = [record.call.args, record.call.kwargs, *contextvars.copy_context().values()]
         self._arguments = SharedState((), given, _ARGUMENT_DEPTH).contents
+        self._counters = TensorValues(record.snapshot.arguments.counters)
         self._hooked = [*self._inputs, *record.snapshot.state.weights]
         self._hooks = Contents(
             hooks for each in self._hooked if (hooks := gradient_hooks_of(each)) is not None
@@ -73,24 +77,26 @@ class Rehearsal:
         ]
         in_bits, beyond_rounding, in_first_row = differing_keys(pairs)
         # An output must have no garbage, and if none of them has moved by a bit, then nothing has rounded.
-        moved_output = any(not isinstance(key, int) for key in in_bits)
-        partly_unset = beyond_rounding if moved_output else in_bits
-        if in_first_row or not all(isinstance(key, int) for key in partly_unset):
+        output_differs = not all(map(_is_saved_tensor, in_bits))
+        partly_uninitialized = beyond_rounding if output_differs else in_bits
+        if in_first_row or not all(map(_is_saved_tensor, partly_uninitialized)):
             raise FailedRehearsal("it computed other values")
-        first_rounded = min(map(self._index_of, in_bits - partly_unset), default=math.inf)
-        if first_rounded < record.profile.first_unordered_save and not self._may_hide_atomics():
-            raise FailedRehearsal(SLIGHTLY_DIFFERENT)
+        first_rounded = min(map(self._index_of, in_bits - partly_uninitialized), default=math.inf)
+        if first_rounded < record.profile.saves_before_nondeterminism and not self._may_hide_atomics():
+            raise DifferentRounding("it computed slightly different values")
         return Repeatability(
             saved_count=record.check.saved_count,
-            exact_count=min(first_rounded, record.profile.first_unordered_save),
+            exact_count=min(first_rounded, record.profile.saves_before_nondeterminism),
             has_rounded=first_rounded < math.inf,
-            partly_unset=frozenset(map(self._index_of, partly_unset)) | record.profile.padded_saves,
+            partly_uninitialized=frozenset(map(self._index_of, partly_uninitialized))
+            | record.profile.padded_saves,
         )
 
     def _undo_first_run(self) -> None:
         """Puts back all that the first run has changed, and takes off the hooks that it put on tensors."""
         self._record.snapshot.undo(self._effects)
         self._arguments.put_back()
+        self._counters.restore()
         for hooks in filter(None, map(gradient_hooks_of, self._hooked)):
             hooks.clear()
         self._hooks.put_back()
@@ -116,3 +122,8 @@ class Rehearsal:
         with unobserved():
             blocks = [torch.full((nbytes,), _POISON, dtype=torch.uint8, device=device) for nbytes in sizes]
         del blocks
+
+
+def _is_saved_tensor(key: Hashable) -> bool:
+    """A saved tensor's checksum is under its index, and an output's under ("output", position)."""
+    return isinstance(key, int)

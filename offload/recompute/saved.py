@@ -29,15 +29,15 @@ class Placeholder:
     __slots__ = (
         "__weakref__",
         "dtype",
+        "fallback",
         "held",
         "index",
-        "kept",
-        "node",
         "owner",
         "packed_geometry",
         "ragged_parts",
+        "recomputed",
         "requires_grad",
-        "tensor",
+        "sequence_number",
         "unusual_geometry",
         "version",
         "version_alias",
@@ -46,7 +46,7 @@ class Placeholder:
 
     def __init__(self, tensor: Tensor, index: int) -> None:
         self.index = index
-        self.node = next_sequence_number() - 1
+        self.sequence_number = next_sequence_number() - 1
         """The sequence number of the operator that saves it."""
         self.dtype, self.version, self.requires_grad = tensor.dtype, version_of(tensor), tensor.requires_grad
         self.packed_geometry = None if tensor.is_meta else packed_geometry(tensor)
@@ -63,9 +63,9 @@ class Placeholder:
         """The tensor that `held` is all or part of, unless that is a weight."""
         self.version_alias: Tensor | None = None
         """An empty tensor that shares the version counter of the first run's tensor."""
-        self.tensor: Tensor | None = None
+        self.recomputed: Tensor | None = None
         """The second run's tensor, until backward takes it."""
-        self.kept: SavedTensors | None = None
+        self.fallback: SavedTensors | None = None
         """The first run's tensor, if the layer turned out not to be safe to run twice."""
 
     def hold(self, tensor: Tensor) -> None:
@@ -118,7 +118,7 @@ class Placeholder:
 
     def fill(self, tensor: Tensor) -> None:
         """Takes a second run's tensor. A jagged one gets the offsets that the first run's graph expects."""
-        self.tensor = with_ragged_parts(tensor, self.ragged_parts) if self.ragged_parts else tensor
+        self.recomputed = with_ragged_parts(tensor, self.ragged_parts) if self.ragged_parts else tensor
 
     def check_version(self, version_alias: Tensor) -> None:
         """Raises autograd's error for a change in place, since hooks switch its own check off."""

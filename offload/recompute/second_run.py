@@ -44,7 +44,7 @@ class SecondRun:
         inputs, results = self._inputs(), self._record.results
         contexts = []
         # Torch may pick other operators under a dispatch mode, unless the rehearsal has ruled that out.
-        needs_mode = self._record.watch.has_used_mode and not self._record.is_rehearsed
+        needs_mode = self._record.watch.has_used_mode and not self._record.will_rehearse
         if (loaded := results.load(self.checksums)) or needs_mode:
             replay = functools.partial(results.replay, loaded)
             replay_function = functools.partial(results.replay_function, loaded)
@@ -79,7 +79,8 @@ class SecondRun:
         tensors: dict[int, Tensor] = {}
         differences: list[str] = []
         indices, last_needed, released = itertools.count(), max(needed), set(check.released)
-        stops_early = not (check.needs_output or self._is_rehearsal)
+        # A fused kernel may fill its last saved tensor afterwards, and then the output is needed too.
+        drops_early = self._is_rehearsal and not check.needs_output
 
         @never_compiled
         def collect(tensor: Tensor) -> None:
@@ -91,22 +92,30 @@ class SecondRun:
                 # This is the moment, while a view still knows its base, and a sharded weight is gathered.
                 if (placeholder := needed[index]()) and (difference := placeholder.difference_from(tensor)):
                     differences.append(difference)
-                if measurement:
-                    measurement.until_last_save.stop()
-            if stops_early and index == last_needed:
+            if measurement:
+                measurement.until_last_save.stop()
+            if index == last_needed and drops_early:
+                # The rest of the layer would come on top of these tensors and of the first run's output.
+                check.add_saved(self.checksums, tensors)
+                tensors.clear()
+            elif index == last_needed and not (check.needs_output or self._is_rehearsal):
                 raise _StopEarly
+            if measurement:
+                measurement.restart_after_save()
 
         with own_checkpointing_off([record.call.layer]), record.snapshot.restored():
             if measurement:
                 measurement.start()
             output = self._run_layer(inputs, saved_tensors_hooks(collect, _refuse_unpack), *contexts)
             if measurement:
-                measurement.whole.stop()
+                measurement.stop()
             if next(indices) <= last_needed:
                 raise self._error("it saved fewer tensors")
             if differences:
                 raise self._error(differences[0])
-            check.add_chosen(self.checksums, tensors, output)
+            if not drops_early:
+                check.add_saved(self.checksums, tensors)
+            check.add_output(self.checksums, output)
         if record.saw_freed_activation(self.checksums):
             raise self._error("it freed the memory of a tensor that it had saved")
         # The hook outlives this call, in any of this run's tensors that the layer has let out.

@@ -75,4 +75,5 @@ class ModuleProfile:
 
     def _shared_settings(self) -> Hashable:
         assert self._state is not None
-        return shared_settings(self.side_effects.variables.snapshot(self._state))
+        shared = self.side_effects.variables.snapshot(self._state)
+        return shared_settings(shared), switch_values(shared.small_buffers)

@@ -5,8 +5,11 @@ A proof for tiles holds for as long as these stay the same.
 
 import weakref
 from collections.abc import Hashable
+from enum import Enum
 from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from offload.model.contents import ATOMS, LONGEST_SETTING, Variable, items_in
 from offload.model.state import ModuleState, SharedState
@@ -29,7 +32,7 @@ def shared_settings(shared: SharedState) -> Hashable:
 
 def _setting(value: Any) -> Any:
     kind = type(value)
-    if kind in ATOMS:
+    if kind in ATOMS or issubclass(kind, (Enum, np.generic, np.dtype, int, float, str)):
         return value
     if issubclass(kind, tuple):
         return tuple(map(_setting, value))

@@ -132,11 +132,7 @@ class Tiler:
         assert effects is not None
         try:
             yield
-            if (
-                snapshot.changed_state()
-                or snapshot.secretly_changed_state()
-                or snapshot.writes.changed_array()
-            ):
+            if snapshot.changed_state() or snapshot.unversioned_writes() or snapshot.writes.changed_array():
                 raise OffloadError(
                     f"{type(plan.module).__name__} has written to a weight or a large buffer for each of its "
                     "tiles, which it didn't do when it was probed. Train with tile=False."

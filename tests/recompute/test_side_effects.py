@@ -11,11 +11,20 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.fx.immutable_collections import immutable_list
 from torch.nn import functional
 
 import offload
 from tests.harness.parity import assert_same_bits
-from tests.harness.training import LEVELS, Block, attach_flushing, loss_on, tower
+from tests.harness.training import (
+    LEVELS,
+    Block,
+    assert_trains_alike,
+    attach_flushing,
+    garbage,
+    loss_on,
+    tower,
+)
 
 APPENDED, COUNT, TOTAL, LOAD = [], 0, torch.zeros(()), np.zeros(4)
 GENERATOR = torch.Generator()
@@ -248,3 +257,48 @@ def test_a_gpus_lengths_are_the_same_object_in_the_second_run(tmp_path, plain_cu
     handle = attach_flushing(model, tmp_path, recompute="all", layers=list(model)[1:])
     loss_on(2, 24, 32, device=plain_cuda)(model).backward()
     assert handle.report.recomputed
+
+
+def test_an_iterator_inside_a_list_is_advanced_once(tmp_path):
+    class Layer(Block):
+        def forward(self, hidden):
+            return super().forward(hidden * next(self.schedules[0]))
+
+    model = tower(Layer, depth=2)
+    for layer in model[1:]:
+        layer.schedules = [itertools.count(1)]
+    attach_flushing(model, tmp_path, recompute="all")
+    with pytest.warns(offload.OffloadWarning, match="iterator"):
+        loss_on(2, 24, 32)(model).backward()
+    assert next(model[1].schedules[0]) == 2
+
+
+def test_a_failed_rehearsal_advances_a_counter_argument_once(tmp_path):
+    class Layer(Block):
+        def forward(self, hidden, _, counter):
+            counter += 1
+            return super().forward(hidden * (1 + garbage()))
+
+    model = Model(*tower(Layer, depth=2))
+    model.is_on, model.argument = True, torch.zeros(())
+    attach_flushing(model, tmp_path, recompute="all")
+    with pytest.warns(offload.OffloadWarning, match="didn't repeat itself"):
+        loss_on(2, 24, 32)(model).backward()
+    assert model.argument == 2
+
+
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
+@pytest.mark.parametrize("container", [Pair, lambda *items: immutable_list(items)], ids=["tuple", "list"])
+def test_arguments_in_a_container_with_rules_of_its_own(tmp_path, container):
+    class Layer(Block):
+        def forward(self, hidden, _, pair):
+            return super().forward(hidden * pair[0] + pair[1])
+
+    model = Model(*tower(Layer, depth=2))
+    model.is_on, pair = True, container(torch.randn(24, 32), 3.0)
+    model.register_forward_pre_hook(lambda module, _: setattr(module, "argument", pair))
+    assert assert_trains_alike(model, loss_on(2, 24, 32), tmp_path, {"recompute": "all"}).report.recomputed

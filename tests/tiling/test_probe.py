@@ -1,6 +1,7 @@
 """A module is tiled only while it is proven token-wise, and the proof leaves no trace."""
 
 import collections
+import enum
 import functools
 import gc
 import math
@@ -8,6 +9,7 @@ import random
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -509,3 +511,29 @@ def test_a_closure_over_a_local_variable_is_proven_once(tmp_path, monkeypatch):
     monkeypatch.setattr(tiler, "probe", lambda *args, **_: probes.append(args))
     assert came_from_tiles(train(model)[0])
     assert not probes
+
+
+class Mode(enum.Enum):
+    ALONE, MIXED = 0, 1
+
+
+MIXES_NOW = None
+SETTINGS = {
+    "enum": (Mode, lambda hidden: hidden.roll(1, -2) if MIXES_NOW is Mode.MIXED else hidden),
+    "NumPy's number": (np.float64, lambda hidden: hidden.roll(1, -2) if MIXES_NOW else hidden),
+    "new tensor": (torch.tensor, lambda hidden: hidden.roll(1, -2).where(MIXES_NOW > 0, hidden)),
+}
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_proof_ends_when_a_global_of_any_kind_switches_mixing_on(tmp_path, kind):
+    make, middle = SETTINGS[kind]
+
+    def program(attach):
+        global MIXES_NOW
+        model = attach(Mlp(lambda _, hidden: middle(hidden)))
+        for MIXES_NOW in (make(0), make(1)):  # noqa: B007
+            results = train(model)
+        return results
+
+    assert any("depends on other tokens" in note for note in compare(program, tmp_path).notes)
