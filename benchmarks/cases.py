@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from benchmarks.workloads import Llama, LlamaWithDeepSpeed, Mixtral, ResNet50, Wan
+from benchmarks.workloads import Llama, LlamaWithDeepSpeed, Mixtral, Qwen35, ResNet50, Wan
 from offload.benchmark.workloads import BuiltInTransformer, Workload
 
 
@@ -25,6 +25,7 @@ class Case(NamedTuple):
 
 ATTENTION_STORED = "recompute=all_but_attention"
 TILED = f"{ATTENTION_STORED},tile=true"
+WHOLE_LAYERS = f"{ATTENTION_STORED},tile_layers=true"
 STREAMED = "recompute=all,stream_weights=true"
 IN_RAM = "host=enough"  # The runner puts in a size that holds all that the model stores.
 
@@ -33,6 +34,8 @@ NARROW_LLAMA_8B = {"batch": 256, "length": 256, "layers": 32, "width": 128, "int
 NARROW_LLAMA_8B |= {"key_value_heads": 1}
 # Llama 8B's proportions at half its width and depth, so that six variants fit on one 80 GB card at once.
 LONG_LLAMA = Llama(1, 32768, layers=16, width=2048, intermediate=7168, heads=16, key_value_heads=4)
+ONE_LONG_ROW = {"batch": 1, "length": 16384, "layers": 4, "width": 512, "lora_rank": 8}
+LONG_ROW_LLAMA = Llama(**ONE_LONG_ROW, intermediate=1792, heads=8, key_value_heads=2)
 LORA_LLAMA = Llama(1, 1024, 8, 768, 2688, heads=12, key_value_heads=2, vocabulary=1024, lora_rank=8)
 
 
@@ -65,6 +68,12 @@ CASES = {
     "tiles-deepspeed": Case(LlamaWithDeepSpeed(**NARROW_LLAMA_8B), ("checkpoint", TILED), rounds=9),
     "tiles-experts": peak_of(Mixtral(64, 256, layers=4), "checkpoint", TILED, most_growth=0.6),
     "tiles-video": peak_of(Wan(64, layers=30), "checkpoint", TILED, most_growth=0.6),
+    "layers-llama": peak_of(LONG_ROW_LLAMA, TILED, WHOLE_LAYERS),
+    "layers-hybrid": peak_of(
+        Qwen35(**ONE_LONG_ROW, intermediate=1536, heads=8, key_value_heads=2), TILED, WHOLE_LAYERS
+    ),
+    "layers-video": peak_of(Wan(**ONE_LONG_ROW), TILED, WHOLE_LAYERS),
+    "layers-time": Case(LONG_ROW_LLAMA, ("checkpoint", WHOLE_LAYERS), rounds=3, most_time=0.95),
     "weights": Case(LORA_LLAMA, ("recompute=all", STREAMED), 9, "glibc", threads=1, most_time=1.10),
     "gpu-ram": on_gpu(
         LONG_LLAMA,

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.cases import CASES, IN_RAM, Case
-from benchmarks.workloads import Llama
+from benchmarks.workloads import Llama, Wan
 from offload.benchmark.trainer import Setup
 from offload.benchmark.training import VariantResult
 from offload.benchmark.variants import variant_named
@@ -106,7 +106,7 @@ def run_case(name: str, case: Case, config: Config) -> bool:
 
     say(f"{name}: {case.workload} in {case.dtype}, on {describe_device(device)}", style="bold")
     comparison.print()
-    if isinstance(case.workload, Llama):
+    if isinstance(case.workload, Llama | Wan):
         growths = ", ".join(
             f"{run.growth_bytes / hidden_state_bytes(case):.1f}" for run in comparison.finished
         )

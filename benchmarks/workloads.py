@@ -45,9 +45,13 @@ class Llama:
         scaled = {name: size and max(1, size * width // self.width) for name, size in sizes.items()}
         return dataclasses.replace(self, width=width, **scaled)
 
+    def backbone(self, transformers: Any, **sizes: Any) -> Any:
+        kind = transformers.LlamaForCausalLM if self.vocabulary else transformers.LlamaModel
+        return kind(transformers.LlamaConfig(**sizes))
+
     def build(self) -> TrainingTask:
-        transformers = importlib.import_module("transformers")
-        config = transformers.LlamaConfig(
+        model = self.backbone(
+            importlib.import_module("transformers"),
             hidden_size=self.width,
             intermediate_size=self.intermediate,
             num_hidden_layers=self.layers,
@@ -57,7 +61,7 @@ class Llama:
             max_position_embeddings=self.length,
             use_cache=False,
         )
-        model = transformers.LlamaForCausalLM(config) if self.vocabulary else transformers.LlamaModel(config)
+        config = model.config
         if self.lora_rank:
             peft = importlib.import_module("peft")
             adapters = peft.LoraConfig(r=self.lora_rank, target_modules=["q_proj", "v_proj"])
@@ -72,6 +76,17 @@ class Llama:
         return TrainingTask(
             model, lambda: (torch.randint(config.vocab_size, (self.batch, self.length)),), loss
         )
+
+
+@dataclass(frozen=True)
+class Qwen35(Llama):
+    """transformers' Qwen3.5, in which three gated delta nets come before each attention layer."""
+
+    def backbone(self, transformers: Any, **sizes: Any) -> Any:
+        head = self.width // self.heads
+        heads = {"linear_num_key_heads": self.heads // 2, "linear_num_value_heads": self.heads}
+        widths = {"head_dim": head, "linear_key_head_dim": head, "linear_value_head_dim": head}
+        return transformers.Qwen3_5TextModel(transformers.Qwen3_5TextConfig(**sizes, **heads, **widths))
 
 
 @dataclass(frozen=True)
@@ -126,16 +141,18 @@ class Mixtral:
 
 @dataclass(frozen=True)
 class Wan:
-    """diffusers' video model, on clips of four frames with 8 by 8 patches, and a short text for each."""
+    """diffusers' video model, on clips whose frames have 8 by 8 patches, and a short text for each."""
 
     batch: int
     layers: int
     width: int = 128
+    length: int = 256
+    lora_rank: int | None = None
 
     def build(self) -> TrainingTask:
         model = importlib.import_module("diffusers").WanTransformer3DModel(
-            num_attention_heads=2,
-            attention_head_dim=self.width // 2,
+            num_attention_heads=max(2, self.width // 128),
+            attention_head_dim=min(self.width // 2, 128),
             ffn_dim=self.width * 35 // 6,  # As in the 1.3B model.
             num_layers=self.layers,
             # Its latents are a twenty-fourth of a hidden state.
@@ -143,9 +160,15 @@ class Wan:
             out_channels=2,
             text_dim=self.width,
         )
+        if self.lora_rank:
+            adapters = importlib.import_module("peft").LoraConfig(
+                r=self.lora_rank, target_modules=["to_q", "to_v"]
+            )
+            model.add_adapter(adapters)
+        frames = self.length // 64
 
         def draw_batch() -> tuple[Tensor, ...]:
-            latents, time = torch.randn(self.batch, 2, 4, 16, 16), torch.randint(1000, (self.batch,))
+            latents, time = torch.randn(self.batch, 2, frames, 16, 16), torch.randint(1000, (self.batch,))
             return latents, time, torch.randn(self.batch, 4, self.width)
 
         def loss(latents: Tensor, time: Tensor, text: Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Trains SmolLM2-135M for a step at its full context, with tiles and without, and prints both peaks.
+"""Trains SmolLM2-135M for a step at its full context, with and without tiles, and prints the peaks.
 
 Needs `pip install transformers`. The first run downloads the model.
 """
@@ -25,11 +25,11 @@ tokens = torch.tensor([text[: arguments.length or model.config.max_position_embe
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
 # The lower peak goes first, since only a new record can be measured exactly.
-for tile in (True, False):
-    handle = offload.attach(model, arguments.dir, recompute="all_but_attention", tile=tile)
+for tiles in (True, False):
+    handle = offload.attach(model, arguments.dir, recompute="all_but_attention", tile_layers=tiles)
     loss = model(tokens, labels=tokens).loss
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
-    print(f"tile={tile}: {tokens.numel():,} tokens, loss {loss.item():.4f}\n{handle.report}\n")
+    print(f"tile_layers={tiles}: {tokens.numel():,} tokens, loss {loss.item():.4f}\n{handle.report}\n")
     handle.remove()

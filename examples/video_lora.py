@@ -32,7 +32,7 @@ time, height, width = torch.meshgrid(*map(torch.arange, (arguments.frames, 32, 3
 clip = torch.sin((time + height + width) / 4).expand(1, 16, -1, -1, -1).to(device)
 prompt = torch.randn(1, 16, 64, device=device)
 
-with offload.attach(model, arguments.dir, recompute="all_but_attention", tile=True) as handle:
+with offload.attach(model, arguments.dir, recompute="all_but_attention", tile_layers=True) as handle:
     for step in range(arguments.steps):
         noise, share = torch.randn_like(clip), torch.rand(1, device=device)
         velocity = model(torch.lerp(clip, noise, share), 1000 * share, prompt).sample

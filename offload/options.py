@@ -196,6 +196,9 @@ class ModelConfig:
     tile: bool | int = _option(
         False, _parse_tile, "Run MLPs, norms and the loss head in tiles: true, or the tokens in a tile."
     )
+    tile_layers: bool = _option(
+        False, parse_switch, "Run whole layers in tiles. It needs recompute all_but_attention or all."
+    )
     layers: tuple[object, ...] | None = _option(
         None, _parse_layers, "The repeated layers, where the search finds none or the wrong ones."
     )
@@ -246,7 +249,7 @@ def _refuse_unknown(options: Mapping[str, object], known: Container[str]) -> Non
 
 def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[Config, ModelConfig]:
     """Parses all the options of `attach`, as `Config.parse` does those of `to_ssd`."""
-    for_model = ModelConfig(**_parse_each(MODEL_OPTIONS, options))
+    for_model = ModelConfig(**_with_tiles_for_layers(_parse_each(MODEL_OPTIONS, options)))
     if for_model.layers is not None and not for_model.changes_model:
         raise ConfigError("layers has no effect without recompute or tile, or stream_weights")
     rest = {name: value for name, value in options.items() if name not in MODEL_OPTIONS}
@@ -260,6 +263,20 @@ def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[
 def is_given(name: str, options: Mapping[str, object]) -> bool:
     """Returns whether an option is among `options` or in its variable, and not left to its default."""
     return bool(_parse_each({name: ALL_OPTIONS[name]}, options))
+
+
+def _with_tiles_for_layers(values: dict[str, Any]) -> dict[str, Any]:
+    """`tile_layers` turns `tile` on, and only goes with the levels at which a whole layer runs again."""
+    if not values.get("tile_layers"):
+        return values
+    if values.get("recompute") not in (Level.ALL_BUT_ATTENTION, Level.ALL):
+        raise ConfigError(
+            "tile_layers runs whole layers again, so it needs recompute='all_but_attention' or 'all', and "
+            f"got recompute={quote(str(values.get('recompute', Level.NONE)))}"
+        )
+    if values.get("tile") is False:
+        raise ConfigError("tile_layers needs tiles, and got tile=False")
+    return {"tile": True} | values
 
 
 def _parse_each(declared: Mapping[str, Option], options: Mapping[str, object]) -> dict[str, Any]:

@@ -123,7 +123,8 @@ run_stage() {
       compare gpu-disk --variant checkpoint --variant recompute=all_but_attention --layers 8 --rounds 1 ;;
     compare-64k)
       compare gpu-ram --length 65536 --rounds 2 --variant checkpoint --variant checkpoint+transformers-offload \
-        --variant recompute=all_but_attention,tile=true,host=enough ;;
+        --variant recompute=all_but_attention,tile=true,host=enough \
+        --variant recompute=all_but_attention,tile_layers=true,host=enough ;;
     weights)
       compare gpu-weights $(sized "--rounds 2" "--variant recompute=all --variant recompute=all,stream_weights=true") ;;
     longest)

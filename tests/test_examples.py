@@ -117,8 +117,9 @@ def test_streaming_weights(model_folder, tmp_path, monkeypatch):
 
 
 def test_long_context(run_example, model_folder):
-    tiled, untiled = run_example("long_context.py", "--model", model_folder).split("tile=False")
+    tiled, untiled = run_example("long_context.py", "--model", model_folder).split("tile_layers=False")
     assert "2,048 tokens" in tiled
+    assert "whole layer" in tiled
     assert re.search(r"stored +\d.*\n.*\ntiled +\d", tiled)
     assert re.search("tiled +nothing", untiled)
 
@@ -142,4 +143,4 @@ def test_video_lora(run_example):
     output = run_example("video_lora.py", "--frames", 2, "--steps", 2)
     assert len(re.findall("^step", output, re.MULTILINE)) == 2
     assert re.search(r"stored +\d", output)
-    assert "recomputed 4 of 4 layers; attention stored in 4" in output
+    assert "recomputed 4 of 4 layers; attention stored in 4; tiled 4 whole layers" in output

@@ -65,14 +65,14 @@ def is_in_ddp_sink() -> bool:
 
 
 def run_backward(
-    output: torch.Tensor, inputs: tuple[Any, ...], gradient: torch.Tensor
+    outputs: tuple[torch.Tensor, ...], inputs: tuple[Any, ...], gradients: tuple[torch.Tensor, ...]
 ) -> Sequence[torch.Tensor | None]:
     """`torch.autograd.grad` with `allow_unused`, whose checks take as long as a small module's backward."""
-    if torch.overrides.has_torch_function((output, *inputs)):
-        return torch.autograd.grad(output, inputs, gradient, allow_unused=True)
+    if torch.overrides.has_torch_function((*outputs, *inputs)):
+        return torch.autograd.grad(outputs, inputs, gradients, allow_unused=True)
     return torch.autograd.graph._engine_run_backward(
-        (output,),
-        (gradient,),
+        outputs,
+        gradients,
         keep_graph=False,
         create_graph=False,
         inputs=inputs,

@@ -181,6 +181,7 @@ def attach(
     memory: Size = None,
     recompute: str | None = None,
     tile: Switch | int = None,
+    tile_layers: Switch = None,
     layers: Layers = None,
     stream_weights: Switch = None,
     keep: Size = None,
@@ -214,6 +215,8 @@ def attach(
             "all_but_attention", "all", or "auto" for the fastest mix within `memory`.
         tile: Run MLPs, norms and the loss head a tile of tokens at a time: `True`, or the tokens in a tile.
             Results are then equal up to rounding.
+        tile_layers: Run whole layers in tiles, attention included, for the lowest peak. It turns `tile` on,
+            and needs `recompute` to be "all_but_attention" or "all".
         layers: The repeated layers, as modules, classes or the names of classes. By default they are found.
         stream_weights: Keep the layers' frozen weights on the drives, and read them ahead of their use. It
             is on by default for a model that is streamed already, as after `load_to_ssd`. It also takes over

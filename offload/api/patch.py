@@ -10,6 +10,7 @@ from torch import nn
 from offload._torch.modules import call_attribute
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
+from offload.layer_tiling.runner import LayerTiler
 from offload.model.caches import CacheEmptier
 from offload.model.hugging_face import entry_points, own_checkpointing_off
 from offload.model.layer_call import LayerWrapper, listening_to, run_plainly
@@ -48,10 +49,15 @@ class ModelPatch:
         tiled = self._tiler.wrappers_for(model, layers) if self._tiler else {}
         self.recomputer = Recomputer(set(layers), self._call, listener, frugal_level(config.recompute))
         runner = self.recomputer.run if self._recomputes else run_plainly
+        inference_runner = run_plainly
+        if self._tiler and config.tile_layers:
+            layer_tiler = LayerTiler(model, config, self._call, listener, self._tiler, fallback=runner)
+            runner, inference_runner = layer_tiler.run, layer_tiler.evaluate
         listeners = [streamer, listener] if streamer else [listener]
         places = {module: name for name, module in model.named_modules()}
         self.wrappings: list[Wrapping] = [
-            LayerWrapper(layer, places[layer], listeners, runner, tiled.pop(layer, None)) for layer in layers
+            LayerWrapper(layer, places[layer], listeners, runner, tiled.pop(layer, None), inference_runner)
+            for layer in layers
         ]
         self.wrappings += [Wrapping(part, around, call_attribute(part)) for part, around in tiled.items()]
         self.wrappings += streamer.wrap_encoders() if streamer else []

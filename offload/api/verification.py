@@ -126,6 +126,7 @@ def verify(
     memory: Size = None,
     recompute: str | None = None,
     tile: Switch | int = None,
+    tile_layers: Switch = None,
     layers: Layers = None,
     stream_weights: Switch = None,
     keep: Size = None,
@@ -154,8 +155,8 @@ def verify(
     Args:
         step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
         path: As for `to_ssd`.
-        memory, recompute, tile, layers, stream_weights: As for `attach`. They apply to the models that
-            `step` refers to.
+        memory, recompute, tile, tile_layers, layers, stream_weights: As for `attach`. They apply to the
+            models that `step` refers to.
         keep, host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 
     Returns:
@@ -168,7 +169,8 @@ def verify(
     config, for_model = parse_with_model(path, given_options(locals()))
     ssd, no_offloading = open_offloader(config, for_model), open_offloader(replace(config, enabled=False))
     reachable = Reachable(step)
-    only_tiles = replace(for_model, recompute="none", stream_weights=False)
+    level_for_tiles = for_model.recompute if for_model.tile_layers else "none"
+    only_tiles = replace(for_model, recompute=level_for_tiles, stream_weights=False)
 
     def results(offloader: Offloader, keep_values: bool = False) -> list[_Result]:
         with reachable.undone():

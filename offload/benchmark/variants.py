@@ -140,7 +140,10 @@ class Variant(NamedTuple):
             name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(defaults, name)
         }
         # Only the variant's name decides what is done to the model, and no OFFLOAD_* variable does.
-        return {"recompute": "none", "tile": False, "stream_weights": False, **shared, **(self.options or {})}
+        options = dict(self.options or {})
+        has_tiles = options.get("tile_layers", False)
+        off = {"recompute": "none", "tile": has_tiles, "tile_layers": False, "stream_weights": False}
+        return off | shared | options
 
 
 VARIANTS = {

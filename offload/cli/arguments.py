@@ -116,9 +116,13 @@ def help_for(option: str) -> str:
     return (text[0].lower() + text[1:]).removesuffix(".").replace("%", "%%")
 
 
+BARE_OPTIONS = ("tile", "tile_layers", "stream_weights")
+"""These flags mean "true" if they are given no value."""
+
+
 def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     """Adds a flag for each of these options of `attach`."""
     for name in names:
         flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
-        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name in ("tile", "stream_weights") else {}
+        bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name in BARE_OPTIONS else {}
         parser.add_argument(*flags, help=help_for(name), **bare)

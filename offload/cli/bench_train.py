@@ -66,7 +66,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     for name in ("recompute", "memory"):
         parser.add_argument(f"--{name}", action="append", help=f"{help_for(name)}; each adds a variant")
-    add_options(parser, ("tile", "stream_weights", *_SHARED_OPTIONS))
+    add_options(parser, ("tile", "tile_layers", "stream_weights", *_SHARED_OPTIONS))
     parser.add_argument("--backend", choices=BACKENDS, help="what carries offload's bytes (default: auto)")
     parser.add_argument(
         "--device", type=available_device, help="cpu, cuda or cuda:N (default: a GPU, if any)"
@@ -153,6 +153,7 @@ def _variants_from_flags(arguments: argparse.Namespace) -> list[str]:
         "recompute": arguments.recompute,
         "memory": arguments.memory,
         "tile": arguments.tile and [arguments.tile],
+        "tile_layers": arguments.tile_layers and [arguments.tile_layers],
         "stream_weights": arguments.stream_weights and [arguments.stream_weights],
     }
     choices = [

@@ -7,7 +7,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from offload.cli.arguments import add_directories, add_options
+from offload.cli.arguments import BARE_OPTIONS, add_directories, add_options
 from offload.errors import ConfigError
 from offload.integrations._any_script import ModelFinder
 from offload.integrations._session import loading_if_streamed, wants_report
@@ -33,7 +33,7 @@ def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
         if word == "--":
             break
         following = words[index] if index < len(words) else ""
-        if word in ("--tile", "--stream-weights", "--stream_weights"):
+        if word.removeprefix("--").replace("-", "_") in BARE_OPTIONS:
             takes_value = following.lower().removesuffix("k").isdecimal() or following.lower() in (
                 "true",
                 "false",

@@ -29,8 +29,8 @@ class OffloadCallback(TrainerCallback):
     Args:
         path: Where saved activations go: one directory for each drive.
         report: Print a report after the first steps, on rank 0. By default it does.
-        memory, recompute, tile, layers, stream_weights, keep, host, disk, min_bytes, backend, checksum,
-            max_write_rate, trace, enabled: As for `offload.attach`.
+        memory, recompute, tile, tile_layers, layers, stream_weights, keep, host, disk, min_bytes, backend,
+            checksum, max_write_rate, trace, enabled: As for `offload.attach`.
 
     Raises:
         ConfigError: An option is wrong, or competes with one of the trainer's.
@@ -45,6 +45,7 @@ class OffloadCallback(TrainerCallback):
         memory: Size = None,
         recompute: str | None = None,
         tile: Switch | int = None,
+        tile_layers: Switch = None,
         layers: Layers = None,
         stream_weights: Switch = None,
         keep: Size = None,

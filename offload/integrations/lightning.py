@@ -37,6 +37,7 @@ class OffloadCallback(Callback):
         memory: Target for the step's peak: a size, a share, or auto.
         recompute: none, cheap, all_but_attention, all, or auto for the fastest mix.
         tile: Tile MLPs, norms and the loss head: true, or the tokens in a tile.
+        tile_layers: Run whole layers in tiles. It needs recompute all_but_attention or all.
         layers: The repeated layers, as the names of their classes, or as classes or modules.
         stream_weights: Keep the layers' frozen weights on the drives.
         report: Print a report after the first steps, on rank 0. By default it does.
@@ -58,6 +59,7 @@ class OffloadCallback(Callback):
         memory: int | float | str | None = None,
         recompute: str | None = None,
         tile: bool | int | str | None = None,
+        tile_layers: bool | str | None = None,
         layers: str | list[Any] | None = None,
         stream_weights: bool | str | None = None,
         report: bool | None = None,

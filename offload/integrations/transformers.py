@@ -67,6 +67,7 @@ class OffloadArgumentsMixin(_Arguments):
     offload_memory: int | str | None = _flag("memory")
     offload_recompute: str | None = _flag("recompute")
     offload_tile: int | str | None = _flag("tile", nargs="?", const="true")
+    offload_tile_layers: bool | None = _flag("tile_layers", nargs="?", const=True)
     offload_layers: list[str] | str | None = _flag("layers")  # noqa: RUF009
     offload_stream_weights: bool | None = _flag("stream_weights", nargs="?", const=True)
     offload_report: bool | None = _flag("report", nargs="?", const=True)

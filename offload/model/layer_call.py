@@ -21,7 +21,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,8 @@ from offload.model.contents import leaves_of
 from offload.model.model_call import refuse_compiling
 from offload.model.wrapping import Around, Forward, Wrapping, wrappings_on
 from offload.options import Level
+
+_Result = TypeVar("_Result")
 
 
 class LayerPhase(Enum):
@@ -136,6 +138,10 @@ class LayerCall:
 
     def run_layer(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the layer's own code once. A runner may do so several times, and with other arguments."""
+        return self.run_with(lambda forward: forward(*args, **kwargs))
+
+    def run_with(self, function: Callable[[Forward], _Result]) -> _Result:
+        """Gives `function` the layer's own code. However often it calls that, listeners see one run."""
         outer_call = current.layer_call
         try:
             current.layer_call = self
@@ -143,7 +149,7 @@ class LayerCall:
                 for listener in self.listeners:
                     if context := listener.around_run(self):
                         contexts.enter_context(context)
-                return self._forward(*args, **kwargs)
+                return function(self._forward)
         finally:
             current.layer_call = outer_call
 
@@ -206,12 +212,13 @@ class LayerWrapper(Wrapping):
         listeners: Sequence[LayerListener] = (),
         runner: Runner = run_plainly,
         around_forward: Around | None = None,
+        inference_runner: Runner = run_plainly,
     ) -> None:
         """`place` is the layer's name in the model. `around_forward` counts as the layer's own code."""
         super().__init__(layer, self._call, call_attribute(layer))
         self.listeners = tuple(listeners)
         self._name = f"{type(layer).__name__} {place!r}" if place else type(layer).__name__
-        self._runner = runner
+        self._runner, self._inference_runner = runner, inference_runner
         self._around_forward = around_forward
 
     def _call(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -219,8 +226,9 @@ class LayerWrapper(Wrapping):
             forward = functools.partial(_call_through, self._around_forward, layer, forward)
         listeners, runner = self.listeners, self._runner
         if not torch.is_grad_enabled():
-            listeners, runner = tuple([each for each in listeners if each.follows_inference]), run_plainly
-            if not listeners:
+            listeners = tuple([each for each in listeners if each.follows_inference])
+            runner = self._inference_runner
+            if not listeners and (runner is run_plainly or torch.compiler.is_compiling()):
                 return forward(*args, **kwargs)
         refuse_compiling()
         # A deep copy of the model shares its wrappers.

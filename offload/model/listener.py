@@ -8,7 +8,7 @@ from torch import nn
 
 from offload.model.layer_call import LayerListener
 
-Technique = Literal["recomputed", "tiled", "streamed", "streamed in full"]
+Technique = Literal["recomputed", "tiled", "tiled as a whole", "streamed", "streamed in full"]
 
 
 class ModelListener(LayerListener):

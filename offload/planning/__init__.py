@@ -26,6 +26,7 @@ def plan(
     tbw: float | None = None,
     recompute: str | None = None,
     tile: Switch | int = None,
+    tile_layers: Switch = None,
     layers: Layers = None,
     stream_weights: Switch = None,
     keep: Size = None,
@@ -53,6 +54,7 @@ def plan(
         tbw: The terabytes that each drive is rated to write.
         recompute: A level leaves out the other levels.
         tile, layers, stream_weights: As for `attach`. They apply to the rows for `recompute`.
+        tile_layers: The planner doesn't model it, and refuses it.
         keep: As for `to_ssd`. By default the plan finds the largest that fits.
         host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 

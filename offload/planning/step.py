@@ -34,6 +34,10 @@ def plan_step(
     if not callable(step):
         raise ConfigError(f"step must be a function that returns the loss, not {type(step).__name__}")
     config, for_model = parse_with_model(path, options)
+    if for_model.tile_layers:
+        raise ConfigError(
+            "plan doesn't model tile_layers; plan with tile=True for an upper bound on the peak"
+        )
     memory_bytes = parse_named("memory", memory, parse_amount)
     drive_speed = parse_named("drive_speed", speed, parse_amount)
     rating = parse_named("tbw", tbw, parse_tbw)

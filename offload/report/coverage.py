@@ -5,6 +5,7 @@ from collections import defaultdict
 from torch import nn
 
 _TILED = {
+    "whole layer": ("whole layer", "whole layers"),
     "MLP": ("MLP", "MLPs"),
     "experts": ("set of experts", "sets of experts"),
     "norm": ("norm", "norms"),

@@ -13,6 +13,7 @@ from offload.model.layers import is_fsdp_unit, parts_of
 
 # Torch's other modules are single operators, which make nothing between their input and their output.
 _COMPOSITE = ("container", "normalization", "transformer")
+_OUR_HOOKS = ("offload.",)
 _ATTENTION = re.compile("attention|attn|mixer|rotary")
 
 
@@ -79,7 +80,7 @@ def has_inline_mlp(layer: nn.Module) -> bool:
     return any(narrow < wide and (wide, narrow) in sizes for narrow, wide in sizes)
 
 
-def obstacle_in(module: nn.Module) -> str | None:
+def obstacle_in(module: nn.Module, harmless_hooks: tuple[str, ...] = _OUR_HOOKS) -> str | None:
     """Returns the reason that rules the module out, if there is one."""
     parts = list(module.modules())[1:]
     if any(map(is_compiled, (module, *parts))):
@@ -88,16 +89,14 @@ def obstacle_in(module: nn.Module) -> str | None:
         return "its weights are sharded, and ranks may have different numbers of tiles"
     if any(each.is_inference() for each in (*module.parameters(), *module.buffers())):
         return "its weights were made under inference_mode, so nothing would show a write to them"
-    if any(map(has_hooks, parts)):
+    if any(has_hooks(part, harmless_hooks) for part in parts):
         return "its parts have hooks, which must see the whole input"
     return None
 
 
-def has_hooks(module: nn.Module | None) -> bool:
-    """Whether the module has hooks other than ours. `None` asks about the hooks on every module."""
-    return not all(
-        str(getattr(each, "__module__", "")).startswith("offload.") for each in module_hooks(module)
-    )
+def has_hooks(module: nn.Module | None, harmless: tuple[str, ...] = _OUR_HOOKS) -> bool:
+    """Whether the module has hooks from other packages. `None` asks about the hooks on every module."""
+    return not all(str(getattr(each, "__module__", "")).startswith(harmless) for each in module_hooks(module))
 
 
 def _is_sharded(weight: nn.Parameter) -> bool:

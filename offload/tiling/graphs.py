@@ -226,7 +226,11 @@ def saving_in_memory() -> contextlib.AbstractContextManager[None]:
     return saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
-def gradients_of(output: Tensor, inputs: Mapping[int, GraphInput], gradient: Tensor) -> dict[int, Tensor]:
+def gradients_of(
+    output: Tensor | tuple[Tensor, ...],
+    inputs: Mapping[int, GraphInput],
+    gradient: Tensor | tuple[Tensor, ...],
+) -> dict[int, Tensor]:
     """Returns the inputs' gradients by number. Nothing is accumulated, and no hook on a weight fires."""
     if not inputs:
         return {}
@@ -234,9 +238,10 @@ def gradients_of(output: Tensor, inputs: Mapping[int, GraphInput], gradient: Ten
         if isinstance(each, Tensor) and gradient_hooks_of(each):
             _keep_hooks_from_tiles(each)
     # Forward's autocast has been restored for the tile, but backward runs without it.
-    has_autocast = is_any_autocast_enabled() and not gradient.is_meta
-    with torch.autocast(gradient.device.type, enabled=False) if has_autocast else contextlib.nullcontext():
-        parts = run_backward(output, tuple(inputs.values()), gradient)
+    outputs, gradients = (each if isinstance(each, tuple) else (each,) for each in (output, gradient))
+    has_autocast = is_any_autocast_enabled() and not outputs[0].is_meta
+    with torch.autocast(outputs[0].device.type, enabled=False) if has_autocast else contextlib.nullcontext():
+        parts = run_backward(outputs, tuple(inputs.values()), gradients)
     return {number: part for number, part in zip(inputs, parts, strict=True) if part is not None}
 
 

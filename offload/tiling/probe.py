@@ -7,17 +7,19 @@ checks of the operators and their sizes, which are in `watcher.py`.
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from offload.errors import OffloadError
+from offload.model.call_snapshot import CallSnapshot
 from offload.model.side_effects import SideEffects
 from offload.model.state import ModuleState
 from offload.model.variables import NamedVariables
 from offload.model.wrapping import Forward
-from offload.tiling.graphs import TileGraph, TileGraphs, gradients_of
+from offload.tiling.graphs import TileGraph, TileGraphs, UsesOuterGraph, gradients_of
 from offload.tiling.indices import IndexGuard, wrapped_around
 from offload.tiling.obstacles import (
     DRAWS_NUMBERS,
@@ -39,7 +41,7 @@ from offload.tiling.sampling import (
 )
 from offload.tiling.settings import settings_in
 from offload.tiling.switches import Switches
-from offload.tiling.tokens import TokenCall, has_a_row_for_each
+from offload.tiling.tokens import ALIGNMENT, TokenCall, has_a_row_for_each
 from offload.tiling.watcher import OperatorWatcher
 
 _OUTLIER = 100.0
@@ -56,6 +58,8 @@ class ProbeResult(NamedTuple):
     output_per_token: int
     """The elements of its output."""
     has_dropout: bool
+    epsilon: float
+    """The epsilon of the coarsest type that it computes in."""
     is_exact: bool
     """Whether two runs give the same bits."""
     uses_outer_graph: bool
@@ -80,6 +84,29 @@ def probe(
     """
     with leaving_no_trace(state, variables) as effects:
         return _Probe(forward, call, sample_shape, state, variables, switches, effects).run(proves)
+
+
+@contextlib.contextmanager
+def undone_if_unsafe(module: nn.Module, snapshot: CallSnapshot, result: ProbeResult) -> Iterator[None]:
+    """Goes around a call's real tiles, where what no sample showed can still turn up.
+
+    Then the tiles are undone, and CannotTile or UsesOuterGraph is raised.
+    """
+    effects = snapshot.effects
+    assert effects is not None
+    try:
+        yield
+        if snapshot.changed_state() or snapshot.unversioned_writes() or snapshot.writes.changed_array():
+            raise OffloadError(
+                f"{type(module).__name__} has written to a weight or a large buffer for each of its tiles, "
+                "which it didn't do when it was probed. Train with tile=False."
+            )
+        # A module may set itself up, as it did in its probe.
+        if effects.any() and settings_in(snapshot.state) != result.settings_after:
+            raise CannotTile(KEEPS_SOMETHING)
+    except (CannotTile, UsesOuterGraph):
+        snapshot.undo(effects)
+        raise
 
 
 class _SampleRun(NamedTuple):
@@ -109,11 +136,13 @@ class _Probe:
         self._switches = switches
         self._effects = effects
         self._count = math.prod(sample_shape)
-        split = self._count // 3 + 1
+        split = _first_tile_of(sample_shape)
         self._tiles = slice(0, split), slice(split, self._count)
         shortest = max(1, min(split, self._count - split))
         corners = [each.detach()[tuple(map(slice, sample_shape))] for each in call.tensors]
-        self._rows = [wrapped_around(each.flatten(0, len(sample_shape) - 1), shortest) for each in corners]
+        self._rows = [each.flatten(0, len(sample_shape) - 1) for each in corners]
+        if call.leeway.is_routed:
+            self._rows = [wrapped_around(each, shortest) for each in self._rows]
         self._guard = IndexGuard(shortest, call.count, [*state.weights, *state.buffers, self._rows[0][0]])
         self._projector = Projector(self._rows[0].device)
         self._token_weights = self._projector.direction(self._count + 1)[1:]
@@ -123,7 +152,8 @@ class _Probe:
     def run(self, proves: bool) -> ProbeResult:
         if self._call.has_length_argument():
             raise CannotTile(INDEXES_TOKENS)
-        for tensor in (*self._call.shared_tensors(), *self._state.buffers):
+        named = self._variables.snapshot(self._state).buffers
+        for tensor in (*self._call.shared_tensors(), *self._state.buffers, *named):
             self._guard.check(tensor)
 
         # A kernel tunes itself at its first launch, so that launch gets the whole sample. Tuning allocates
@@ -132,13 +162,13 @@ class _Probe:
         self._run(None, backward=False)
         settings_after = settings_in(self._state) if self._effects.any() else None
         self._effects.undo()
-        self._run(self._tiles[0], backward=False)
+        first = self._run(self._tiles[0], backward=False)
         if settings_after is not None and settings_after != settings_in(self._state):
             raise CannotTile(KEEPS_SOMETHING)
 
         short, whole = self._run(self._tiles[0], backward=False), self._run(None, backward=proves)
         whole.watcher.expect_proportional_to(short.watcher)
-        is_exact = self._rows[0].is_cpu and not whole.watcher.may_round_differently
+        is_exact = not whole.watcher.may_round_differently and _are_same_bits(first.output, short.output)
         if proves:
             later_effects = SideEffects(self._state, self._variables)
             self._check_zero_gradient()
@@ -155,6 +185,7 @@ class _Probe:
             temporaries_per_token=max(0, made - self._output_bytes),
             output_per_token=self._output_elements,
             has_dropout=whole.watcher.has_dropout,
+            epsilon=whole.watcher.epsilon,
             is_exact=is_exact,
             uses_outer_graph=not all(each.is_leaf for each in self._graphs.captured),
             bumped_versions=frozenset(whole.watcher.bumped_versions),
@@ -201,8 +232,8 @@ class _Probe:
         else:
             # A NaN passes through a weight of zero, and an outlier through a comparison.
             change_to(lambda rows: rows[middle] * math.nan, backward=True)
-            change_to(lambda rows: outlier_for(rows[middle], rows))
-        if self._call.has_indices:
+            change_to(lambda rows: _outlier_for(rows[middle], rows))
+        if whole.watcher.is_routed:
             # If all tokens go to the same experts, a limit on how many each takes must show.
             same = self._run(None, False, lambda rows: rows.copy_(rows[0].clone())).output
             expect_close(same[:1].expand_as(same), same, OUTPUT_TOLERANCE, epsilon)
@@ -232,7 +263,7 @@ class _Probe:
         sample = [
             each.view(*shape, *each.shape[1:]).requires_grad_(each.is_floating_point()) for each in rows
         ]
-        watcher = OperatorWatcher(sample, tokens, self._guard, self._switches, self._call.has_indices)
+        watcher = OperatorWatcher(sample, tokens, self._guard, self._switches, self._call.leeway)
         with watcher.forward():
             graph = self._graphs.build(self._call_module, sample)
         if not has_a_row_for_each(graph.output, shape):
@@ -271,7 +302,18 @@ class _Probe:
             return self._call.run(self._forward, sample)
 
 
-def outlier_for(values: Tensor, tensor: Tensor) -> Tensor:
+def _first_tile_of(shape: Sequence[int]) -> int:
+    """Returns about a third of a sample's tokens. It ends within a row, or positions wouldn't show."""
+    count = math.prod(shape)
+    aligned = count // 3 // ALIGNMENT * ALIGNMENT
+    return aligned if aligned % shape[-1] else count // 3 + 1
+
+
+def _are_same_bits(first: Tensor, second: Tensor) -> bool:
+    return first.is_meta or torch.equal(first.view(torch.int32), second.view(torch.int32))
+
+
+def _outlier_for(values: Tensor, tensor: Tensor) -> Tensor:
     """Returns values in place of these that are far larger than any in the tensor."""
     return values.sign().add(0.5) * tensor.abs().max() * _OUTLIER
 

@@ -12,7 +12,7 @@ from offload.model.state import ModuleState
 from offload.model.tensor_values import TensorValues
 from offload.model.variables import NamedVariables
 from offload.tiling.graphs import running_tiles
-from offload.tiling.obstacles import DRAWS_NUMBERS, MIXES, CannotTile
+from offload.tiling.obstacles import DRAWS_NUMBERS, MIXES, NEEDS_ONE_SHAPE, CannotTile
 
 Tolerance = tuple[float, float]
 """A share of a result's norm: one for float32 and above, and one for half precision."""
@@ -49,7 +49,7 @@ def leaving_no_trace(state: ModuleState, variables: NamedVariables) -> Iterator[
         )
         if is_out_of_memory:
             raise
-        raise CannotTile("it needs inputs of one particular shape") from error
+        raise CannotTile(NEEDS_ONE_SHAPE) from error
     finally:
         # The program's own call fails with that error, and a failed call doesn't take back what it did.
         effects.undo(outside=not is_out_of_memory)

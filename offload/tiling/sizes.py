@@ -11,6 +11,7 @@ FULL_SIZE_FROM = 32768
 _FEWEST_TILES = 8
 _LARGEST_LOSS_TILE = 1024
 _LONGEST_MEASURED = 1024
+_LAYER_TILES, _SMALLEST_LAYER_TILE_ON_GPU = 32, 1024
 _MIB = 1 << 20
 # The least and the most that a tile's temporaries should take. Each tile costs launches, which a GPU hides
 # only behind larger kernels, while a CPU gains from tiles that stay in its cache.
@@ -39,6 +40,17 @@ def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device
     worth_launching = min(least / bytes_per_token, FULL_SIZE_FROM / 2)
     fitting = max(worth_launching, min(min(tokens, FULL_SIZE_FROM) / _FEWEST_TILES, most / bytes_per_token))
     return max(SMALLEST_TILE, 1 << int(fitting).bit_length() >> 1)
+
+
+def tokens_in_layer_tile(tokens: int, device: torch.device) -> int:
+    """Returns the size of a whole layer's tiles.
+
+    A layer's temporaries come to about 30 times its input, so 32 tiles leave about one input's worth of them.
+    """
+    smallest = SMALLEST_TILE if device.type == "cpu" else _SMALLEST_LAYER_TILE_ON_GPU
+    return min(
+        max(1 << (tokens // _LAYER_TILES).bit_length() >> 1, smallest), FULL_SIZE_FROM // _FEWEST_TILES
+    )
 
 
 def rows_for_loss(shape: torch.Size) -> int:

@@ -13,7 +13,6 @@ from offload._torch.autograd import current_backward
 from offload._torch.dispatch import never_compiled, outside_inference_mode
 from offload._torch.modules import is_compiled
 from offload._torch.runtime import is_function_transform_active, is_jit_tracing
-from offload.errors import OffloadError
 from offload.model.call_snapshot import CallSnapshot
 from offload.model.layer_call import current
 from offload.model.listener import ModelListener
@@ -23,10 +22,9 @@ from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
 from offload.tiling.graphs import UsesOuterGraph
 from offload.tiling.logits.output_layer import BYTES_PER_LOGIT, OutputLayers
-from offload.tiling.obstacles import ATTENDS, KEEPS_SOMETHING, TOO_SHORT, CannotTile
-from offload.tiling.probe import ProbeResult, probe
+from offload.tiling.obstacles import ATTENDS, TOO_SHORT, CannotTile
+from offload.tiling.probe import ProbeResult, probe, undone_if_unsafe
 from offload.tiling.profile import ModuleProfile
-from offload.tiling.settings import settings_in
 from offload.tiling.sizes import FULL_SIZE_FROM, SMALLEST_TILE, tile_by_bytes, tokens_to_measure
 from offload.tiling.split import TokenSplit
 from offload.tiling.switches import Switches
@@ -127,21 +125,10 @@ class Tiler:
     def _undone_if_unsafe(
         self, plan: TilePlan, result: ProbeResult, snapshot: CallSnapshot
     ) -> Iterator[None]:
-        """What no sample showed can still turn up. Then the tiles are undone, and CannotTile is raised."""
-        effects = snapshot.effects
-        assert effects is not None
         try:
-            yield
-            if snapshot.changed_state() or snapshot.unversioned_writes() or snapshot.writes.changed_array():
-                raise OffloadError(
-                    f"{type(plan.module).__name__} has written to a weight or a large buffer for each of its "
-                    "tiles, which it didn't do when it was probed. Train with tile=False."
-                )
-            # A module may set itself up, as it did in its probe.
-            if effects.any() and settings_in(snapshot.state) != result.settings_after:
-                raise CannotTile(KEEPS_SOMETHING)
+            with undone_if_unsafe(plan.module, snapshot, result):
+                yield
         except (CannotTile, UsesOuterGraph):
-            snapshot.undo(effects)
             self._profiles[plan.module].was_undone = True
             raise
 
@@ -211,7 +198,7 @@ class Tiler:
             proof = probe_on(call.long_sample(tokens), proves=True)
             result = result._replace(is_exact=result.is_exact and proof.is_exact)
         if call.count > call.shape[-1]:  # A long sample may lie within one row of the batch.
-            probe_on(call.sample_across_rows(), proves=True)
+            probe_on(call.sample_across_rows(tokens), proves=True)
         return tokens, result
 
     def _tile_size(
@@ -235,6 +222,7 @@ class Tiler:
 
     def count(self, module: nn.Module, role: str, spared_bytes: float) -> None:
         """Reports a training step's call that ran in tiles, unless it only repeats an earlier one."""
+        self._is_of_use = True
         if torch.is_grad_enabled() and current_backward() == -1 and not current.in_second_run:
             self._listener.covered("tiled", module, role)
             self._listener.spared("tiled", type(candidates.base_of(module)).__name__, int(spared_bytes))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +11,21 @@ from offload.model.arguments import Call
 from offload.model.contents import leaves_of
 from offload.tiling.indices import is_index_tensor
 
+ALIGNMENT = 16
+"""Float8 kernels need a multiple of so many tokens, so a sample that is long enough has one."""
+
 _SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class Leeway(NamedTuple):
+    """Says what a probe allows that a token-wise module wouldn't do."""
+
+    is_routed: bool = False
+    """The tokens come with experts' indices, so the module may sort and count them."""
+    may_route: bool = False
+    """The same holds from the moment that the module has chosen experts for each token."""
+    tokens_are_rows: bool = False
+    """What the probe takes for a token is a whole row of the batch, within which anything may mix."""
 
 
 class TokenCall:
@@ -41,6 +55,10 @@ class TokenCall:
         """Whether each token comes with integers, as it does for experts."""
         return any(map(is_index_tensor, self.tensors))
 
+    @property
+    def leeway(self) -> Leeway:
+        return Leeway(is_routed=self.has_indices)
+
     def shared_tensors(self) -> list[Tensor]:
         """Returns the tensors that every tile gets whole."""
         return [each for each in self._values if isinstance(each, Tensor) and not self._has_rows(each)]
@@ -52,7 +70,7 @@ class TokenCall:
 
     def has_only_tensors_and_settings(self) -> bool:
         """An object, such as a cache, could be changed by each tile, or hold something for every token."""
-        return all(isinstance(each, Tensor) or _is_setting(each) for each in self._values)
+        return all(isinstance(each, Tensor) or is_setting(each) for each in self._values)
 
     def kind(self) -> Hashable:
         """Returns a key that is equal for calls that differ only in their values and numbers of tokens."""
@@ -79,9 +97,10 @@ class TokenCall:
             values[at] = tensors[number]
         return function(*values[:positional], **dict(zip(self.call[1], values[positional:], strict=True)))
 
-    def sample_across_rows(self) -> tuple[int, ...]:
+    def sample_across_rows(self, tile: int) -> tuple[int, ...]:
         """Returns the shape of a sample with a few tokens along every dimension."""
-        return *(min(size, 2) for size in self.shape[:-1]), min(self.shape[-1], 13)
+        length = 3 * ALIGNMENT // 2 if tile >= 3 * ALIGNMENT else 13
+        return *(min(size, 2) for size in self.shape[:-1]), min(self.shape[-1], length)
 
     def long_sample(self, tokens: int) -> tuple[int, ...]:
         """Returns the shape of a sample of up to so many consecutive tokens."""
@@ -104,5 +123,5 @@ def _could_be_tokens(value: object) -> bool:
     return is_strided and isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point()
 
 
-def _is_setting(value: object) -> bool:
-    return all(map(_is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
+def is_setting(value: object) -> bool:
+    return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)

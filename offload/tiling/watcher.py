@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,18 +14,22 @@ from torch.overrides import TorchFunctionMode
 
 from offload._torch.autograd import current_backward
 from offload._torch.interception import intercepted_by
-from offload._torch.operators import Operator, arguments_by_name, is_mutating, name_of, written_arguments
+from offload._torch.operators import Operator, arguments_by_name, name_of
 from offload._torch.tensors import is_plain, version_of
 from offload.model.contents import leaves_of
 from offload.model.operators import Kind, draws_numbers, kind_of, may_round_differently
+from offload.model.writes import is_rebinding, storages_written_by
 from offload.tiling.indices import IndexGuard, check_bounds, is_index_tensor
 from offload.tiling.obstacles import ATTENDS, DRAWS_NUMBERS, HOOKS_TENSOR, MIXES, CannotTile
 from offload.tiling.switches import Switches
+from offload.tiling.tokens import Leeway
 
 # Capacities and auxiliary losses depend on the whole batch, and a sample might not show it.
 _ROUTING = re.compile(r"aten::(topk|sort|argmax|nonzero|cumsum|bincount|histc|_local_scalar_dense)")
+_CHOOSING = ("aten::topk", "aten::sort", "aten::argmax")
 _WINDOWS = re.compile(r"aten::(_?convolution|\w+_pool\dd\w*|im2col|col2im)")
 _POSITIONS = ("aten::arange", "aten::linspace", "aten::slice")
+_ROUTES = "it routes tokens, or branches on their values"
 # A slice with no end has one at least this large.
 _OPEN_END = sys.maxsize // 2
 
@@ -34,9 +38,8 @@ class OperatorWatcher:
     """Raises CannotTile at the first operator that tiles could not repeat, before it has any effect."""
 
     def __init__(
-        self, sample: Sequence[Tensor], tokens: int, guard: IndexGuard, switches: Switches, is_routed: bool
+        self, sample: Sequence[Tensor], tokens: int, guard: IndexGuard, switches: Switches, leeway: Leeway
     ) -> None:
-        """`is_routed` says that the tokens come with experts' indices, so the module may sort and count."""
         self.tokens = tokens
         self.made_bytes = self.saved_bytes = 0
         self.epsilon = 0.0
@@ -47,8 +50,9 @@ class OperatorWatcher:
         self.bumped_versions: set[int] = set()
         """The `id`s of weights whose version it bumps with no write."""
         self._switches = switches
+        self.is_routed = leeway.is_routed
         self._guard = guard
-        self._is_routed = is_routed
+        self._leeway = leeway
         self._in_forward = True
         self._backward_passes = {current_backward()}
         # These are numbers of elements: of all results, of those computed from tokens, and of positions.
@@ -126,7 +130,7 @@ class OperatorWatcher:
             if uses_tokens:
                 self._from_tokens.update(each for each in _storages_in(results) if each in self._made)
             # Some kernels pad what attention returns for its backward, which autograd then detaches.
-            if not self._is_routed and name != "aten::detach":
+            if not self.is_routed and name != "aten::detach":
                 sizes = [
                     each.numel() for each in (results[:1] if kind_of(operator) is Kind.ATTENTION else results)
                 ]
@@ -147,13 +151,9 @@ class OperatorWatcher:
         self._backward_passes.add(current_backward())
         if len(self._backward_passes) > (1 if self._in_forward else 2):
             raise CannotTile("it runs a backward pass of its own")
-        if name == "aten::set_":
+        if is_rebinding(operator):
             self.bumped_versions.add(id(args[0]))
-        elif is_mutating(operator):
-            self._check_writes(_storages_in(written_arguments(operator, args, kwargs)))
-
-    def _check_writes(self, storages: Iterable[UntypedStorage]) -> None:
-        for storage in storages:
+        for storage in storages_written_by(operator, args, kwargs):
             if storage in self._inputs and self._in_forward:
                 raise CannotTile("it changes its input in place")
             if self._is_outside(storage):
@@ -176,6 +176,15 @@ class OperatorWatcher:
         self, operator: Operator, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
         """Refuses the operators whose mixing a short sample can hide."""
+        if name in _CHOOSING and self._leeway.may_route:
+            self.is_routed |= self._is_along_features(
+                args[0], arguments_by_name(operator, args, kwargs).get("dim")
+            )
+        if self._leeway.tokens_are_rows:
+            reads_tokens = any(each in self._from_tokens for each in _storages_in(args))
+            if reads_tokens and _ROUTING.fullmatch(name) and not (self.is_routed or name == "aten::cumsum"):
+                raise CannotTile(_ROUTES)
+            return
         # Cross-attention treats each query alone, so only keys and values count.
         if kind_of(operator) is Kind.ATTENTION and any(
             each in self._from_tokens for each in _storages_in(args[1:])
@@ -184,13 +193,13 @@ class OperatorWatcher:
         # A convolution's own padding can hide a tap that reaches further than the sample.
         if _WINDOWS.fullmatch(name) and len(args[0]) % self.tokens and not _is_pointwise(name, args):
             raise CannotTile(MIXES)
-        if self._is_routed or not (name == "aten::slice" or _ROUTING.fullmatch(name)):
+        if self.is_routed or not (name == "aten::slice" or _ROUTING.fullmatch(name)):
             return
         given = arguments_by_name(operator, args, kwargs)
         if self._is_along_features(args[0], given.get("dim")):
             return
         if name != "aten::slice":
-            raise CannotTile("it routes tokens, or branches on their values")
+            raise CannotTile(_ROUTES)
         # A shift by more tokens than the sample has would seem to do nothing.
         length = args[0].shape[given["dim"]]
         if any(length < abs(given[bound] or 0) < _OPEN_END for bound in ("start", "end")):

@@ -196,7 +196,7 @@ for _name, _wrap in (("ddp", nn.parallel.DistributedDataParallel), ("fsdp2", sha
     CASES[f"{_name}_tiles"] = functools.partial(attached, _wrap, recompute="all", tile=100)
 
 
-def tiled_language_model(parallelism, path):
+def tiled_language_model(parallelism, path, tile_layers=False):
     """Gradients with tiles and without, and the report, for a model with tied embeddings."""
     import transformers
 
@@ -219,7 +219,7 @@ def tiled_language_model(parallelism, path):
             wrapped(tokens, labels=tokens).loss.backward()
         return [local(weight.grad) for weight in wrapped.parameters()], handle.report
 
-    return *gradients(tile=16, recompute="all_but_attention"), gradients()[0]
+    return *gradients(tile=16, tile_layers=tile_layers, recompute="all_but_attention"), gradients()[0]
 
 
 def record_writes():
@@ -278,6 +278,10 @@ def main(folder):
 
     results["language_model"] = {
         name: tiled_language_model(name, folder / "shared") for name in ("ddp", "fsdp1", "fsdp2")
+    }
+
+    results["whole_layers"] = {
+        name: tiled_language_model(name, folder / "shared", tile_layers=True) for name in ("ddp", "fsdp2")
     }
 
     results["streamed"] = streamed_weights(folder / "shared")

@@ -79,6 +79,15 @@ def test_placeholders_give_each_rank_its_own_directory(folder, ranks):
         assert results["placeholders"]["stats"][0].bytes_written > 0
 
 
+@pytest.mark.parametrize("parallelism", ["ddp", "fsdp2"])
+def test_whole_layers_in_tiles_are_within_rounding(ranks, parallelism):
+    for results in ranks:
+        tiled, report, untiled = results["whole_layers"][parallelism]
+        assert "tiled 2 whole layers" in report.coverage
+        for actual, expected in zip(tiled, untiled, strict=True):
+            assert (actual - expected).norm() <= 1e-5 * expected.norm()
+
+
 @pytest.mark.parametrize("parallelism", ["ddp", "fsdp1", "fsdp2"])
 def test_a_tiled_language_model_is_within_rounding(ranks, parallelism):
     for results in ranks:

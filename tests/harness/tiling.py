@@ -46,7 +46,7 @@ def assert_within_rounding(actual, expected, tolerance=1e-4):
         if wanted is not None:
             assert got.shape == wanted.shape
             assert (got - wanted).float().norm() <= tolerance * wanted.float().norm() + 1e-7, (
-                f"result {number}"
+                f"result {number} is off by {(got - wanted).norm() / wanted.norm():.1e}"
             )
 
 

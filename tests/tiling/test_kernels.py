@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import offload
 from offload.tiling.sizes import tokens_to_measure
 from tests.harness.tiling import WIDTH, Mlp, assert_refused, attach, compare, tokens, train
 
@@ -172,3 +173,22 @@ def test_cross_attention_is_tiled_whatever_its_kernel_pads(tmp_path, plain_cuda,
 
     text = torch.randn(1, 1, 8, 4 * WIDTH).to(plain_cuda, torch.bfloat16)
     assert "Mlp" in compare(program, tmp_path, tolerance=0.03).tiled
+
+
+def test_a_kernel_that_needs_a_multiple_of_16_tokens_is_tiled(tmp_path):
+    def like_float8(_, hidden):
+        if hidden.shape[:-1].numel() % 16:
+            raise RuntimeError("Expected trailing dimension of mat1 to be divisible by 16")
+        return hidden
+
+    report = compare(lambda attach: train(attach(Mlp(like_float8)), tokens(2, 128)), tmp_path, tile=64)
+    assert "Mlp" in report.tiled
+
+
+def test_a_gpu_that_repeats_its_bits_is_checked_exactly(tmp_path, plain_cuda):
+    model = Mlp().to(plain_cuda)
+    attach(model, tmp_path)
+    loss = model(tokens().to(plain_cuda)).sum()
+    model.down.bias.data[0] += 1e-5
+    with pytest.raises(offload.OffloadError, match="Mlp ran differently"):
+        loss.backward()

@@ -1,0 +1,252 @@
+"""The runner that decides, at each call, whether a whole layer runs in tiles, and how they are cut."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+
+from offload._torch.autograd import is_in_custom_forward
+from offload._torch.runtime import is_function_transform_active
+from offload.layer_tiling.arguments import LayerArguments, lists_in_context
+from offload.layer_tiling.layout import Extent, Layout, Tile, layout_of_argument, tiles_in_row
+from offload.layer_tiling.passes import LayerPasses
+from offload.layer_tiling.plan import CallContext, Cut, LayerPlan, Recurrence
+from offload.layer_tiling.proof import TILES_IN_SAMPLE, Sample, prove
+from offload.layer_tiling.recurrence import CACHE_KEYWORDS
+from offload.layer_tiling.tiled_layer import TiledLayer
+from offload.model.caches import empty_new_entries
+from offload.model.contents import leaves_of
+from offload.model.hugging_face import is_cache, is_pretrained_model
+from offload.model.layer_call import LayerCall, Runner, run_plainly
+from offload.model.listener import ModelListener
+from offload.model.model_call import ModelCall
+from offload.model.wrapping import Forward
+from offload.options import Level, ModelConfig
+from offload.recompute.checkpoints import is_in_shared_checkpoint_rerun, outside_checkpoints
+from offload.tiling import candidates
+from offload.tiling.obstacles import MIXES, NEEDS_ONE_SHAPE, TOO_SHORT, CannotTile
+from offload.tiling.probe import ProbeResult
+from offload.tiling.profile import ModuleProfile
+from offload.tiling.sizes import tokens_in_layer_tile, tokens_to_measure
+from offload.tiling.tiler import Tiler
+from offload.tiling.tokens import ALIGNMENT
+
+# A proof takes so many tokens, however small the tiles are, if the rows have them.
+_SHORTEST_PROOF = TILES_IN_SAMPLE * ALIGNMENT
+# A tile of one long row holds all of the layer's temporaries, so with fewer rows module tiles take less.
+_FEWEST_LONG_ROWS = 4
+# Transformers leaves these hooks on a model's parts. They append to lists in a context variable.
+_COLLECTING_HOOKS = ("offload.", "transformers.utils.output_capturing")
+
+
+class LayerTiler:
+    """Serves all layers of one model. A call that can't run in tiles goes to the `fallback` runner."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: ModelConfig,
+        model_call: ModelCall,
+        listener: ModelListener,
+        tiler: Tiler,
+        fallback: Runner,
+    ) -> None:
+        self._tile, self._stores_attention = config.tile, config.recompute == Level.ALL_BUT_ATTENTION
+        self._model_call, self._listener, self._tiler, self._fallback = model_call, listener, tiler, fallback
+        self._profiles: weakref.WeakKeyDictionary[nn.Module, ModuleProfile] = weakref.WeakKeyDictionary()
+        # Inner models come later, so each module gets the configuration of the model nearest to it.
+        self._configs: dict[nn.Module, object] = dict.fromkeys(model.modules())
+        for each in filter(is_pretrained_model, model.modules()):
+            self._configs |= dict.fromkeys(each.modules(), each.config)
+
+    def run(self, call: LayerCall) -> Any:
+        if call.is_nested or is_function_transform_active() or not self._tiler.may_tile():
+            return self._fallback(call)
+        try:
+            return call.run_with(functools.partial(self._run_in_tiles, call))
+        except CannotTile as obstacle:
+            why = str(obstacle)
+        if why == TOO_SHORT:
+            self._tiler.skip(call.layer, why)
+        else:
+            self._listener.skipped("tiled as a whole", call.layer, why, warn=True)
+        return self._fallback(call)
+
+    def evaluate(self, call: LayerCall) -> Any:
+        """Runs a call under `no_grad`. Refusals are usual there, as for a prefill, and aren't reported."""
+        # A reentrant checkpoint's second run gets module tiles, and must draw the same dropout masks.
+        if self._tiler.may_tile() and not (
+            call.is_nested or is_in_custom_forward() or is_function_transform_active()
+        ):
+            with contextlib.suppress(CannotTile):
+                return call.run_with(functools.partial(self._run_in_tiles, call))
+        return run_plainly(call)
+
+    def _run_in_tiles(self, call: LayerCall, forward: Forward) -> Any:
+        layer, tensors = call.layer, LayerArguments.tensors_in(call.args, call.kwargs)
+        hidden = next(
+            (at for at, each in enumerate(tensors) if each.is_floating_point() and each.dim() > 2), None
+        )
+        if hidden is None:
+            raise CannotTile("it takes no tensor with rows, tokens and features")
+        tokens = tensors[hidden].shape[:-1].numel()
+        size = tokens_in_layer_tile(tokens, tensors[hidden].device) if self._tile is True else self._tile
+        if tokens <= size:
+            raise CannotTile(TOO_SHORT)
+        arguments, cache = LayerArguments(call.args, call.kwargs), self._unwanted_cache(call)
+        profile = self._profiles.get(layer) or self._profiles.setdefault(layer, ModuleProfile(_obstacle_in))
+        # A deep copy of the model shares our wrappers, and its snapshot would keep it alive.
+        if layer not in self._configs and call.cleanup:
+            call.cleanup.callback(profile.forget_state)
+        context = CallContext(cache)
+        cuts = self._cuts(call, tensors, hidden, size)
+        samples = (Sample(layer, forward, arguments, context, cut, tensors) for cut in cuts)
+        plan, result = self._first_proven(samples, profile, size)
+
+        profile.side_effects.bumped_versions |= result.bumped_versions
+        tiles = _tiles(plan.cut.extent_of(tensors), tokens, size)
+        passes = LayerPasses(
+            layer, arguments, context, plan, tiles, self._stores_attention, tensors[hidden].device
+        )
+        with _taking_over_checkpoint(layer):
+            output = TiledLayer(call, passes).run(forward, tensors, profile, result)
+        last_cache, passes.last_cache = passes.last_cache, None
+        if cache is not None:  # If it stayed empty, generating from it would silently ignore the prompt.
+            empty_new_entries(last_cache, context.tensors)
+            vars(cache).update(vars(last_cache))
+        if torch.is_grad_enabled():
+            self._report(layer, plan, tokens * result.saved_per_token)
+        return output.handed_over()
+
+    def _unwanted_cache(self, call: LayerCall) -> object:
+        caches = list(filter(is_cache, leaves_of((call.args, call.kwargs))))
+        if len(caches) > 1 or (
+            caches and not (self._model_call.discards_cache or is_in_shared_checkpoint_rerun(call.layer))
+        ):
+            raise CannotTile("the model is asked to fill a key-value cache")
+        return caches[0] if caches else None
+
+    def _cuts(self, call: LayerCall, tensors: Sequence[Tensor], hidden: int, size: int) -> Iterator[Cut]:
+        """Yields the ways to cut the call that are worth trying, with the best first."""
+        shape = tensors[hidden].shape
+        is_long = shape[1:-1].numel() > size
+
+        def cut(streams: tuple[int, ...], order: tuple[int, ...]) -> Cut:
+            extent = Extent(shape[0], tuple(tensors[each].shape[1] for each in streams))
+            layouts = [layout_of_argument(each, extent, order, shape[-1]) for each in tensors]
+            for stream, number in enumerate(streams):
+                layouts[number] = Layout(0, 1, (stream,))
+            return Cut(hidden, tuple(layouts), streams, order)
+
+        if len(shape) == 3:
+            yield cut((hidden,), (0,))
+        if len(shape) == 3 and is_long:
+            config = self._configs.get(call.layer)
+            for keyword in call.kwargs.keys() & CACHE_KEYWORDS if config is not None else ():
+                yield cut((hidden,), (0,))._replace(recurrence=Recurrence(keyword, config))
+            others = (at for at, each in enumerate(tensors) if at > hidden and each.shape[::2] == shape[::2])
+            if (other := next(others, None)) is not None and tensors[other].dim() == 3:
+                yield from (cut((hidden, other), order) for order in ((1, 0), (0, 1)))
+        if shape[0] >= (_FEWEST_LONG_ROWS if is_long else 2):
+            yield cut((), ())
+
+    def _first_proven(
+        self, calls: Iterator[Sample], profile: ModuleProfile, size: int
+    ) -> tuple[LayerPlan, ProbeResult]:
+        """Raises CannotTile with the most telling reason if no cut can be proven."""
+        reasons = []
+        for call in calls:
+            state, hidden = profile.current_state(call.layer), call.tensors[call.cut.hidden]
+            if candidates.has_hooks(None):
+                raise CannotTile("there are hooks on every module, which must see the whole input")
+            tokens = _sample_tokens(
+                call.extent, max(_SHORTEST_PROOF, min(size, tokens_to_measure(8 * size, hidden.device)))
+            )
+            shared = [
+                each
+                for each, layout in zip(call.tensors, call.cut.layouts, strict=True)
+                if layout == Layout()
+            ]
+            key = profile.situation(state, hidden.device, shared), tokens, _kind_of(call)
+            try:
+                if call.cut.streams and tokens < 2 * TILES_IN_SAMPLE:
+                    raise CannotTile("its rows have too few tokens")
+                return profile.remembered(
+                    key, functools.partial(prove, call, tokens, state, profile.side_effects.variables)
+                )
+            except CannotTile as obstacle:
+                reasons.append(str(obstacle))
+        telling = (each for each in reasons if each not in (MIXES, NEEDS_ONE_SHAPE))
+        raise CannotTile(next(telling, reasons[0] if reasons else "its batch has too few rows"))
+
+    def _report(self, layer: nn.Module, plan: LayerPlan, spared_bytes: float) -> None:
+        stores_attention = self._stores_attention and plan.seam is not None
+        for role in ("offered", "layer", *(["attention"] if stores_attention else [])):
+            self._listener.covered("recomputed", layer, role)
+        self._tiler.count(layer, "whole layer", spared_bytes)
+        if not plan.cut.streams:
+            self._listener.note(
+                f"{type(layer).__name__} is tiled by whole rows, and any attention in it runs again."
+            )
+
+
+@contextlib.contextmanager
+def _taking_over_checkpoint(layer: nn.Module) -> Iterator[None]:
+    if is_in_shared_checkpoint_rerun(layer):
+        # The model's checkpoint covers other work too, which must get the same values as in forward.
+        with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+            yield
+        return
+    with outside_checkpoints(layer) as is_ours:
+        if not is_ours:
+            raise CannotTile("the model checkpoints it already, reentrantly or selectively")
+        yield
+
+
+def _obstacle_in(layer: nn.Module) -> str | None:
+    return candidates.obstacle_in(layer, harmless_hooks=_COLLECTING_HOOKS)
+
+
+def _kind_of(call: Sample) -> Hashable:
+    """Returns a key that is equal for the calls that one proof holds for."""
+    tensors = [
+        (
+            each.dtype,
+            each.device,
+            *(
+                size.bit_length()
+                for size in layout.shape_for(each.shape, Extent(0, (0, 0)))[
+                    : -1 if layout.has_key_dim else None
+                ]
+            ),
+        )
+        for each, layout in zip(call.tensors, call.cut.layouts, strict=True)
+    ]
+    cut = call.cut._replace(recurrence=None), call.cut.recurrence is None
+    return (
+        call.arguments.kind(),
+        cut,
+        *tensors,
+        call.extent.rows > 1,
+        len(lists_in_context()),
+        torch.is_inference_mode_enabled(),
+    )
+
+
+def _sample_tokens(extent: Extent, wanted: int) -> int:
+    """Returns the tokens that a sample takes from the last stream. It takes twice as many from one before."""
+    factors = range(len(extent.lengths), 0, -1)
+    fitting = min(
+        (min(length, wanted) // factor for length, factor in zip(extent.lengths, factors, strict=True)),
+        default=0,
+    )
+    return fitting - fitting % (_SHORTEST_PROOF if fitting >= _SHORTEST_PROOF else TILES_IN_SAMPLE)
+
+
+def _tiles(extent: Extent, tokens: int, size: int) -> list[list[Tile]]:
+    return extent.tiles(max(1, size * extent.rows // tokens), tiles_in_row(extent.lengths, size))

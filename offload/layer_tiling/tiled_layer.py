@@ -1,0 +1,78 @@
+"""Makes one call of a layer in tiles a node of the graph, with the snapshot and checks of a second run."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offload._torch.autograd import keeps_graph
+from offload._torch.dispatch import never_compiled
+from offload.layer_tiling.arguments import LayerOutput
+from offload.layer_tiling.passes import LayerPasses
+from offload.model.call_snapshot import CallSnapshot
+from offload.model.layer_call import LayerCall
+from offload.model.wrapping import Forward
+from offload.tiling.graphs import UsesOuterGraph, running_tiles
+from offload.tiling.obstacles import USES_OUTER_GRAPH, CannotTile
+from offload.tiling.probe import ProbeResult, undone_if_unsafe
+from offload.tiling.profile import ModuleProfile
+from offload.tiling.tiled_call import WeightVersions, check_backward, ran_differently
+
+
+class TiledLayer:
+    """The graph keeps this object alive, for as long as backward may reach the call."""
+
+    def __init__(self, call: LayerCall, passes: LayerPasses) -> None:
+        self._call = call
+        self._passes = passes
+        self._is_released = False
+
+    def run(
+        self, forward: Forward, tensors: Sequence[Tensor], profile: ModuleProfile, result: ProbeResult
+    ) -> LayerOutput:
+        """Returns the output with its graph. If the tiles fail, they are undone, and CannotTile is raised."""
+        layer, trains = self._call.layer, torch.is_grad_enabled()
+        self._snapshot = CallSnapshot(layer, ((), {}), profile.side_effects, undoable=True)
+        try:
+            with (
+                undone_if_unsafe(layer, self._snapshot, result),
+                running_tiles(),
+                torch.set_grad_enabled(trains),
+            ):
+                output, requires_grad = self._passes.forward(forward, tensors)
+        except UsesOuterGraph:
+            raise CannotTile(USES_OUTER_GRAPH) from None
+        self._snapshot.first_run_ended()
+        self._versions = WeightVersions(self._passes.captured, profile.side_effects)
+        leaves = _TiledLayer.apply(self, output.leaves, requires_grad, *tensors, *self._passes.captured)
+        return output._replace(leaves=list(leaves))
+
+    def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+        check_backward(self._is_released)
+        self._versions.check()
+        self._is_released = not keeps_graph()
+        self._call.enter_backward()
+        try:
+            with self._snapshot.restored(), running_tiles():
+                return self._call.run_with(functools.partial(self._passes.backward, incoming=incoming))
+        except CannotTile as obstacle:
+            raise ran_differently(type(self._call.layer).__name__, str(obstacle)) from None
+
+
+class _TiledLayer(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tiled: TiledLayer, leaves: list[Any], requires_grad: list[bool], *_: Tensor
+    ) -> tuple[Any, ...]:
+        ctx.tiled = tiled
+        ctx.set_materialize_grads(False)
+        pairs = zip(leaves, requires_grad, strict=True)
+        ctx.mark_non_differentiable(*(leaf for leaf, flag in pairs if leaf is not None and not flag))
+        return tuple(leaves)
+
+    @staticmethod
+    @never_compiled
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, None, *ctx.tiled.backward(incoming)
