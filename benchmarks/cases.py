@@ -35,7 +35,7 @@ NARROW_LLAMA_8B |= {"key_value_heads": 1}
 # Llama 8B's proportions at half its width and depth, so that six variants fit on one 80 GB card at once.
 LONG_LLAMA = Llama(1, 32768, layers=16, width=2048, intermediate=7168, heads=16, key_value_heads=4)
 ONE_LONG_ROW = {"batch": 1, "length": 16384, "layers": 4, "width": 512, "lora_rank": 8}
-LONG_ROW_LLAMA = Llama(**ONE_LONG_ROW, intermediate=1792, heads=8, key_value_heads=2)
+LONG_ROW_LLAMA = Llama(**ONE_LONG_ROW, intermediate=1792, heads=8, key_value_heads=2, vocabulary=1024)
 LORA_LLAMA = Llama(1, 1024, 8, 768, 2688, heads=12, key_value_heads=2, vocabulary=1024, lora_rank=8)
 
 
@@ -70,7 +70,9 @@ CASES = {
     "tiles-video": peak_of(Wan(64, layers=30), "checkpoint", TILED, most_growth=0.6),
     "layers-llama": peak_of(LONG_ROW_LLAMA, TILED, WHOLE_LAYERS),
     "layers-hybrid": peak_of(
-        Qwen35(**ONE_LONG_ROW, intermediate=1536, heads=8, key_value_heads=2), TILED, WHOLE_LAYERS
+        Qwen35(**ONE_LONG_ROW, intermediate=1536, heads=8, key_value_heads=2, vocabulary=1024),
+        TILED,
+        WHOLE_LAYERS,
     ),
     "layers-video": peak_of(Wan(**ONE_LONG_ROW), TILED, WHOLE_LAYERS),
     "layers-time": Case(LONG_ROW_LLAMA, ("checkpoint", WHOLE_LAYERS), rounds=3, most_time=0.95),

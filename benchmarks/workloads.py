@@ -86,7 +86,8 @@ class Qwen35(Llama):
         head = self.width // self.heads
         heads = {"linear_num_key_heads": self.heads // 2, "linear_num_value_heads": self.heads}
         widths = {"head_dim": head, "linear_key_head_dim": head, "linear_value_head_dim": head}
-        return transformers.Qwen3_5TextModel(transformers.Qwen3_5TextConfig(**sizes, **heads, **widths))
+        kind = transformers.Qwen3_5ForCausalLM if self.vocabulary else transformers.Qwen3_5TextModel
+        return kind(transformers.Qwen3_5TextConfig(**sizes, **heads, **widths))
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,11 @@ def _references_when_alone() -> tuple[int, int]:
     return _references_to(storage)
 
 
+def holders_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """Counts the references to the tensor itself, from C++ and from Python."""
+    return _C.TensorBase._use_count(tensor), sys.getrefcount(tensor)
+
+
 def has_one_owner(tensor: torch.Tensor) -> bool:
     """Whether only its Python object holds it, and no view, graph or other C++ code."""
     with without_torch_function():

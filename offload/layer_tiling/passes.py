@@ -169,14 +169,28 @@ class LayerPasses:
 
     # Backward
 
-    def backward(self, forward: Forward, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """Takes the gradients of the output's leaves. Returns those of the arguments and captured tensors."""
+    def backward(
+        self, forward: Forward, incoming: Sequence[Tensor | None], reusable: Sequence[bool] = ()
+    ) -> list[Tensor | None]:
+        """Takes the gradients of the output's leaves. Returns those of the arguments and captured tensors.
+
+        A gradient that is `reusable` may be overwritten, a tile at a time, with that of the hidden states.
+        """
         self._forward, self._graphs = forward, TileGraphs(uses_outer_graph=False)
         self._checksums = Checksums(self._plan.is_exact)
         assert self._shared is not None
         shared = iter(self._shared.get())
         tensors = [None if is_activation else next(shared) for is_activation in self._is_activation]
         totals: dict[int, Tensor] = {}
+        hidden = self._plan.cut.hidden
+        like_hidden = self._plan.cut.layouts[hidden], self._shapes[hidden]
+        for gradient, layout, is_reusable in zip(incoming, self._plan.output_layouts, reusable, strict=False):
+            if (
+                is_reusable
+                and gradient is not None
+                and (layout, (gradient.shape, gradient.dtype)) == like_hidden
+            ):
+                totals[hidden] = gradient
         remaining = self._rows.copy() if keeps_graph() else self._rows
         while remaining:
             self._backward_rows(remaining.pop(), tensors, incoming, totals)
@@ -201,6 +215,7 @@ class LayerPasses:
             for index, saved in enumerate(rows.tiles):
                 attention.add_keys(index, self._run_to_attention(saved, self._load(saved, tensors)[0]))
 
+        hidden = self._plan.cut.hidden
         state_gradients: list[Tensor | None] = []
         for index, saved in reversed(list(enumerate(rows.tiles))):
             inputs, stored = self._load(saved, tensors)
@@ -216,6 +231,8 @@ class LayerPasses:
                 )
                 if layout and gradient is not None
             ]
+            if any(each is totals.get(hidden) for each in incoming if each is not None):
+                self._plan.cut.layouts[hidden].part(totals[hidden], self._whole, saved.tile).zero_()
             if state_gradients:
                 state = self._take_state(CallContext(cache))
                 pairs += [

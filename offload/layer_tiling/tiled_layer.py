@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from offload._torch.autograd import keeps_graph
-from offload._torch.dispatch import never_compiled
+from offload._torch.dispatch import dispatch_modes_off, never_compiled
+from offload._torch.tensors import holders_of, is_sole_user
 from offload.layer_tiling.arguments import LayerOutput
 from offload.layer_tiling.passes import LayerPasses
 from offload.model.call_snapshot import CallSnapshot
 from offload.model.layer_call import LayerCall
 from offload.model.wrapping import Forward
-from offload.tiling.graphs import UsesOuterGraph, running_tiles
+from offload.tiling.graphs import UsesOuterGraph, gradients_of, running_tiles, saving_in_memory
 from offload.tiling.obstacles import USES_OUTER_GRAPH, CannotTile
 from offload.tiling.probe import ProbeResult, undone_if_unsafe
 from offload.tiling.profile import ModuleProfile
@@ -45,18 +47,25 @@ class TiledLayer:
         except UsesOuterGraph:
             raise CannotTile(USES_OUTER_GRAPH) from None
         self._snapshot.first_run_ended()
+        self._alone = _holders_of_unshared_gradient() if trains else None
         self._versions = WeightVersions(self._passes.captured, profile.side_effects)
         leaves = _TiledLayer.apply(self, output.leaves, requires_grad, *tensors, *self._passes.captured)
         return output._replace(leaves=list(leaves))
 
-    def backward(self, incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def backward(self, incoming: Sequence[Tensor | None], holders: Sequence[object]) -> list[Tensor | None]:
         check_backward(self._is_released)
         self._versions.check()
         self._is_released = not keeps_graph()
         self._call.enter_backward()
+        pairs = zip(incoming, holders, strict=True)
+        reusable = [
+            type(each) is Tensor and count == self._alone and is_sole_user(each) for each, count in pairs
+        ]
         try:
             with self._snapshot.restored(), running_tiles():
-                return self._call.run_with(functools.partial(self._passes.backward, incoming=incoming))
+                return self._call.run_with(
+                    functools.partial(self._passes.backward, incoming=incoming, reusable=reusable)
+                )
         except CannotTile as obstacle:
             raise ran_differently(type(self._call.layer).__name__, str(obstacle)) from None
 
@@ -75,4 +84,20 @@ class _TiledLayer(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.tiled.backward(incoming)
+        holders = [None if each is None else holders_of(each) for each in incoming]
+        return None, None, None, *ctx.tiled.backward(incoming, holders)
+
+
+@functools.cache
+def _holders_of_unshared_gradient() -> object:
+    """Finds by trial how many references a gradient has in `_TiledLayer.backward` if only autograd holds it.
+
+    Any more are a hook's that has kept it, or another node's: an addition gives both inputs one gradient.
+    """
+    found: list[object] = []
+    recorder = SimpleNamespace(backward=lambda _, holders: found.extend(holders) or [None])
+    with dispatch_modes_off(), saving_in_memory():
+        leaf = torch.zeros(1, device="cpu", requires_grad=True)
+        (output,) = _TiledLayer.apply(recorder, [torch.zeros_like(leaf)], [True], leaf)
+        gradients_of(output.neg(), {0: leaf}, torch.zeros_like(leaf))
+    return found[0]

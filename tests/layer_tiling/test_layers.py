@@ -247,3 +247,24 @@ def test_a_mask_that_only_a_later_tile_shows_to_be_unfit_is_refused_in_time(tmp_
     attach(layer, tmp_path)
     with allowing_refusal(), pytest.warns(offload.OffloadWarning, match="hides all keys from a query"):
         assert_within_rounding(gradients(layer, inputs), expected, tolerance=0)
+
+
+@pytest.mark.parametrize("holder", ["nobody", "a hook", "a view", "an addition", "the caller"])
+def test_the_incoming_gradient_is_overwritten_only_if_nobody_else_holds_it(tmp_path, holder):
+    def run(layer):
+        (leaf, *others), kept, addresses = inputs_for(2, 50), [], []
+        other, hidden = leaf.cos(), leaf * 1
+        hidden.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+        output, given = layer(hidden, *others), torch.randn_like(leaf)
+        keep = {"a hook": kept.append, "a view": lambda gradient: kept.append(gradient[0])}.get(holder, id)
+        output.register_hook(lambda gradient: (keep(gradient), addresses.append(gradient.data_ptr()))[1])
+        output = output + other if holder == "an addition" else output
+        (output if holder == "the caller" else output * 2).backward(given)
+        return [leaf.grad, given, *kept], addresses[0] == addresses[1]
+
+    layer = Layer(SEAMS["both ways"][0])
+    expected, _ = run(layer)
+    attach(layer, tmp_path)
+    actual, is_overwritten = run(layer)
+    assert_within_rounding(actual, expected)
+    assert is_overwritten == (holder == "nobody")
