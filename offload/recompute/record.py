@@ -23,12 +23,12 @@ class CallRecord:
         self.call, self.level, self.profile = call, level, profile
         self.is_timed = call.on_measured is not None
         """Whether a listener wants to know what each level would cost."""
-        self.is_inspected = self.is_timed or profile.calls == 0
-        """Whether every operator of the first run is looked at. See inspection.py."""
         if profile.repeatability is None and call.device().type == "meta":
             profile.repeatability = Repeatability(saved_count=0)  # The planner's tensors have no values.
         self.will_rehearse = profile.repeatability is None and (profile.calls == 0 or _needs_gradients(call))
         """Whether the layer runs again straight after its first run. See rehearsal.py."""
+        self.is_inspected = self.is_timed or self.will_rehearse or profile.calls == 0
+        """Whether every operator of the first run is looked at. See inspection.py."""
         arguments = call.args, call.kwargs
         self.snapshot = CallSnapshot(call.layer, arguments, profile.side_effects, self.will_rehearse)
         self.watch = OperatorWatch(profile, self.is_inspected or level is Level.CHEAP)
