@@ -161,9 +161,18 @@ def test_the_head_runs_once_for_each_tile_of_a_result(tmp_path, monkeypatch):
     logits, rows = attached(Gpt(), tmp_path)(words()), []
     linear = functional.linear
     monkeypatch.setattr(functional, "linear", lambda x, *rest: rows.append(x.shape[-2]) or linear(x, *rest))
-    scores = logits.log_softmax(-1)
+    scores = logits.detach().log_softmax(-1)
     (scores.exp() * scores).sum(-1)
     assert rows == [1, TILE, TILE, words().numel() - 2 * TILE]  # One token shows that it hasn't changed.
+
+
+@pytest.mark.parametrize(("result", "tokens"), [(loss_of, TILE), (lambda x: x.logsumexp(-1), TILE // 2)])
+def test_only_cross_entropy_takes_gradients_in_tiles_of_full_size(tmp_path, monkeypatch, result, tokens):
+    logits, rows = attached(Gpt(), tmp_path)(words()), []
+    linear = functional.linear
+    monkeypatch.setattr(functional, "linear", lambda x, *rest: rows.append(x.shape[-2]) or linear(x, *rest))
+    result(logits)
+    assert max(rows) == tokens
 
 
 def test_the_report_names_the_line_that_made_them_whole(tmp_path):

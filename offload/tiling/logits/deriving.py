@@ -26,15 +26,16 @@ from offload.tiling.logits.rule import Output, outputs_for_each_token, outputs_o
 _WIDE = 1 / 8
 
 
-def apply_to_each_token(function: Callable[..., Any], *tensors: Tensor, is_known: bool = False) -> Any:
+def apply_to_each_token(
+    function: Callable[..., Any], *tensors: Tensor, is_cross_entropy: bool = False
+) -> Any:
     """Returns `function(*tensors)`, for a function that treats each token alone. Some tensors are lazy.
 
-    Wide results and views are lazy. Others are computed now, and are ordinary. With `is_known`, the caller
-    vouches for the function's operators.
+    Wide results and views are lazy. Others are computed now, and are ordinary.
     """
     logits = _lazy_among(tensors)[0]
     tokens, dims = logits.tokens(), [_token_dims_in(each, logits) for each in tensors]
-    outputs, structure = outputs_for_each_token(function, tensors, dims, tokens, is_known)
+    outputs, structure = outputs_for_each_token(function, tensors, dims, tokens, is_known=is_cross_entropy)
     if outputs[0].is_input:  # As for a cast to its own dtype.
         return tensors[0]
     narrow = max(1, _WIDE * logits.recipe.heads[0].vocabulary)
@@ -49,7 +50,9 @@ def apply_to_each_token(function: Callable[..., Any], *tensors: Tensor, is_known
         if output.is_view or output.like.numel() > narrow:
             results.append(_derive(own_recipe, output, _output_of(function, number), tensors))
         elif _joins_graph(output, recipe, tensors):
-            result = from_rows(own_recipe.differentiable(), output.dims, tokens).contiguous()
+            # Tiles are sized for cross-entropy. Other backward passes hold more: `logsumexp`'s a third more.
+            tile_size = recipe.tile_size() if is_cross_entropy else math.ceil(recipe.tile_size() / 2)
+            result = from_rows(own_recipe.differentiable(tile_size), output.dims, tokens).contiguous()
             results.append(AfterLogits.apply(result, *_lazy_among(tensors)))
         else:
             results.append(from_rows(values()[number], output.dims, tokens).contiguous())

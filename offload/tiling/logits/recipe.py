@@ -83,12 +83,12 @@ class Recipe:
         self._check()
         return values_in_tiles(self.program(), list(self.inputs.values()), self.split())
 
-    def differentiable(self) -> Tensor:
+    def differentiable(self, tile_size: int) -> Tensor:
         """Computes the result as a part of the graph. Its backward runs the tiles again."""
         self._check()
         call = TokenCall((tuple(self.inputs.values()), {}))
         plan = self.heads[0].plan._replace(
-            tokens=self.tile_size(), is_exact=all(head.plan.is_exact for head in self.heads)
+            tokens=tile_size, is_exact=all(head.plan.is_exact for head in self.heads)
         )
         tiled = TiledCall(plan, self.program(), call)
         return tiled.connect(call, run_or_retry(tiled, tiled.run, call))

@@ -53,7 +53,7 @@ def loss(
         def loss_of(logits: Tensor, target: Tensor, *weights: Tensor) -> Any:
             return func(logits, target.squeeze(1), *weights, reduction="none", **options)
 
-        each = apply_to_each_token(loss_of, logits, target.unsqueeze(1), *weights, is_known=True)
+        each = apply_to_each_token(loss_of, logits, target.unsqueeze(1), *weights, is_cross_entropy=True)
     else:
         require(not weights and not any(isinstance(value, Tensor) for value in options.values()))
         each = apply_to_each_token(functools.partial(func, reduction="none", **options), logits, target)

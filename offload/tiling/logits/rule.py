@@ -65,7 +65,8 @@ def outputs_for_each_token(
     """Describes a function's outputs, and how they are nested, if it treats each token alone.
 
     `dims` says where each of the tensors has the tokens, whose shape is `tokens`. A tensor may have size 1
-    there, to be broadcast. An output's `like` is the output for one token. Raises NotTokenWise.
+    there, to be broadcast. An output's `like` is the output for one token. With `is_known`, the
+    caller vouches for the function's operators. Raises NotTokenWise.
     """
     marks = _marks_for(tokens, tensors)
     shapes = [list(tensor.shape) for tensor in tensors]
