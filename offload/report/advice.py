@@ -60,10 +60,12 @@ def advise(report: Report, situation: Situation) -> str:
             return "The loss head makes the peak although it is tiled: pass fewer tokens as `tile`."
         if situation.has_output_layer and not settings.tile:
             return f"The loss head makes the peak: {use('tile=True')}."
-        return (
-            "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss, or "
-            "give that a smaller tile."
-        )
+        # A model whose output layer is never called has a loss in chunks, which is often a trainer's own.
+        if not situation.has_output_layer:
+            return (
+                "The loss makes the peak, where tiles don't reach it. Compute it with offload.tiled_loss, or "
+                "give that a smaller tile."
+            )
     if fits and report.stall_seconds > 0.1 * report.step_seconds and settings.recompute != "auto":
         return f"The drive can't keep up. To store less, {use_auto}."
     # In an unfinished step, `held_by_others` also has tensors that would soon have been free.
