@@ -110,11 +110,11 @@ class Attachment:
         self.remove()
 
     def _end_training(self) -> None:
-        """Removes a trainer's attachment, unless it streams weights, which may not fit in memory.
+        """Removes a trainer's attachment, unless its streamed weights or an evaluation may not fit without.
 
         That one stays until `remove` is called on it, or on any other handle for the same module.
         """
-        if self._patch and self._patch.streamer:
+        if self._patch and (self._patch.streamer or self._patch.has_tiles):
             self._outlives_trainer, self._patch.handle = True, self
         else:
             self._remove()

@@ -42,6 +42,7 @@ class ModelPatch:
         self.streamer = streamer
         self.handle: object = None
         """An attachment that nobody else holds any longer, and that must live as long as the model."""
+        self.has_tiles = bool(config.tile)
         self._call = ModelCall()
         self._recomputes = config.recompute != Level.NONE
         listener = run or ModelListener()

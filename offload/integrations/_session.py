@@ -42,7 +42,7 @@ class Session:
             self._model = model
 
     def end_training(self) -> None:
-        """Detaches from the model, unless its weights are streamed."""
+        """Detaches from the model, unless it has tiles or streamed weights."""
         if self._attachment:
             self._attachment._end_training()
         self._model = None

@@ -75,27 +75,29 @@ class OffloadCallback(TrainerCallback):
         return self._session.offloader.report if self._session else None
 
     def remove(self) -> None:
-        """Brings streamed weights back, which otherwise stay streamed after training.
+        """Detaches from the model, which with `tile` or streamed weights stays attached after training.
 
         Raises:
-            OffloadError: They don't fit in memory. The model then goes on streaming.
+            OffloadError: Streamed weights don't fit in memory. The model then goes on streaming.
         """
         if self._session:
             self._session.remove()
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any) -> None:
+        model, for_model = kwargs["model"], parse_with_model(*self._settings[:2])[1]
         # The trainer resumes before `on_train_begin`, and can't load into what a `device_map` has offloaded.
-        model = kwargs["model"]
-        if parse_with_model(*self._settings[:2])[1].stream_weights and any(
-            each.is_meta for each in model.parameters()
-        ):
+        has_device_map = for_model.stream_weights and any(each.is_meta for each in model.parameters())
+        if has_device_map or for_model.tile:  # An evaluation may come before the training.
             self._open(args).attach(model, wrap_forward=True)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: Any, **kwargs: Any
     ) -> None:
-        is_unused = self._session and self._session.offloader.report is None  # It is from `on_init_end`.
-        session = self._session if self._session and is_unused else self._open(args)
+        # Streamed weights stay with the session of `on_init_end`. Otherwise we attach again, since TRL's
+        # trainers have replaced the model's `forward` since then.
+        session = self._session
+        if not (session and session.offloader.report is None and session.for_model.stream_weights):
+            session = self._open(args)
         session.attach(kwargs["model"], wrap_forward=True)
         self._logged_step = state.global_step
 

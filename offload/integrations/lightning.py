@@ -86,7 +86,7 @@ class OffloadCallback(Callback):
         return self._offloader.report
 
     def remove(self) -> None:
-        """Brings streamed weights back, which otherwise stay streamed after `fit`."""
+        """Detaches from the model, which with `tile` or streamed weights stays attached after `fit`."""
         if self._session:
             self._session.remove()
 

@@ -144,7 +144,7 @@ class OffloadTrainerMixin(_Trainer):
         return self._offload.report if self._offload else None
 
     def offload_remove(self) -> None:
-        """Brings streamed weights back, which otherwise stay streamed after training."""
+        """Detaches from the model, which with `tile` or streamed weights stays attached after training."""
         if self._offload:
             self._offload.remove()
 
