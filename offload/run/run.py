@@ -7,11 +7,12 @@ report's recorder, and to the alerts. Those parts know nothing of one another.
 
 import functools
 import os
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
-from types import FrameType
+from types import FrameType, TracebackType
 
 import torch
 from torch import nn
@@ -105,7 +106,7 @@ class Run(ModelListener):
         for device in self.inventory.streamed.devices() if self._config.memory else ():
             self._target_on(device)  # It must see the memory before the first weights are read.
         self._step.count_in(counters)
-        _watch_backward_errors()
+        _watch_errors()
         _awaiting_backward.clear()
         _awaiting_backward.add(self)
         self._alerts.forward_begins(self._step.totals)
@@ -388,14 +389,25 @@ def _watch_optimizers() -> None:
 
 
 @functools.cache
-def _watch_backward_errors() -> None:
+def _watch_errors() -> None:
+    """Tells the latest forward's run of an error in backward, or of an uncaught one before backward."""
+
     def backward_failed(error: BaseException) -> None:
         # A backward inside a layer or inside another backward leaves the error to the outer pass.
         if current_backward() == -1 and current.layer_call is None:
             for run in list(_awaiting_backward):
                 run.step_failed(error, "backward")
 
+    def print_uncaught(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        # None of our code is on the stack of a loss outside the model, so its error is seen only here.
+        for run in list(_awaiting_backward) if out_of_memory.needs_note(error) else ():
+            run.step_failed(error, "forward")
+        previous_hook(kind, error, traceback)
+
     observe_backward_errors(backward_failed)
+    previous_hook, sys.excepthook = sys.excepthook, print_uncaught
 
 
 def _forget_parents_runs() -> None:

@@ -9,6 +9,7 @@ from torch import nn
 import offload
 from tests.harness.architectures import build_transformer
 from tests.harness.parity import MIB
+from tests.harness.scripts import run_script
 from tests.harness.training import loss_on, tower
 
 LOSS = loss_on(4, 128, 32)
@@ -110,3 +111,19 @@ def test_an_absurd_size_still_gives_torchs_error(tmp_path):
             torch.empty(1 << 62, dtype=torch.uint8)
 
     assert "in forward." in note_on(step)
+
+
+def test_uncaught_in_a_loss_outside_the_model(tmp_path):
+    source = """
+        import sys, torch, offload
+        from tests.harness.training import tower
+
+        model = tower()
+        offload.attach(model, sys.argv[1])
+        hidden = model(torch.randn(4, 128, 32))
+        logits = hidden.new_empty(1 << 48)
+    """
+    printed = run_script(source, tmp_path, check=False).stderr
+    assert "RuntimeError" in printed
+    assert "ran out of memory in the loss head." in printed
+    assert "offload.tiled_loss" in printed
