@@ -108,6 +108,7 @@ def train(arguments: Namespace, folder: Path, streams: bool, resume: str | None)
     settings = transformers.TrainingArguments(
         folder / "run", per_device_train_batch_size=1, use_cpu=arguments.what != "standin", **steps
     )
+    settings._n_gpu = min(settings.n_gpu, 1)  # The trainer would use DataParallel on the stand-in's two GPUs.
     callback = OffloadCallback(arguments.directories, recompute="all", min_bytes="16KiB", report=False)
     trainer = transformers.Trainer(model, settings, None, rows, rows, callbacks=[callback] * streams)
     trainer.remove_callback(transformers.PrinterCallback)
@@ -158,7 +159,7 @@ def compare_jobs(arguments: Namespace, folder: Path) -> bool:
     outcomes, rows = {}, []
     for name in ("streamed", "plain"):
         build = functools.partial(whole_job.build_job, arguments, folder, name == "streamed")
-        with Worker(name, build, {"CUDA_VISIBLE_DEVICES": "0"}) as worker:
+        with Worker(name, build, {}) as worker:
             worker.wait_until_built()
             weights, idle, peak, _ = outcomes[name] = worker()
         shares = f"{peak / weights:.2f}", f"{(peak - idle) / weights:.2f}"

@@ -124,7 +124,7 @@ def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     """Each Python object becomes the other tensor. Unlike `swap_tensors`, it leaves attributes in place.
 
     Raises RuntimeError, and changes nothing, if C++ has a weak reference to either. The profiler and the
-    JIT's tracer keep one to each tensor that they have seen.
+    JIT's tracer keep one to each tensor that they have seen: https://github.com/pytorch/pytorch/issues/170137
     """
     kinds = type(first), type(second)
     # No call comes between the classes and the contents, so a signal's handler can't either.

@@ -32,6 +32,7 @@ from offload.paths import Directories
 from offload.report.report import Report
 from offload.stats import Stats
 from offload.weights.candidates import all_tensors_in
+from offload.weights.evicted import is_evicted
 from offload.weights.pool import all_pools, bring_back_tensors, weight_in_any_pool
 
 
@@ -88,7 +89,8 @@ class Attachment:
             OffloadError: Streamed weights don't fit in memory. The module then stays attached, and works.
         """
         for other in list(_attachments):
-            if other._outlives_trainer and other._module() is self._module():
+            trained = other._module() if other._outlives_trainer else None
+            if trained is not None and self._module() in trained.modules():
                 other._remove()
         self._remove()
 
@@ -112,7 +114,7 @@ class Attachment:
     def _end_training(self) -> None:
         """Removes a trainer's attachment, unless its streamed weights or an evaluation may not fit without.
 
-        That one stays until `remove` is called on it, or on any other handle for the same module.
+        That one stays until `remove` is called on it, or on any other handle for the module or a part of it.
         """
         if self._patch and (self._patch.streamer or self._patch.has_tiles):
             self._outlives_trainer, self._patch.handle = True, self
@@ -167,7 +169,9 @@ def _detach_all_from(model: nn.Module) -> None:
 
 def still_streaming(module: nn.Module, options: Mapping[str, object], for_model: ModelConfig) -> ModelConfig:
     """Turns `stream_weights` on for a model that is streamed already, unless the user has turned it off."""
-    is_streamed = bool(all_pools()) and any(map(weight_in_any_pool, all_tensors_in(module)))
+    is_streamed = bool(all_pools()) and any(
+        is_evicted(each) or weight_in_any_pool(each) for each in all_tensors_in(module)
+    )
     if is_streamed and not is_given("stream_weights", options) and (for_model.layers or find_layers(module)):
         return replace(for_model, stream_weights=True)
     return for_model

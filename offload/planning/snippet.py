@@ -55,12 +55,9 @@ def _model(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> 
         yield 'if device == "cuda":'
         yield "    torch.cuda.set_device(torch.distributed.get_node_local_rank())"
     yield from tracer.family.setup_code()
-    yield from _loading(job, tracer, best)
+    yield from _loading(job, tracer, best, hardware)
     if best.name.startswith("checkpoint"):
         yield tracer.family.checkpointing_code()
-    attach = f"offload.attach(model, {call_arguments(best, hardware, job.tile)})"
-    if best.streams_weights:
-        yield f"{attach}  # Before PEFT, whose adapters would land on the meta device."
     if tracer.lora:
         settings = ", ".join(f"{key}={as_python(value)}" for key, value in tracer.lora.items())
         yield f"adapters = peft.LoraConfig({settings})"
@@ -77,11 +74,11 @@ def _model(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> 
         yield f"    if type(module).__name__ in {as_python(kinds)}:"
         yield "        fully_shard(module)"
         yield "fully_shard(model)"
-    if best.recompute and not best.streams_weights:
-        yield attach
+    if best.recompute or best.streams_weights:
+        yield f"offload.attach(model, {call_arguments(best, hardware, job.tile)})"
 
 
-def _loading(job: Job, tracer: MetaTracer, best: Estimate) -> Iterator[str]:
+def _loading(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> Iterator[str]:
     loader, options = tracer.family.loader_code()
     options = [as_python(pretrained_name(job.name)), *options, "dtype=torch.bfloat16"]
     if job.quantize:
@@ -93,14 +90,12 @@ def _loading(job: Job, tracer: MetaTracer, best: Estimate) -> Iterator[str]:
         options.append("quantization_config=quantized")
     if job.dequantize:
         options.append("quantization_config=transformers.Mxfp4Config(dequantize=True)")
-    # bitsandbytes quantizes on the device, and can't load to "disk".
-    if best.streams_weights and not job.quantize:
-        options.append('device_map="auto", offload_folder="offloaded"')
-    elif job.gpus == 1:
+    if job.gpus == 1:
         options.append("device_map=device")
-    yield f"model = {loader}.from_pretrained("
-    yield f"    {', '.join(options)}"
-    yield ").train()"
+    lines = [f"model = {loader}.from_pretrained(", f"    {', '.join(options)}", ").train()"]
+    if best.streams_weights:
+        yield f"with offload.load_to_ssd({as_python(settings_of(best, hardware, job.tile)['dir'])}):"
+    yield from (f"    {line}" if best.streams_weights else line for line in lines)
 
 
 def _optimizer(job: Job) -> Iterator[str]:

@@ -38,7 +38,8 @@ from offload.weights.stored import StreamedStorage
 
 Function = Callable[..., Any]
 
-# With threads, transformers reads all weights ahead of setting them.
+# With threads, transformers reads all weights ahead of setting them:
+# https://github.com/huggingface/transformers/pull/42632
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 _destinations: list[tuple[Callable[[], Engine], Counters]] = []
@@ -172,7 +173,10 @@ def _variable_set(name: str) -> Iterator[None]:
 
 
 def _without_warm_up(_: Function) -> Function:
-    """The loaders warm up the GPU's allocator by reserving as much memory as the whole model takes."""
+    """The loaders warm up the GPU's allocator by reserving as much memory as the whole model takes.
+
+    See https://github.com/huggingface/transformers/issues/37436.
+    """
     return lambda *args, **kwargs: None
 
 

@@ -11,7 +11,10 @@ import json
 import os
 import sys
 import uuid
+import zipfile
 from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,9 +29,9 @@ _wrappers: set[object] = set()
 
 
 def patch_savers() -> None:
-    """Wraps the savers of the libraries that have been imported, for the rest of the process's life."""
-    if (safetensors := sys.modules.get("safetensors.torch")) and safetensors.save_file not in _wrappers:
-        original = safetensors.save_file
+    """Wraps the savers for the rest of the process's life. That needs Lightning to be imported already."""
+    original = find_spec("safetensors") and import_module("safetensors.torch").save_file
+    if original and original not in _wrappers:
         wrapper = _wrap(original, _save_safetensors)
         # transformers, accelerate and users' scripts have imported the function by name.
         for module in list(sys.modules.values()):
@@ -99,7 +102,11 @@ def _load_for_lightning(
     original: Callable[..., Any], plugin: Any, path: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Maps the file, so that each weight is read only while it is copied into the model."""
-    if args or kwargs.keys() - {"weights_only"} or not (os.path.isfile(path) and _is_any_model_streamed()):
+    if (
+        args
+        or kwargs.keys() - {"weights_only"}
+        or not (zipfile.is_zipfile(path) and _is_any_model_streamed())
+    ):
         return original(plugin, path, *args, **kwargs)
     return torch.load(path, map_location="cpu", mmap=True, **kwargs)
 

@@ -87,9 +87,7 @@ def test_weights_stay_streamed_until_the_user_removes_the_handle(tmp_path, check
         arguments = OffloadTrainingArguments(
             tmp_path / "out", offload_dir=tmp_path, offload_report=False, **SETTINGS
         )
-        trainer = OffloadTrainer(
-            with_lora(model).get_base_model(), arguments, train_dataset=ROWS, eval_dataset=ROWS
-        )
+        trainer = OffloadTrainer(with_lora(model), arguments, train_dataset=ROWS, eval_dataset=ROWS)
         trainer.train()
         assert trainer.offload_stats.weight_bytes_read > 0 == trainer.offload_stats.weight_bytes_written
         assert is_evicted(model.model.layers[4].mlp.up_proj.weight)

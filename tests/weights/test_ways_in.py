@@ -51,7 +51,8 @@ def test_plan_for_a_model_that_fits_only_when_streamed(tmp_path, capsys):
     plan = json.loads(capsys.readouterr().out)
     assert all(row["fits"] == row["streams_weights"] for row in plan["estimates"].values())
     code = plan["recommendation"]["code"]
-    assert code.index("stream_weights=True") < code.index("get_peft_model")
+    assert code.index("load_to_ssd") < code.index("from_pretrained") < code.index("stream_weights=True")
+    compile(code, "recommendation", "exec")
     assert any("too short to hide the reads" in each and "tokens" in each for each in plan["assumptions"])
 
 
