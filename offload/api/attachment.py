@@ -90,7 +90,7 @@ class Attachment:
         """
         for other in list(_attachments):
             trained = other._module() if other._outlives_trainer else None
-            if trained is not None and self._module() in trained.modules():
+            if trained is not None and self._module() in set(trained.modules()):
                 other._remove()
         self._remove()
 
