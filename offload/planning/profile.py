@@ -13,7 +13,7 @@ from offload.api.offloader import open_offloader
 from offload.api.patch import patching
 from offload.api.verification import StepFunction
 from offload.engine.devices import open_device
-from offload.errors import ConfigError
+from offload.errors import ConfigError, OffloadError
 from offload.model.layer_call import listening_to
 from offload.options import Config, Level, ModelConfig
 from offload.planning.estimates import Mode, Traces
@@ -114,6 +114,8 @@ class StepProfile:
         kinds = " and ".join(dict.fromkeys(type(layer).__name__ for layer in layers))
         try:
             checkpointed = self._timed_trace([Level.ALL], tile=False)
+            if not checkpointed.recomputes:
+                raise OffloadError("no layer could be run again. The report of attach says why.")
             known = {} if tile else {Level.NONE: self.recorded["plain"], Level.ALL: checkpointed}
             levels = list(Level) if wanted in ("none", "auto") else [Level(wanted)]
             traces = [known.get(level) or self._timed_trace([level], tile) for level in levels]
