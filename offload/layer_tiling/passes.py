@@ -1,6 +1,6 @@
-"""Runs a layer's tiles, in forward and in backward.
+"""Goes through a layer's tiles, in forward and in backward.
 
-Forward goes through each group of rows from its first tile to its last. Each tile saves its input, and its
+Forward takes each group of rows from its first tile to its last. Each tile saves its input, and its
 attention's output, through the hooks in force, so the offloader moves them a tile at a time. Backward goes
 from the last tile to the first, computes each again, and takes its gradients at once.
 
@@ -8,28 +8,26 @@ A tile that attends to later ones needs their keys first. Then the other tiles r
 attention call, and backward ends with a pass of the same kind, for the gradients of their keys and values.
 """
 
-import contextlib
 import functools
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from offload._torch.autograd import gradient_hooks_of, keeps_graph
-from offload.layer_tiling.arguments import LayerArguments, LayerOutput
-from offload.layer_tiling.attention import AttentionResult, NeedsLaterKeys, RowAttention
+from offload.layer_tiling.arguments import LayerOutput
+from offload.layer_tiling.attention import NeedsLaterKeys, RowAttention
 from offload.layer_tiling.layout import Extent, Tile
-from offload.layer_tiling.plan import CallContext, LayerPlan
+from offload.layer_tiling.plan import CallContext, CutCall, LayerPlan
 from offload.layer_tiling.recurrence import new_cache
-from offload.layer_tiling.seam import Attend, AttentionCall, answering_attention
-from offload.model.checksums import Checksums, expect_same
-from offload.model.generators import torch_generators
+from offload.layer_tiling.tiles import TileInputs, TileRecord, TileRunner
+from offload.model.checksums import expect_same
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
-from offload.tiling.graphs import TileGraph, TileGraphs, gradients_of, saving_in_memory, saving_nothing
+from offload.tiling.graphs import TileGraph, gradients_of, saving_in_memory, saving_nothing
 from offload.tiling.obstacles import HOOKS_TENSOR, CannotTile
 from offload.tiling.split import add_precisely
 from offload.tiling.tiled_call import ran_differently
@@ -37,135 +35,88 @@ from offload.tiling.tiled_call import ran_differently
 _OTHER_OUTPUTS = "it doesn't return the same things for each tile"
 
 
-class _ReachedAttention(BaseException):
-    """Ends a run that is only for a tile's keys and values."""
-
-
 @dataclass
-class _SavedTile:
-    """What forward leaves for one tile's backward."""
+class _RowsRecord:
+    """What forward leaves for the backward of one group of rows."""
 
-    tile: Tile
-    context: CallContext
-    saved: SavedTensors | None = None
-    """Its activations among the arguments, then its recurrent state, and then its attention's result."""
-    state_requires_grad: list[bool] = field(default_factory=list)
-
-
-@dataclass
-class _SavedRows:
-    tiles: list[_SavedTile] = field(default_factory=list)
+    tiles: list[TileRecord] = field(default_factory=list)
     keys_and_values: SavedTensors | None = None
     looks_ahead: bool = False
-
-
-class _TileInputs(NamedTuple):
-    """The leaves that one run of a tile starts from."""
-
-    arguments: list[Tensor]
-    state: list[Tensor]
-    wholes: dict[int, Tensor]
-    """The whole arguments, by the `id`s of their parts."""
 
 
 class LayerPasses:
     """One call of a layer in tiles. Run both passes under `running_tiles`."""
 
-    def __init__(
-        self,
-        layer: nn.Module,
-        arguments: LayerArguments,
-        context: CallContext,
-        plan: LayerPlan,
-        tiles: Sequence[Sequence[Tile]],
-        stores_attention: bool,
-        device: torch.device,
-    ) -> None:
-        """`tiles` has those of each group of rows."""
+    def __init__(self, call: CutCall, plan: LayerPlan, stores_attention: bool) -> None:
         self.captured: list[Tensor] = []
         """What the tiles have used besides the arguments, such as weights."""
         self.last_cache: Any = None
         """The cache as the last tile has left it."""
-        self._layer, self._arguments, self._context, self._plan = layer, arguments, context, plan
-        self._tiles, self._stores_attention = tiles, stores_attention
-        last = tiles[-1][-1]
-        self._whole = Extent(last.rows.stop, tuple(each.stop for each in last.tokens))
-        self._rows: list[_SavedRows] = []
-        self._seeds = _Seeds(device) if plan.has_dropout else None
+        self._runner = TileRunner(call, plan)
+        self._name, self._whole = type(call.layer).__name__, call.extent
+        self._plan, self._cut, self._stores_attention = plan, call.cut, stores_attention
+        self._shapes = [(each.shape, each.dtype) for each in call.tensors]
+        self._rows: list[_RowsRecord] = []
+        self._shared: SavedTensors | None = None
 
     # Forward
 
-    def forward(self, forward: Forward, tensors: Sequence[Tensor]) -> tuple[LayerOutput, list[bool]]:
-        """Returns the output, which has no graph, and whether each leaf needs one. Raises CannotTile."""
-        self._forward, self._graphs = forward, TileGraphs(uses_outer_graph=False)
-        self._checksums = Checksums(self._plan.is_exact)
-        self._requires_grad = [each.requires_grad for each in tensors]
-        self._shapes = [(each.shape, each.dtype) for each in tensors]
-        # Activations are saved a tile at a time. Masks and tables, which all layers share, are saved whole.
-        cut = self._plan.cut
-        self._is_activation = [
-            (layout.token_dim if cut.streams else layout.row_dim) is not None
-            and (each.requires_grad or number in (cut.streams or [cut.hidden]))
-            for number, (each, layout) in enumerate(zip(tensors, cut.layouts, strict=True))
-        ]
-        tensors = [each.detach() for each in tensors]
-        joined = _JoinedOutput(self._plan, self._whole)
-        for tiles in self._tiles:
-            self._forward_rows(tiles, tensors, joined)
-        self._shared: SavedTensors | None = SavedTensors(
-            *(
-                each
-                for each, is_activation in zip(tensors, self._is_activation, strict=True)
-                if not is_activation
+    def forward(self, call: CutCall, tiles: Sequence[Sequence[Tile]]) -> tuple[LayerOutput, list[bool]]:
+        """Takes the tiles of each group of rows, and raises CannotTile if one shows that it must.
+
+        It returns the output, which has no graph, and for each leaf of that whether it needs one.
+        """
+        runner, joined = self._runner, _JoinedOutput(self._plan, self._whole)
+        runner.begin_pass(call.forward)
+        tensors = [each.detach() for each in call.tensors]
+        for tiles_of_rows in tiles:
+            context = (
+                CallContext(new_cache(self._cut.recurrence.config)) if self._cut.recurrence else call.context
             )
-        )
-        self.captured, self._first_checksums = self._graphs.captured, self._checksums.finish()
-        del self._graphs
+            self._rows.append(self._forward_rows(tiles_of_rows, tensors, context, joined))
+        self._shared = SavedTensors(*itertools.compress(tensors, (not each for each in runner.is_activation)))
+        self.captured, self._checksums = runner.graphs.captured, runner.checksums.finish()
         assert joined.output is not None
         return joined.output, joined.requires_grad
 
     def _forward_rows(
-        self, tiles: Sequence[Tile], tensors: Sequence[Tensor], joined: "_JoinedOutput"
-    ) -> None:
-        rows, attention = _SavedRows(), RowAttention(self._whole, tiles)
-        recurrence = self._plan.cut.recurrence
-        context = CallContext(new_cache(recurrence.config)) if recurrence else self._context
-        state = self._take_state(context)
+        self, tiles: Sequence[Tile], tensors: Sequence[Tensor], context: CallContext, joined: "_JoinedOutput"
+    ) -> _RowsRecord:
+        runner, rows, attention = self._runner, _RowsRecord(), RowAttention(self._whole, tiles)
+        state: list[Tensor] = []
         for index, tile in enumerate(tiles):
-            saved = _SavedTile(tile, context, state_requires_grad=[each.requires_grad for each in state])
-            inputs = self._inputs(saved, tensors, None, state)
+            record = TileRecord(tile, context, [each.requires_grad for each in state])
+            inputs = runner.cut_inputs(record, tensors, state)
             with saving_nothing():
                 try:
-                    output, cache, result = self._run(saved, index, inputs, attention)
+                    output, self.last_cache, result = runner.run(record, index, inputs, attention)
                 except NeedsLaterKeys:
-                    if recurrence:
+                    if self._cut.recurrence:
                         raise CannotTile("it is recurrent, and also attends to later tokens") from None
                     for later in range(index + 1, len(tiles)):
-                        other = _SavedTile(tiles[later], context)
+                        other = TileRecord(tiles[later], context)
                         attention.add_keys(
-                            later, self._run_to_attention(other, self._inputs(other, tensors, None, []))
+                            later, runner.run_to_attention(other, runner.cut_inputs(other, tensors, []))
                         )
-                    output, cache, result = self._run(saved, index, inputs, attention)
-            self.last_cache = cache
-            if recurrence:
-                context = CallContext(cache)
-                state = self._take_state(context)
-            leaves = [*inputs.arguments, *inputs.state]
-            if any(map(gradient_hooks_of, leaves)):
-                raise CannotTile(HOOKS_TENSOR)
-            self._graphs.number(TileGraph(None, self._graphs.inputs_of(*output.leaves, *state)), leaves)
+                    output, self.last_cache, result = runner.run(record, index, inputs, attention)
+            if self._cut.recurrence:
+                context = CallContext(self.last_cache)
+                state = context.take_tensors()
+            self._find_captured([*output.leaves, *state], [*inputs.arguments, *inputs.state])
             joined.add(tile, output)
-            activations = [
-                each for each, flag in zip(inputs.arguments, self._is_activation, strict=True) if flag
-            ]
-            kept = [*activations, *inputs.state, *(result if result and self._stores_attention else ())]
-            saved.saved = SavedTensors(*(each.detach() for each in kept))
-            rows.tiles.append(saved)
-            del output, result, inputs, leaves, activations, kept
+            runner.save(record, inputs, result if self._stores_attention else None)
+            rows.tiles.append(record)
+            del output, result, inputs
         if self._stores_attention:
             rows.keys_and_values = SavedTensors(*attention.keys_and_values)
         rows.looks_ahead = attention.looks_ahead
-        self._rows.append(rows)
+        return rows
+
+    def _find_captured(self, results: Sequence[Any], leaves: Sequence[Tensor]) -> None:
+        if any(map(gradient_hooks_of, leaves)):
+            raise CannotTile(HOOKS_TENSOR)
+        graphs = self._runner.graphs
+        graphs.number(TileGraph(results, graphs.inputs_of(*results)), leaves)
 
     # Backward
 
@@ -176,204 +127,115 @@ class LayerPasses:
 
         A gradient that is `reusable` may be overwritten, a tile at a time, with that of the hidden states.
         """
-        self._forward, self._graphs = forward, TileGraphs(uses_outer_graph=False)
-        self._checksums = Checksums(self._plan.is_exact)
+        self._runner.begin_pass(forward)
         assert self._shared is not None
         shared = iter(self._shared.get())
-        tensors = [None if is_activation else next(shared) for is_activation in self._is_activation]
+        tensors = [None if is_activation else next(shared) for is_activation in self._runner.is_activation]
         totals: dict[int, Tensor] = {}
-        hidden = self._plan.cut.hidden
-        like_hidden = self._plan.cut.layouts[hidden], self._shapes[hidden]
-        for gradient, layout, is_reusable in zip(incoming, self._plan.output_layouts, reusable, strict=False):
-            if (
-                is_reusable
-                and gradient is not None
-                and (layout, (gradient.shape, gradient.dtype)) == like_hidden
-            ):
+        hidden = self._cut.hidden
+        like_hidden = self._cut.layouts[hidden], *self._shapes[hidden]
+        for gradient, layout in itertools.compress(
+            zip(incoming, self._plan.output_layouts, strict=True), reusable
+        ):
+            if gradient is not None and (layout, gradient.shape, gradient.dtype) == like_hidden:
                 totals[hidden] = gradient
+
         remaining = self._rows.copy() if keeps_graph() else self._rows
         while remaining:
             self._backward_rows(remaining.pop(), tensors, incoming, totals)
         if not keeps_graph():
             self._shared = None
-        name = type(self._layer).__name__
-        expect_same(self._first_checksums, self._checksums.finish(), functools.partial(ran_differently, name))
+        expect_same(
+            self._checksums, self._runner.checksums.finish(), functools.partial(ran_differently, self._name)
+        )
         dtypes = [*(dtype for _, dtype in self._shapes), *(each.dtype for each in self.captured)]
         return [totals.pop(at).to(dtype) if at in totals else None for at, dtype in enumerate(dtypes)]
 
     def _backward_rows(
         self,
-        rows: _SavedRows,
+        rows: _RowsRecord,
         tensors: Sequence[Any],
         incoming: Sequence[Tensor | None],
         totals: dict[int, Tensor],
     ) -> None:
-        keys_and_values = rows.keys_and_values.get() if rows.keys_and_values else ()
+        runner, keys_and_values = self._runner, rows.keys_and_values.get() if rows.keys_and_values else ()
         attention = RowAttention(self._whole, [each.tile for each in rows.tiles], keys_and_values)
         attention.looks_ahead = rows.looks_ahead
         if self._plan.seam is not None and not keys_and_values and len(rows.tiles) > 1:
-            for index, saved in enumerate(rows.tiles):
-                attention.add_keys(index, self._run_to_attention(saved, self._load(saved, tensors)[0]))
-
-        hidden = self._plan.cut.hidden
-        state_gradients: list[Tensor | None] = []
-        for index, saved in reversed(list(enumerate(rows.tiles))):
-            inputs, stored = self._load(saved, tensors)
-            with saving_in_memory():
-                output, cache, _ = self._run(saved, index, inputs, attention, stored)
-            pairs = [
-                (
-                    leaf,
-                    layout.part(gradient, self._whole, saved.tile).clone(),
-                )  # Liger writes into its gradient.
-                for leaf, layout, gradient in zip(
-                    output.leaves, self._plan.output_layouts, incoming, strict=True
+            for index, record in enumerate(rows.tiles):
+                attention.add_keys(
+                    index, runner.run_to_attention(record, runner.load_inputs(record, tensors)[0])
                 )
-                if layout and gradient is not None
-            ]
-            if any(each is totals.get(hidden) for each in incoming if each is not None):
-                self._plan.cut.layouts[hidden].part(totals[hidden], self._whole, saved.tile).zero_()
-            if state_gradients:
-                state = self._take_state(CallContext(cache))
-                pairs += [
-                    (each, gradient)
-                    for each, gradient in zip(state, state_gradients, strict=True)
-                    if gradient is not None
-                ]
-            state_gradients = self._differentiate(pairs, inputs, saved.tile, totals)
-            if not (keeps_graph() or index in attention.pending or rows.looks_ahead):
-                saved.saved = None
-            del inputs, stored, output, cache, pairs
+
+        for_state: list[Tensor | None] = []
+        for index, record in reversed(list(enumerate(rows.tiles))):
+            inputs, stored = runner.load_inputs(record, tensors)
+            with saving_in_memory():
+                output, cache, _ = runner.run(record, index, inputs, attention, stored)
+            results = [*output.leaves, *(CallContext(cache).tensors if for_state else ())]
+            gradients = [*self._take_parts(incoming, record.tile, totals), *for_state]
+            for_state = self._differentiate(zip(results, gradients, strict=True), inputs, record.tile, totals)
+            if not (keeps_graph() or rows.looks_ahead or index in attention.pending):
+                record.saved = None
+            del inputs, stored, output, cache, results, gradients
 
         for index in sorted(attention.pending):
-            saved = rows.tiles[index]
-            inputs = self._load(saved, tensors)[0]
-            call = self._run_to_attention(saved, inputs)
-            pairs = list(zip((call.key, call.value), attention.take_gradients(index), strict=True))
-            self._differentiate(pairs, inputs, saved.tile, totals)
+            record = rows.tiles[index]
+            inputs, _ = runner.load_inputs(record, tensors)
+            call = runner.run_to_attention(record, inputs)
+            pairs = zip((call.key, call.value), attention.take_gradients(index), strict=True)
+            self._differentiate(pairs, inputs, record.tile, totals)
             if not keeps_graph():
-                saved.saved = None
+                record.saved = None
 
-    def _load(self, saved: _SavedTile, tensors: Sequence[Any]) -> tuple[_TileInputs, AttentionResult | None]:
-        assert saved.saved is not None
-        loaded, count, states = saved.saved.get(), sum(self._is_activation), len(saved.state_requires_grad)
-        inputs = self._inputs(saved, tensors, loaded[:count], loaded[count : count + states])
-        return inputs, AttentionResult(*result) if (result := loaded[count + states :]) else None
+    def _take_parts(
+        self, incoming: Sequence[Tensor | None], tile: Tile, totals: dict[int, Tensor]
+    ) -> list[Tensor | None]:
+        """Copies the tile's part of each incoming gradient, since Liger's kernels write into theirs."""
+        parts: list[Tensor | None] = []
+        for gradient, layout in zip(incoming, self._plan.output_layouts, strict=True):
+            part = layout.part(gradient, self._whole, tile) if layout and gradient is not None else None
+            parts.append(None if part is None else part.clone())
+            if part is not None and gradient is totals.get(self._cut.hidden):
+                part.zero_()  # From now on, this memory adds up the gradient of the tile's input.
+        return parts
 
     def _differentiate(
-        self, pairs: Sequence[tuple[Tensor, Any]], inputs: _TileInputs, tile: Tile, totals: dict[int, Tensor]
+        self,
+        pairs: Iterable[tuple[Any, Tensor | None]],
+        inputs: TileInputs,
+        tile: Tile,
+        totals: dict[int, Tensor],
     ) -> list[Tensor | None]:
         """Takes results with their gradients, adds to the `totals`, and returns the state's gradients."""
-        pairs = [pair for pair in pairs if pair[0].requires_grad]
-        results, gradients = tuple(each for each, _ in pairs), tuple(each for _, each in pairs)
+        given = [
+            (result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad
+        ]
+        results, gradients = tuple(each for each, _ in given), tuple(each for _, each in given)
         leaves = [*inputs.arguments, *self.captured, *inputs.state]
         numbers = {id(each): number for number, each in enumerate(leaves)}
-        used = self._graphs.inputs_of(*results)
+        used = self._runner.graphs.inputs_of(*results)
         if not all(id(each) in numbers for each in used):
-            raise ran_differently(type(self._layer).__name__, "it used other tensors")
+            raise ran_differently(self._name, "it used other tensors")
         parts = gradients_of(results, {numbers[id(each)]: each for each in used}, gradients)
-        for number, layout in enumerate(self._plan.cut.layouts):
-            if (part := parts.pop(number, None)) is None:
-                continue
-            if number not in totals:
-                shape, dtype = self._shapes[number]
-                is_own = self._is_activation[number] and (layout.row_dim is not None or self._whole.rows == 1)
-                totals[number] = part.new_zeros(
-                    shape, dtype=dtype if is_own else torch.promote_types(dtype, torch.float32)
-                )
-            for total, piece in layout.pairs(totals[number], self._whole, part, tile):
-                total.add_(piece)
-        state_gradients = [
-            parts.pop(number, None) for number in range(len(leaves) - len(inputs.state), len(leaves))
-        ]
+        for number in parts.keys() & range(len(inputs.arguments)):
+            self._add_to_argument(totals, number, parts.pop(number), tile)
+        for_state = [parts.pop(numbers[id(each)], None) for each in inputs.state]
         add_precisely(totals, parts)
-        return state_gradients
+        return for_state
 
-    # One tile
-
-    def _inputs(
-        self,
-        saved: _SavedTile,
-        tensors: Sequence[Tensor],
-        activations: Sequence[Tensor] | None,
-        state: Sequence[Tensor],
-    ) -> _TileInputs:
-        """Forward copies the tile's activations out of the whole arguments, and backward has them saved."""
-        parts, wholes, given = [], {}, iter(activations or ())
-        for number, (whole, layout) in enumerate(zip(tensors, self._plan.cut.layouts, strict=True)):
-            if not self._is_activation[number]:
-                part = layout.part(whole, self._whole, saved.tile)
-            else:
-                part = (
-                    layout.part(whole, self._whole, saved.tile).clone()
-                    if activations is None
-                    else next(given)
-                )
-            parts.append(part.detach().requires_grad_(self._requires_grad[number]))
-            if not self._is_activation[number]:
-                wholes[id(parts[-1])] = whole
-        flagged = zip(state, saved.state_requires_grad, strict=True)
-        return _TileInputs(parts, [each.detach().requires_grad_(flag) for each, flag in flagged], wholes)
-
-    def _take_state(self, context: CallContext) -> list[Tensor]:
-        """Takes a recurrent layer's state out of the context, so that it can be saved like an activation."""
-        if not self._plan.cut.recurrence:
-            return []
-        state, context.tensors = context.tensors, []
-        return state
-
-    def _run(
-        self,
-        saved: _SavedTile,
-        index: int,
-        inputs: _TileInputs,
-        attention: RowAttention,
-        stored: AttentionResult | None = None,
-    ) -> tuple[LayerOutput, Any, AttentionResult | None]:
-        """Runs all of the layer. Returns its output, its cache and its attention's result."""
-        results: list[AttentionResult] = []
-        checked: list[Tensor] = []
-
-        def attend(call: AttentionCall) -> Tensor:
-            output, result = attention.attend(index, call, inputs.wholes, stored)
-            results.append(result)
-            # A stored output would hide a change to the queries, keys or values from the layer's own.
-            checked.extend(call[:3])
-            return output
-
-        output, cache = self._compute(saved, inputs, attend)
-        if len(results) != (self._plan.seam is not None):
-            raise CannotTile("it doesn't call its attention for every tile")
-        checked += [each for each in output.leaves if isinstance(each, Tensor)]
-        start = saved.tile.rows.start
-        self._checksums.add(
-            [((start, index, at), each.detach()) for at, each in enumerate(checked)], in_full=True
-        )
-        return output, cache, results[0] if results else None
-
-    def _run_to_attention(self, saved: _SavedTile, inputs: _TileInputs) -> AttentionCall:
-        calls: list[AttentionCall] = []
-
-        def stop(call: AttentionCall) -> Tensor:
-            calls.append(call)
-            raise _ReachedAttention
-
-        with contextlib.suppress(_ReachedAttention), saving_in_memory():
-            self._compute(saved, inputs, stop)
-            raise CannotTile("it doesn't call its attention for every tile")
-        return calls.pop()
-
-    def _compute(self, saved: _SavedTile, inputs: _TileInputs, attend: Attend) -> tuple[LayerOutput, Any]:
-        seam, cut = self._plan.seam, self._plan.cut
-        run: Callable[..., tuple[LayerOutput, Any]] = functools.partial(
-            self._graphs.compute, saved.context.run
-        )
-        with (
-            self._seeds.of(saved.tile) if self._seeds else contextlib.nullcontext(),
-            answering_attention(lambda at, _: at == seam, attend),
-        ):
-            state = inputs.state if cut.recurrence else None
-            return run(self._layer, self._forward, self._arguments, inputs.arguments, cut, state)
+    def _add_to_argument(self, totals: dict[int, Tensor], number: int, part: Tensor, tile: Tile) -> None:
+        layout, (shape, dtype) = self._cut.layouts[number], self._shapes[number]
+        if number not in totals:
+            # An argument that several tiles share gets a sum, which needs float32.
+            is_shared = not self._runner.is_activation[number] or (
+                layout.row_dim is None and self._whole.rows > 1
+            )
+            totals[number] = part.new_zeros(
+                shape, dtype=torch.promote_types(dtype, torch.float32) if is_shared else dtype
+            )
+        for total, piece in layout.pairs(totals[number], self._whole, part, tile):
+            total.add_(piece)
 
 
 class _JoinedOutput:
@@ -404,22 +266,3 @@ class _JoinedOutput:
                 self.requires_grad[number] |= part.requires_grad
                 for place, piece in layout.pairs(whole, self._whole, part.detach(), tile):
                     place.copy_(piece)
-
-
-class _Seeds:
-    """Gives each tile random numbers of its own, which don't depend on the order in which tiles run."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._generator = torch_generators([device])[-1]
-        self._base = hashlib.sha256(self._generator.get_state().numpy().tobytes())
-        torch.rand(1, device=device)  # The next call must find another state.
-
-    @contextlib.contextmanager
-    def of(self, tile: Tile) -> Iterator[None]:
-        state, seed = self._generator.get_state(), self._base.copy()
-        seed.update(repr(tile).encode())
-        try:
-            self._generator.manual_seed(int.from_bytes(seed.digest()[:8]))
-            yield
-        finally:
-            self._generator.set_state(state)

@@ -1,7 +1,8 @@
-"""One way to cut a layer's call into tiles, and how to run the layer on one of them."""
+"""Describes a layer's call and one way to cut it into tiles."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ class Recurrence(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """What follows from the call's shapes alone."""
+    """One way to cut a call. It follows from the call's shapes alone."""
 
     hidden: int
     """The number of the tensor that is the hidden states."""
@@ -32,9 +33,6 @@ class Cut(NamedTuple):
     order: tuple[int, ...] = ()
     """The order of the streams where the layer concatenates them."""
     recurrence: Recurrence | None = None
-
-    def extent_of(self, tensors: Sequence[Tensor]) -> Extent:
-        return Extent(len(tensors[self.hidden]), tuple(tensors[each].shape[1] for each in self.streams))
 
 
 class LayerPlan(NamedTuple):
@@ -58,31 +56,68 @@ class CallContext:
         self.tensors, self._snapshot.tensors = self._snapshot.tensors, []
         """The tensors in the cache."""
 
-    def run(
-        self,
-        layer: nn.Module,
-        forward: Forward,
-        arguments: LayerArguments,
-        tensors: Sequence[Tensor],
-        cut: Cut | None,
-        state: Sequence[Tensor] | None = None,
+    def take_tensors(self) -> list[Tensor]:
+        """Hands over a recurrent state, so that it can be saved as an activation is."""
+        tensors, self.tensors = self.tensors, []
+        return tensors
+
+    def call(
+        self, function: Callable[[Any], LayerOutput], tensors: Sequence[Tensor] | None
     ) -> tuple[LayerOutput, Any]:
-        """Runs one tile, or without a `cut` the layer as it is. Returns the output and the cache after it.
-
-        `state` replaces the tensors in the cache.
-        """
-
-        def run_with(cache: object) -> tuple[LayerOutput, Any]:
-            # Nothing but the seam may learn where packed documents begin, since a tile's own code would take
-            # the start of the tile for the start of a document.
-            withheld = [*UNCUT, *(["seq_idx"] if cut.streams else [])] if cut else []
-            recurrence = cut.recurrence if cut else None
-            keywords = {recurrence.keyword: cache} if recurrence else {}
-            withheld += ["position_ids"] if recurrence else []
-            with carrying_state(layer, cache) if recurrence else contextlib.nullcontext():
-                return arguments.call(forward, tensors, cache, withheld, keywords), cache
-
+        """Calls `function` with a copy of the cache, and returns both. `tensors` replace those in it."""
         result: tuple[LayerOutput, Any] = self._snapshot.call(
-            run_with, self.tensors if state is None else state
+            lambda cache: (function(cache), cache), tensors or self.tensors
         )
         return result
+
+
+class CutCall(NamedTuple):
+    """A layer's call, a sample of it or a tile, together with the way to cut it."""
+
+    layer: nn.Module
+    forward: Forward
+    arguments: LayerArguments
+    context: CallContext
+    cut: Cut
+    tensors: list[Tensor]
+
+    @property
+    def extent(self) -> Extent:
+        lengths = tuple(self.tensors[each].shape[1] for each in self.cut.streams)
+        return Extent(len(self.tensors[self.cut.hidden]), lengths)
+
+    def shared_tensors(self) -> list[Tensor]:
+        """Returns the arguments that every tile gets whole."""
+        return [
+            each for each, layout in zip(self.tensors, self.cut.layouts, strict=True) if layout == Layout()
+        ]
+
+    def sample(self, extent: Extent) -> "CutCall":
+        """Returns a copy of the first rows and tokens, cut off from the graph."""
+        tensors = []
+        for tensor, layout in zip(self.tensors, self.cut.layouts, strict=True):
+            part = layout.part(tensor.detach(), self.extent, extent.whole)
+            tensors.append((part[..., : part.shape[-2]] if layout.has_key_dim else part).clone())
+        return self._replace(arguments=self.arguments.for_first_tokens(sum(extent.lengths)), tensors=tensors)
+
+    def run_whole(self) -> LayerOutput:
+        """Runs the layer as it would run without tiles."""
+        return self.context.call(functools.partial(self.arguments.call, self.forward, self.tensors), None)[0]
+
+    def run_tile(self, state: Sequence[Tensor] | None = None) -> tuple[LayerOutput, Any]:
+        """Runs the layer as a tile that starts from this recurrent state. Also returns the new cache."""
+        recurrence = self.cut.recurrence
+        # Only the seam may learn where packed documents begin. The layer's own code would take the start of
+        # the tile for the start of a document.
+        withheld = [
+            *UNCUT,
+            *(["seq_idx"] if self.cut.streams else []),
+            *(["position_ids"] if recurrence else []),
+        ]
+
+        def run_with(cache: object) -> LayerOutput:
+            keywords = {recurrence.keyword: cache} if recurrence else {}
+            with carrying_state(self.layer, cache) if recurrence else contextlib.nullcontext():
+                return self.arguments.call(self.forward, self.tensors, cache, withheld, keywords)
+
+        return self.context.call(run_with, state)

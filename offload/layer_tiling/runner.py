@@ -13,10 +13,10 @@ from torch.autograd.graph import saved_tensors_hooks
 from offload._torch.autograd import is_in_custom_forward
 from offload._torch.runtime import is_function_transform_active
 from offload.layer_tiling.arguments import LayerArguments, lists_in_context
-from offload.layer_tiling.layout import Extent, Layout, Tile, layout_of_argument, tiles_in_row
+from offload.layer_tiling.layout import Extent, Layout, layout_of_argument, tiles_in_row
 from offload.layer_tiling.passes import LayerPasses
-from offload.layer_tiling.plan import CallContext, Cut, LayerPlan, Recurrence
-from offload.layer_tiling.proof import TILES_IN_SAMPLE, Sample, prove
+from offload.layer_tiling.plan import CallContext, Cut, CutCall, LayerPlan, Recurrence
+from offload.layer_tiling.proof import TILES_IN_SAMPLE, prove
 from offload.layer_tiling.recurrence import CACHE_KEYWORDS
 from offload.layer_tiling.tiled_layer import TiledLayer
 from offload.model.caches import empty_new_entries
@@ -32,7 +32,7 @@ from offload.tiling import candidates
 from offload.tiling.obstacles import MIXES, NEEDS_ONE_SHAPE, TOO_SHORT, CannotTile
 from offload.tiling.probe import ProbeResult
 from offload.tiling.profile import ModuleProfile
-from offload.tiling.sizes import tokens_in_layer_tile, tokens_to_measure
+from offload.tiling.sizes import longest_measured, tokens_in_layer_tile
 from offload.tiling.tiler import Tiler
 from offload.tiling.tokens import ALIGNMENT
 
@@ -105,16 +105,15 @@ class LayerTiler:
             call.cleanup.callback(profile.forget_state)
         context = CallContext(cache)
         cuts = self._cuts(call, tensors, hidden, size)
-        samples = (Sample(layer, forward, arguments, context, cut, tensors) for cut in cuts)
-        plan, result = self._first_proven(samples, profile, size)
+        cut_calls = (CutCall(layer, forward, arguments, context, cut, tensors) for cut in cuts)
+        cut_call, plan, result = self._first_proven(cut_calls, profile, size)
 
         profile.side_effects.bumped_versions |= result.bumped_versions
-        tiles = _tiles(plan.cut.extent_of(tensors), tokens, size)
-        passes = LayerPasses(
-            layer, arguments, context, plan, tiles, self._stores_attention, tensors[hidden].device
-        )
+        extent = cut_call.extent
+        tiles = extent.tiles(max(1, size * extent.rows // tokens), tiles_in_row(extent.lengths, size))
+        passes = LayerPasses(cut_call, plan, self._stores_attention)
         with _taking_over_checkpoint(layer):
-            output = TiledLayer(call, passes).run(forward, tensors, profile, result)
+            output = TiledLayer(call, passes).run(cut_call, tiles, profile, result)
         last_cache, passes.last_cache = passes.last_cache, None
         if cache is not None:  # If it stayed empty, generating from it would silently ignore the prompt.
             empty_new_entries(last_cache, context.tensors)
@@ -156,29 +155,19 @@ class LayerTiler:
             yield cut((), ())
 
     def _first_proven(
-        self, calls: Iterator[Sample], profile: ModuleProfile, size: int
-    ) -> tuple[LayerPlan, ProbeResult]:
+        self, calls: Iterator[CutCall], profile: ModuleProfile, size: int
+    ) -> tuple[CutCall, LayerPlan, ProbeResult]:
         """Raises CannotTile with the most telling reason if no cut can be proven."""
+        if candidates.has_hooks(None):
+            raise CannotTile("there are hooks on every module, which must see the whole input")
         reasons = []
         for call in calls:
-            state, hidden = profile.current_state(call.layer), call.tensors[call.cut.hidden]
-            if candidates.has_hooks(None):
-                raise CannotTile("there are hooks on every module, which must see the whole input")
-            tokens = _sample_tokens(
-                call.extent, max(_SHORTEST_PROOF, min(size, tokens_to_measure(8 * size, hidden.device)))
-            )
-            shared = [
-                each
-                for each, layout in zip(call.tensors, call.cut.layouts, strict=True)
-                if layout == Layout()
-            ]
-            key = profile.situation(state, hidden.device, shared), tokens, _kind_of(call)
+            state, device = profile.current_state(call.layer), call.tensors[call.cut.hidden].device
             try:
-                if call.cut.streams and tokens < 2 * TILES_IN_SAMPLE:
-                    raise CannotTile("its rows have too few tokens")
-                return profile.remembered(
-                    key, functools.partial(prove, call, tokens, state, profile.side_effects.variables)
-                )
+                tokens = _sample_tokens(call.extent, size, device)
+                key = profile.situation(state, device, call.shared_tensors()), tokens, _kind_of(call)
+                proof = functools.partial(prove, call, tokens, state, profile.side_effects.variables)
+                return call, *profile.remembered(key, proof)
             except CannotTile as obstacle:
                 reasons.append(str(obstacle))
         telling = (each for each in reasons if each not in (MIXES, NEEDS_ONE_SHAPE))
@@ -212,41 +201,27 @@ def _obstacle_in(layer: nn.Module) -> str | None:
     return candidates.obstacle_in(layer, harmless_hooks=_COLLECTING_HOOKS)
 
 
-def _kind_of(call: Sample) -> Hashable:
+def _kind_of(call: CutCall) -> Hashable:
     """Returns a key that is equal for the calls that one proof holds for."""
-    tensors = [
-        (
-            each.dtype,
-            each.device,
-            *(
-                size.bit_length()
-                for size in layout.shape_for(each.shape, Extent(0, (0, 0)))[
-                    : -1 if layout.has_key_dim else None
-                ]
-            ),
-        )
-        for each, layout in zip(call.tensors, call.cut.layouts, strict=True)
-    ]
-    cut = call.cut._replace(recurrence=None), call.cut.recurrence is None
-    return (
+    kinds: list[Hashable] = [
         call.arguments.kind(),
-        cut,
-        *tensors,
-        call.extent.rows > 1,
-        len(lists_in_context()),
-        torch.is_inference_mode_enabled(),
-    )
+        call.cut._replace(recurrence=None),
+        bool(call.cut.recurrence),
+    ]
+    for tensor, layout in zip(call.tensors, call.cut.layouts, strict=True):
+        cut_dims = layout.row_dim, layout.token_dim, tensor.dim() - 1 if layout.has_key_dim else None
+        # A text for cross-attention may have another length in each step, so sizes count only roughly.
+        sizes = (size.bit_length() for dim, size in enumerate(tensor.shape) if dim not in cut_dims)
+        kinds.append((tensor.dtype, tensor.device, *sizes))
+    return *kinds, call.extent.rows > 1, len(lists_in_context()), torch.is_inference_mode_enabled()
 
 
-def _sample_tokens(extent: Extent, wanted: int) -> int:
-    """Returns the tokens that a sample takes from the last stream. It takes twice as many from one before."""
-    factors = range(len(extent.lengths), 0, -1)
-    fitting = min(
-        (min(length, wanted) // factor for length, factor in zip(extent.lengths, factors, strict=True)),
-        default=0,
-    )
+def _sample_tokens(extent: Extent, size: int, device: torch.device) -> int:
+    """Returns the tokens that a proof takes from the last stream. It takes twice as many from one before."""
+    if not extent.lengths:
+        return 0
+    wanted = max(_SHORTEST_PROOF, min(size, longest_measured(device)))
+    fitting = min(min(length, wanted) // factor for factor, length in enumerate(reversed(extent.lengths), 1))
+    if fitting < 2 * TILES_IN_SAMPLE:
+        raise CannotTile("its rows have too few tokens")
     return fitting - fitting % (_SHORTEST_PROOF if fitting >= _SHORTEST_PROOF else TILES_IN_SAMPLE)
-
-
-def _tiles(extent: Extent, tokens: int, size: int) -> list[list[Tile]]:
-    return extent.tiles(max(1, size * extent.rows // tokens), tiles_in_row(extent.lengths, size))

@@ -12,10 +12,11 @@ from offload._torch.autograd import keeps_graph
 from offload._torch.dispatch import dispatch_modes_off, never_compiled
 from offload._torch.tensors import holders_of, is_sole_user
 from offload.layer_tiling.arguments import LayerOutput
+from offload.layer_tiling.layout import Tile
 from offload.layer_tiling.passes import LayerPasses
+from offload.layer_tiling.plan import CutCall
 from offload.model.call_snapshot import CallSnapshot
 from offload.model.layer_call import LayerCall
-from offload.model.wrapping import Forward
 from offload.tiling.graphs import UsesOuterGraph, gradients_of, running_tiles, saving_in_memory
 from offload.tiling.obstacles import USES_OUTER_GRAPH, CannotTile
 from offload.tiling.probe import ProbeResult, undone_if_unsafe
@@ -32,7 +33,7 @@ class TiledLayer:
         self._is_released = False
 
     def run(
-        self, forward: Forward, tensors: Sequence[Tensor], profile: ModuleProfile, result: ProbeResult
+        self, cut_call: CutCall, tiles: Sequence[Sequence[Tile]], profile: ModuleProfile, result: ProbeResult
     ) -> LayerOutput:
         """Returns the output with its graph. If the tiles fail, they are undone, and CannotTile is raised."""
         layer, trains = self._call.layer, torch.is_grad_enabled()
@@ -43,13 +44,15 @@ class TiledLayer:
                 running_tiles(),
                 torch.set_grad_enabled(trains),
             ):
-                output, requires_grad = self._passes.forward(forward, tensors)
+                output, requires_grad = self._passes.forward(cut_call, tiles)
         except UsesOuterGraph:
             raise CannotTile(USES_OUTER_GRAPH) from None
         self._snapshot.first_run_ended()
         self._alone = _holders_of_unshared_gradient() if trains else None
         self._versions = WeightVersions(self._passes.captured, profile.side_effects)
-        leaves = _TiledLayer.apply(self, output.leaves, requires_grad, *tensors, *self._passes.captured)
+        leaves = _TiledLayer.apply(
+            self, output.leaves, requires_grad, *cut_call.tensors, *self._passes.captured
+        )
         return output._replace(leaves=list(leaves))
 
     def backward(self, incoming: Sequence[Tensor | None], holders: Sequence[object]) -> list[Tensor | None]:

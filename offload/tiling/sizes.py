@@ -18,15 +18,14 @@ _MIB = 1 << 20
 _BYTES_ON_CPU, _BYTES_ON_GPU = (_MIB // 2, 8 * _MIB), (16 * _MIB, 256 * _MIB)
 
 
-def tokens_to_measure(tokens: int, device: torch.device) -> int:
-    """Returns the length of the sample that shows a module's bytes for each token.
+def longest_measured(device: torch.device) -> int:
+    """A GPU's kernels may be tuned for good on a probe's first sample, as flash-linear-attention's are."""
+    return SMALLEST_TILE if device.type == "cpu" else _LONGEST_MEASURED
 
-    A GPU's kernels may be tuned on it for good, as flash-linear-attention's are, so there it is about as long
-    as a tile.
-    """
-    if device.type == "cpu":
-        return SMALLEST_TILE
-    return min(max(1 << (tokens // _FEWEST_TILES).bit_length() >> 1, SMALLEST_TILE), _LONGEST_MEASURED)
+
+def tokens_to_measure(tokens: int, device: torch.device) -> int:
+    """Returns the length of the sample that shows a module's bytes for each token. It is about a tile."""
+    return min(max(1 << (tokens // _FEWEST_TILES).bit_length() >> 1, SMALLEST_TILE), longest_measured(device))
 
 
 def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device: torch.device) -> int:
