@@ -98,7 +98,12 @@ def _holders_of_unshared_gradient() -> object:
     Any more are a hook's that has kept it, or another node's: an addition gives both inputs one gradient.
     """
     found: list[object] = []
-    recorder = SimpleNamespace(backward=lambda _, holders: found.extend(holders) or [None])
+
+    def record(_: object, holders: Sequence[object]) -> list[None]:
+        found.extend(holders)
+        return [None]
+
+    recorder = SimpleNamespace(backward=record)
     with dispatch_modes_off(), saving_in_memory():
         leaf = torch.zeros(1, device="cpu", requires_grad=True)
         (output,) = _TiledLayer.apply(recorder, [torch.zeros_like(leaf)], [True], leaf)
