@@ -27,6 +27,7 @@ from offload.tiling.tiled_call import check_backward
 
 @never_compiled
 def tiled_sum(function: Callable[..., Tensor], tensors: Sequence[Tensor], tile: int | None) -> Tensor:
+    """Returns the sum of the function's results over tiles of the tensors' first dimension."""
     count, tile = len(tensors[0]), tile or rows_for_loss(tensors[0].shape)
     if count <= tile:
         return _checked(function(*tensors)).sum()
@@ -63,6 +64,8 @@ def _checked(losses: object) -> Tensor:
 
 
 class _WithGradients(torch.autograd.Function):
+    """Joins a sum to the graph, with the gradients that its tiles have taken already."""
+
     @staticmethod
     def forward(ctx: Any, total: list[Tensor], gradients: list[Tensor | None], *_: Tensor | None) -> Tensor:
         ctx.gradients = gradients

@@ -113,6 +113,8 @@ USES = {
     "reshaped": reshaped_in_place,
     "below Python": written_below_python,
     "moving slice": a_slice_whose_end_moves_on,
+    "words of other tokens": lambda x: x[0].index_fill(-1, x[0].argsort(-1)[:, 0], 9.0).sum(-1),
+    "weight norm": lambda x: torch._weight_norm(x[0], torch.ones(1, VOCABULARY).double(), 1).sum(-1),
     "no tokens": lambda logits: logits[words() < 0].sum(),
     "reversed gradient": backward_of(lambda logits: loss_of(Reversal.apply(logits))),
     "checkpoint": backward_of(lambda logits: checkpoint(loss_of, logits / 2, use_reentrant=False)),

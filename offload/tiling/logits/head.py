@@ -24,7 +24,7 @@ from offload.model.model_call import ModelCall
 from offload.model.wrapping import Forward
 from offload.sizes import format_size
 from offload.tiling.candidates import base_of
-from offload.tiling.graphs import ReplacingTensors, UsesOuterGraph, running_tiles
+from offload.tiling.graphs import ReplacingTensors, UsesOuterGraph, running_tiles, saving_nothing
 from offload.tiling.obstacles import NO_ROWS, CannotTile
 from offload.tiling.tiled_call import TiledCall, TilePlan
 from offload.tiling.tokens import TokenCall
@@ -54,7 +54,7 @@ class Head:
             raise CannotTile(NO_ROWS)
         self.vocabulary = sample.shape[-1]
         self._snapshot, self._rank = tiled.snapshot, call.tensors[0].dim()
-        self._first_token = call.first_token()[0].detach().reshape(1, -1).clone()
+        self._first_token = call.first_token()[0]
         self._checksums = self._checksums_of(sample)
         # The snapshot cuts computed weights, such as FSDP1's views, off from the graph, so we keep our own.
         state = self._snapshot.state
@@ -93,7 +93,7 @@ class Head:
         # One token's logits show what no version counter does: a write through `.data`, or a global.
         # The model's own loss follows the call at once, and needn't wait for that.
         if self._model_call.depth == 0:
-            with torch.no_grad():
+            with running_tiles(), saving_nothing():  # As at the call, so that the same kernel runs.
                 sample = self.function()(self._first_token)
             expect_same(self._checksums, self._checksums_of(sample), changed_error)
 
@@ -127,7 +127,7 @@ class Head:
 
     def _checksums_of(self, sample: Tensor) -> Checksums:
         checksums = Checksums(self.plan.is_exact)
-        checksums.add([(0, sample.reshape(1, -1))], in_full=True)
+        checksums.add([(0, sample.detach().reshape(1, -1))], in_full=True)
         return checksums.finish()
 
 
@@ -171,8 +171,8 @@ def _logits(
         if not attributes.is_current():
             attributes.put_back()
         # The layer gets the rank that it was proven for, however the tokens have been reshaped since.
-        logits: Tensor = forward(rows.reshape(*[1] * (rank - 2), *rows.shape))
-    return logits.reshape(len(rows), -1)
+        logits: Tensor = forward(rows[(None,) * (rank - rows.dim())])
+    return logits.flatten(0, -2)
 
 
 def _calling_line() -> str:

@@ -87,9 +87,9 @@ class Recipe:
         """Computes the result as a part of the graph. Its backward runs the tiles again."""
         self._check()
         call = TokenCall((tuple(self.inputs.values()), {}))
-        plan = self.heads[0].plan._replace(
-            tokens=tile_size, is_exact=all(head.plan.is_exact for head in self.heads)
-        )
+        # Only the heads were probed. On a GPU, a later step such as `cumsum` may add in any order.
+        is_exact = call.tensors[0].is_cpu and all(head.plan.is_exact for head in self.heads)
+        plan = self.heads[0].plan._replace(tokens=tile_size, is_exact=is_exact)
         tiled = TiledCall(plan, self.program(), call)
         return tiled.connect(call, run_or_retry(tiled, tiled.run, call))
 

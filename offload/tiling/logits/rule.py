@@ -24,9 +24,13 @@ from offload.tiling.logits.rows import Dims, shape_with
 
 # Torch doesn't tag these as pointwise. A stack only adds a dimension.
 _ALSO_POINTWISE = {"aten::_to_copy", "aten::masked_fill", "aten::log_sigmoid_forward", "aten::stack"}
-# These don't fit the pattern of their kind. The first ignores its input's strides, the second runs along all
-# but its `dim`, and the third reads a tensor that is no operand, such as a slice's end.
-_MISLEADING = {"aten::as_strided", "aten::renorm", "aten::_local_scalar_dense"}
+# These don't fit the pattern of their kind.
+_MISLEADING = {
+    "aten::as_strided",  # It is a view that ignores its input's strides.
+    "aten::renorm",  # It runs along all but its `dim`, and so does the next.
+    "aten::_weight_norm_interface",
+    "aten::_local_scalar_dense",  # It reads a tensor that is no operand, such as a slice's end.
+}
 # A mark exceeds the real size by at least this, so that it is not the `k` of a `topk` by chance.
 _MARK_OFFSET = 1009
 
@@ -176,7 +180,12 @@ def _is_token_wise(
     # What is left has to run along the vocabulary, as `softmax` and `gather` do. These don't broadcast.
     along = leaves_of(arguments.get("dim", arguments.get("dims")))
     runs_along_vocabulary = bool(along) and not any(d is None or inputs[0].shape[d] in marks for d in along)
-    return runs_along_vocabulary and all(len(marked(each)) == len(marks) for each in inputs if each.dim() > 1)
+    lined_up = (
+        each.dim() == inputs[0].dim() and len(marked(each)) == len(marks)
+        for each in inputs
+        if each.dim() > 1 or marked(each)
+    )
+    return runs_along_vocabulary and all(lined_up)
 
 
 def _marks_for(tokens: Sequence[int], tensors: Sequence[Tensor]) -> list[int]:
