@@ -48,6 +48,21 @@ class Reversal(torch.autograd.Function):
         return -gradient
 
 
+class WritesItsGradient(torch.autograd.Function):
+    """As Liger's cross-entropy does, it turns the logits into their gradient, and then reads them again."""
+
+    @staticmethod
+    def forward(ctx, x):
+        loss = x.sin().sum()
+        x.data.cos_()
+        ctx.save_for_backward(x.detach())
+        return loss
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
 def hook_before_a_custom_function(_, logits):
     seen = []
     logits.register_hook(seen.append)
@@ -117,6 +132,7 @@ USES = {
     "weight norm": lambda x: torch._weight_norm(x[0], torch.ones(1, VOCABULARY).double(), 1).sum(-1),
     "no tokens": lambda logits: logits[words() < 0].sum(),
     "reversed gradient": backward_of(lambda logits: loss_of(Reversal.apply(logits))),
+    "fused loss": backward_of(lambda logits: WritesItsGradient.apply(logits.view(-1, VOCABULARY))),
     "checkpoint": backward_of(lambda logits: checkpoint(loss_of, logits / 2, use_reentrant=False)),
     "reentrant": backward_of(lambda logits: checkpoint(loss_of, logits / 2, use_reentrant=True)),
     "compiled": backward_of(lambda logits: torch.compile(loss_of, backend="aot_eager")(logits)),

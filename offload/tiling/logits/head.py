@@ -67,7 +67,7 @@ class Head:
         self._versions = list(map(version_of, self._weights))
         self._requires_grad = [each.requires_grad for each in self._weights]
         logits = tiled.connect(call, placeholder(sample))
-        if not logits.requires_grad:  # Nothing else would, and a student's graph may hold the snapshot.
+        if not logits.requires_grad:  # No backward will free them, and a student's graph may hold them.
             self._snapshot.release_inputs()
         _copy_weights_before_optimizer_steps()
         _live_heads.add(self)
