@@ -64,7 +64,7 @@ class Llama:
         config = model.config
         if self.lora_rank:
             peft = importlib.import_module("peft")
-            adapters = peft.LoraConfig(r=self.lora_rank, target_modules=["q_proj", "v_proj"])
+            adapters = peft.LoraConfig(r=self.lora_rank, target_modules=["q_proj", "v_proj", "in_proj_qkv"])
             model = peft.get_peft_model(model, adapters)
 
         def loss(tokens: Tensor) -> Any:

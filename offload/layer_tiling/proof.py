@@ -37,9 +37,12 @@ from offload.tiling.sampling import (
     leaving_no_trace,
 )
 from offload.tiling.switches import Switches
+from offload.tiling.tokens import ALIGNMENT
 from offload.tiling.watcher import dropout_as_identity
 
 TILES_IN_SAMPLE = 3
+SHORTEST_PROOF = TILES_IN_SAMPLE * ALIGNMENT
+"""A proof takes so many tokens, however small the tiles are, if the rows have them."""
 
 # In half precision, rounding sends a few tokens to other experts. One token in so many may differ.
 _TOKENS_FOR_EACH_OUTLIER = 8
@@ -60,17 +63,17 @@ def prove(
     if len(folded.seams) > 1:
         raise CannotTile(MIXES)
     plan = LayerPlan(cut, folded.output_layouts, folded.seams.pop(), result.has_dropout, result.is_exact)
-    if cut.streams:
-        with (
-            leaving_no_trace(state, variables),
-            saving_in_memory(),
-            intercepted_by(_without_dropout, plain_only=True)
-            if result.has_dropout
-            else contextlib.nullcontext(),
-        ):
-            _compare_with_whole(
-                call.sample(Extent(rows, lengths)), plan._replace(has_dropout=False), result.epsilon
-            )
+    extents = [Extent(rows, lengths)] if cut.streams else []
+    if (
+        cut.recurrence and tokens > SHORTEST_PROOF
+    ):  # Over long tiles a state can fade, and hide that it is lost.
+        extents.append(Extent(rows, (SHORTEST_PROOF,)))
+    identity = (
+        intercepted_by(_without_dropout, plain_only=True) if result.has_dropout else contextlib.nullcontext()
+    )
+    with leaving_no_trace(state, variables), saving_in_memory(), identity:
+        for extent in extents:
+            _compare_with_whole(call.sample(extent), plan._replace(has_dropout=False), result.epsilon)
     return plan, result._replace(saved_per_token=result.saved_per_token / folded.tokens_in_unit)
 
 

@@ -16,7 +16,7 @@ from offload.layer_tiling.arguments import LayerArguments, lists_in_context
 from offload.layer_tiling.layout import Extent, Layout, layout_of_argument, tiles_in_row
 from offload.layer_tiling.passes import LayerPasses
 from offload.layer_tiling.plan import CallContext, Cut, CutCall, LayerPlan, Recurrence
-from offload.layer_tiling.proof import TILES_IN_SAMPLE, prove
+from offload.layer_tiling.proof import SHORTEST_PROOF, TILES_IN_SAMPLE, prove
 from offload.layer_tiling.recurrence import CACHE_KEYWORDS
 from offload.layer_tiling.tiled_layer import TiledLayer
 from offload.model.caches import empty_new_entries
@@ -34,10 +34,7 @@ from offload.tiling.probe import ProbeResult
 from offload.tiling.profile import ModuleProfile
 from offload.tiling.sizes import longest_measured, tokens_in_layer_tile
 from offload.tiling.tiler import Tiler
-from offload.tiling.tokens import ALIGNMENT
 
-# A proof takes so many tokens, however small the tiles are, if the rows have them.
-_SHORTEST_PROOF = TILES_IN_SAMPLE * ALIGNMENT
 # A tile of one long row holds all of the layer's temporaries, so with fewer rows module tiles take less.
 _FEWEST_LONG_ROWS = 4
 # Transformers leaves these hooks on a model's parts. They append to lists in a context variable.
@@ -220,8 +217,8 @@ def _sample_tokens(extent: Extent, size: int, device: torch.device) -> int:
     """Returns the tokens that a proof takes from the last stream. It takes twice as many from one before."""
     if not extent.lengths:
         return 0
-    wanted = max(_SHORTEST_PROOF, min(size, longest_measured(device)))
+    wanted = max(SHORTEST_PROOF, min(size, longest_measured(device)))
     fitting = min(min(length, wanted) // factor for factor, length in enumerate(reversed(extent.lengths), 1))
     if fitting < 2 * TILES_IN_SAMPLE:
         raise CannotTile("its rows have too few tokens")
-    return fitting - fitting % (_SHORTEST_PROOF if fitting >= _SHORTEST_PROOF else TILES_IN_SAMPLE)
+    return fitting - fitting % (SHORTEST_PROOF if fitting >= SHORTEST_PROOF else TILES_IN_SAMPLE)

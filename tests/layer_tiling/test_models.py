@@ -174,6 +174,17 @@ def test_a_recurrent_kernel_never_gets_packed_lengths_with_a_tile(tmp_path, monk
     assert "tiled 1 whole layer" in handle.report.coverage
 
 
+def test_a_scan_that_ignores_its_cached_state_is_refused_though_the_state_fades(tmp_path, monkeypatch):
+    """Mamba 1 starts its scan from zero whenever it gets more than one token."""
+    monkeypatch.setattr("offload.layer_tiling.runner.longest_measured", lambda _: 1024)  # As on a GPU.
+    model = language_model("mamba", state_size=4).bfloat16()
+    model.backbone.layers[0].mixer.A_log.data.fill_(-1)
+    model.backbone.layers[0].mixer.dt_proj.bias.data.zero_()
+    offload.attach(model, tmp_path, **OPTIONS | {"tile": 384})
+    with pytest.warns(offload.OffloadWarning, match="not tiled as a whole"):
+        model(**batch(length=400))
+
+
 REFUSED = {
     "a soft cap": ("gemma2", {"head_dim": 8}, {}),
     "its attention has dropout": ("llama", {"attention_dropout": 1e-12}, {}),
