@@ -41,7 +41,7 @@ from offload.weights.candidates import all_tensors_in
 
 MOST_PEAK = {"experts": 0.25, "nf4": 0.35}
 MOST_LOADING_TIME = 1.25
-SHAPES = {"experts": (384, 80, 8), "nf4": (1024, 160, 0), "standin": (128, 32, 2), "load": (1024, 4, 8)}
+SHAPES = {"experts": (384, 80, 8), "nf4": (512, 160, 0), "standin": (128, 32, 2), "load": (1024, 4, 8)}
 """The width, the layers and the experts."""
 
 
@@ -86,6 +86,8 @@ def load(arguments: Namespace, folder: Path, streams: bool) -> Any:
     transformers.logging.disable_progress_bar()
     settings = {"device_map": "cuda" if arguments.what == "standin" else "cpu", "use_kernels": False}
     settings["dtype"] = torch.float32  # Many CPUs only emulate bfloat16.
+    if arguments.what == "standin":  # It lacks a kernel that the grouped implementation needs.
+        settings["experts_implementation"] = "eager"
     if arguments.what == "nf4":
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         settings["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, **nf4)
@@ -157,7 +159,7 @@ def compare_jobs(arguments: Namespace, folder: Path) -> bool:
     from benchmarks import whole_job  # Workers import this module by its real name.
 
     outcomes, rows = {}, []
-    for name in ("streamed", "plain"):
+    for name in ("streamed",) if arguments.only_streamed else ("streamed", "plain"):
         build = functools.partial(whole_job.build_job, arguments, folder, name == "streamed")
         with Worker(name, build, {}) as worker:
             worker.wait_until_built()
@@ -166,8 +168,9 @@ def compare_jobs(arguments: Namespace, folder: Path) -> bool:
         rows.append([name, format_size(weights), format_size(peak), *shares])
     print_table(["", "Weights", "Peak", "Over the weights", "Less Python and the libraries"], rows)
     streamed = outcomes["streamed"]
-    is_equal = streamed.digest == outcomes["plain"].digest
-    say(f"The saved weights are {'equal' if is_equal else 'DIFFERENT'}.")
+    is_equal = len({each.digest for each in outcomes.values()}) == 1
+    if not arguments.only_streamed:
+        say(f"The saved weights are {'equal' if is_equal else 'DIFFERENT'}.")
     most = 1e9 if arguments.no_targets else MOST_PEAK.get(arguments.what, 0.25)
     return is_equal and streamed.peak_bytes <= most * streamed.weight_bytes
 
@@ -221,6 +224,7 @@ def main() -> int:
     for size in ("layers", "width"):
         parser.add_argument(f"--{size}", type=positive_count, metavar="N")
     parser.add_argument("--no-targets", action="store_true", help="check only that the results are equal")
+    parser.add_argument("--only-streamed", action="store_true", help="leave out the plain job")
     arguments = parser.parse_args()
     if arguments.what == "standin" and not torch.cuda.is_available():
         from tests.harness.standin.shell import replace_process

@@ -91,6 +91,8 @@ class WeightCollector:
         Merging into quantized weights replaces every parameter, and the new ones wouldn't all fit.
         """
         finished, self._edited_layers = self._edited_layers - layers, layers
+        if finished:
+            self.pool.stop_reading_ahead()
         frozen = (
             each for index in finished for each in self.layers[index].parameters() if not each.requires_grad
         )

@@ -185,6 +185,10 @@ class WeightPool:
             self._evict_idle()
             self._release_unwanted()
 
+    def stop_reading_ahead(self) -> None:
+        """Lets the layers that were read ahead go at the next read, to make room for merging or saving."""
+        self._wanted_layers = set()
+
     def start_writes(self, storages: Iterable[StreamedStorage]) -> None:
         """Evicts new weights and begins to write them. If that fails, `release` tries again, and raises."""
         with self._locked(), contextlib.suppress(OSError):
@@ -242,6 +246,7 @@ class WeightPool:
     def read_only(self, stored: StreamedStorage) -> UntypedStorage:
         if self._is_interrupted():
             return stored.peek()
+        self.stop_reading_ahead()
         with self._locked():
             return self._load(stored)
 

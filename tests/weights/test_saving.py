@@ -10,7 +10,15 @@ import torch.distributed.checkpoint as dcp
 import offload
 from tests.harness.checkpoints import language_model, load, with_lora
 from tests.harness.parity import assert_same_bits
-from tests.harness.streaming import frozen_bytes, frozen_tower, layer_bytes, stream, watching_weights
+from tests.harness.streaming import (
+    bytes_in_memory,
+    frozen_bytes,
+    frozen_tower,
+    layer_bytes,
+    stream,
+    watching_weights,
+)
+from tests.harness.training import loss_on, train
 
 transformers = pytest.importorskip("transformers")
 safetensors = pytest.importorskip("safetensors.torch")
@@ -100,6 +108,16 @@ def test_from_a_gpu(tmp_path, plain_cuda, save):
         read_back = save(model, tmp_path)
     assert seen.now() <= frozen_bytes(model) / 3
     assert_has_weights_of(read_back(), twin)
+
+
+@pytest.mark.parametrize("edit", [with_torch_save, lambda model, _: model.double()])
+def test_the_layers_that_were_read_ahead_make_room(tmp_path, edit):
+    model = frozen_tower()
+    handle = stream(model, tmp_path)
+    train(model, loss_on(2, 16, 32), steps=1)
+    assert bytes_in_memory(handle) == frozen_bytes(model) / 2
+    edit(model, tmp_path)
+    assert bytes_in_memory(handle) <= frozen_bytes(model) / 6
 
 
 def test_async_save(tmp_path):
