@@ -118,6 +118,7 @@ def test_under_torchrun_only_the_first_rank_reports(script, tmp_path):
     [
         ("--tile train.py --tile", "--tile"),
         ("--tile 512 train.py", "--tile 512"),
+        ("--tile-layers train.py", "--tile-layers"),
         ("--keep=1GiB --no-report train.py -m", "--keep=1GiB --no-report"),
         ("--dir a -m package --dir b", "--dir a -m"),
     ],
