@@ -27,7 +27,7 @@ from tests.harness.scripts import run_python
 pytestmark = pytest.mark.timeout(900)
 
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LARGEST = {"layers": 4, "batch": 16}
+LARGEST = {"layers": 4, "batch": 16, "length": 4096}
 KINDS = {
     "compares": r"offload (demo|bench train)|python -m benchmarks\.(training|memory_targets) ",
     "recomputes": r"python -m benchmarks\.(thread_time|second_run)",
