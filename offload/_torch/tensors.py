@@ -172,7 +172,7 @@ def retyped(tensor: torch.Tensor, kind: type[_Tensor]) -> _Tensor:
     return torch.Tensor._make_subclass(kind, tensor)
 
 
-def hollow_tensor(
+def tensor_without_storage(
     kind: type[_Tensor], shape: Sequence[int], like: torch.Tensor, strides: Sequence[int] | None = None
 ) -> _Tensor:
     """A tensor of that subclass and shape with no memory, and the dtype and device of `like`."""

@@ -173,7 +173,7 @@ class LayerTiler:
     def _report(self, layer: nn.Module, plan: LayerPlan, spared_bytes: float) -> None:
         stores_attention = self._stores_attention and plan.seam is not None
         for role in ("offered", "layer", *(["attention"] if stores_attention else [])):
-            self._listener.covered("recomputed", layer, role)
+            self._listener.count_module("recomputed", layer, role)
         self._tiler.count(layer, "whole layer", spared_bytes)
         if not plan.cut.streams:
             self._listener.note(

@@ -16,7 +16,7 @@ from offload.model.contents import ATOMS, COPIED_BYTES, UNSET, Variable, is_plai
 from offload.model.generators import is_generator
 from offload.model.hugging_face import is_part_of_cache
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+CallArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 # A tensor this small is a counter or a time step, which programs change in place.
 _COUNTER_ELEMENTS = 16
@@ -49,7 +49,7 @@ class _Slot:
 class Arguments:
     """The first run gets the caller's own objects. A later one gets copies, so its writes reach nobody."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallArguments) -> None:
         self.tensors: list[Tensor] = []
         """The caller saves these, and then clears the list."""
         self.counters: list[Tensor] = []

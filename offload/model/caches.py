@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from offload._torch.dispatch import NO_TORCH_FUNCTION
-from offload._torch.tensors import hollow_tensor
+from offload._torch.tensors import tensor_without_storage
 from offload.errors import OffloadError
 from offload.model.contents import leaves_of
 from offload.model.hugging_face import is_cache, is_part_of_cache
@@ -55,7 +55,7 @@ def empty_new_entries(cache: object, earlier: list[Tensor]) -> None:
     for container, place in list(_places_of_tensors(vars(cache))):
         tensor = container[place]
         if id(tensor) not in known and tensor.dim() > 1:
-            container[place] = hollow_tensor(EmptiedTensor, tensor.shape, like=tensor)
+            container[place] = tensor_without_storage(EmptiedTensor, tensor.shape, like=tensor)
 
 
 def tensors_in(cache: object) -> list[Tensor]:

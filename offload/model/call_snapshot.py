@@ -19,7 +19,7 @@ from offload._torch.operators import Operator
 from offload._torch.runtime import settle_attention_priorities
 from offload._torch.tensors import is_plain, version_of
 from offload.errors import OffloadError
-from offload.model.arguments import Arguments, Call
+from offload.model.arguments import Arguments, CallArguments
 from offload.model.generators import PYTHON_GENERATORS, RandomState, torch_generators
 from offload.model.operators import draws_on_cpu
 from offload.model.saving import SavedTensors
@@ -52,7 +52,7 @@ class CallSnapshot:
     """Make this just before a call, and call `first_run_ended` just after it."""
 
     def __init__(
-        self, module: nn.Module, call: Call, observed: ObservedSideEffects, undoable: bool = False
+        self, module: nn.Module, call: CallArguments, observed: ObservedSideEffects, undoable: bool = False
     ) -> None:
         """With `undoable`, the first run can be taken back too. That takes a little longer."""
         self.arguments = Arguments(call)
@@ -78,7 +78,7 @@ class CallSnapshot:
         self._input_versions = _versions_of(self.arguments.tensors)
         self.writes = WriteWatch(self.state, self._shared[0], self.gpus[0] if self.gpus else None)
         self._inputs: SavedTensors | None = None
-        self._changes_shared_state = self._has_shared_tensors = False
+        self._changes_external_state = self._has_shared_tensors = False
 
     # The first run
 
@@ -109,9 +109,9 @@ class CallSnapshot:
         self._random_state.forget_unused()
         if threading.active_count() > 1 and not self._observed.draws_on_cpu:
             self._cpu_state_if_drawn = self._random_state.split_off([torch.default_generator])
-        self._changes_shared_state = not all(each.contents.is_current() for each in self._shared)
+        self._changes_external_state = not all(each.contents.is_current() for each in self._shared)
         self._has_shared_tensors = any(each.small_buffers for each in self._shared)
-        if self._changes_shared_state:
+        if self._changes_external_state:
             self._shared = []  # Or the graph would keep alive whatever the variables held before.
         self.effects = None
         if self._inputs is None:
@@ -148,7 +148,7 @@ class CallSnapshot:
 
     # A later run
 
-    def shared_state_changed_since_forward(self) -> bool:
+    def external_state_changed_since_forward(self) -> bool:
         """Whether the program has changed a global or a closure that the module's code names."""
         return not all(each.contents.is_current() for each in self._shared)
 
@@ -156,7 +156,7 @@ class CallSnapshot:
         """Inside the block, all is as it was at the call. Whatever the block does to it is undone."""
         self.writes.expect_none_on_gpu(functools.partial(_wrote_on_gpu, self._name))
         contexts = [state.rewound() for state in self._states]
-        if self._changes_shared_state or self._has_shared_tensors:
+        if self._changes_external_state or self._has_shared_tensors:
             contexts.insert(0, self._observed.variables.snapshot(self.state).preserved())
         if self.values:
             contexts.append(self.values.rewound())

@@ -149,7 +149,7 @@ class Contents:
             and not (self._arrays and any(array.tobytes() != old.tobytes() for array, old in self._arrays))
         )
 
-    def put_back(self, convert: Callable[[Any], Any] | None = None) -> None:
+    def restore(self, convert: Callable[[Any], Any] | None = None) -> None:
         """Restores the snapshot. It touches only what differs, as other threads may be reading the rest."""
         for container in filter(None, self._empty):
             container.clear()

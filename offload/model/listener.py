@@ -26,13 +26,13 @@ class ModelListener(LayerListener):
     def note(self, sentence: str) -> None:
         """Adds a note to the report."""
 
-    def covered(self, technique: Technique, module: nn.Module, role: str) -> None:
+    def count_module(self, technique: Technique, module: nn.Module, role: str) -> None:
         """Counts a module in the report. A tiled module's role is "MLP", "experts", "norm" or "head".
 
         A layer is "offered" for recomputation, and perhaps also a recomputed "layer" with stored "attention".
         """
 
-    def spared(self, technique: Technique, name: str, nbytes: int) -> None:
+    def count_unsaved_bytes(self, technique: Technique, name: str, nbytes: int) -> None:
         """A call has left `nbytes` of activations unsaved."""
 
     def weights_copied(self, copies: Iterable[torch.Tensor]) -> None:

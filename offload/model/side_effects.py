@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from offload._torch.tensors import version_of
 from offload.model.contents import Variable
 from offload.model.generators import RandomState
-from offload.model.state import ModuleState, SharedState
+from offload.model.state import ExternalState, ModuleState
 from offload.model.tensor_values import TensorValues
 from offload.model.variables import NamedVariables
 
@@ -19,7 +19,7 @@ class SideEffects:
     """Make this just before the call."""
 
     def __init__(self, state: ModuleState, variables: NamedVariables) -> None:
-        self.shared: list[SharedState] = []
+        self.shared: list[ExternalState] = []
         """Tracing adds a snapshot for each function that names more variables, before that function runs."""
         self.random_state = RandomState(())
         """The state of the generators in `shared`."""
@@ -29,7 +29,7 @@ class SideEffects:
         self._shared_values = TensorValues(())
         self.watch(variables.snapshot(state))
 
-    def watch(self, shared: SharedState) -> None:
+    def watch(self, shared: ExternalState) -> None:
         """Adds more state, as it is now."""
         self.shared.append(shared)
         self.random_state.add(shared.generators)
@@ -46,7 +46,7 @@ class SideEffects:
 
         def on_traced(variables: Sequence[Variable], names_generator: bool) -> None:
             if variables:
-                self.watch(SharedState(variables))
+                self.watch(ExternalState(variables))
             if names_generator and on_draw:
                 on_draw()
 
@@ -63,7 +63,7 @@ class SideEffects:
         """Restores all but the values of the module's own tensors. Without `outside`, only the module."""
         for contents in (self._inside, *(each.contents for each in reversed(self.shared) if outside)):
             if not contents.is_current():
-                contents.put_back()
+                contents.restore()
         if outside:
             self._shared_values.restore()
             self.random_state.restore()

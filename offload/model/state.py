@@ -9,7 +9,7 @@ the second run sees it as the first did:
     layer.scale = 0.5   # The second run still sees the old scale.
     loss.backward()
 
-`SharedState` is what the module's code names outside the module: globals, closures, attributes of classes.
+`ExternalState` is what the module's code names outside the module: globals, closures, attributes of classes.
 The rest of the program uses those too, so they are never rewound. They are only *preserved*: what a second
 run does to them is undone. If the program changes one that matters before backward, the checksums differ.
 """
@@ -61,7 +61,7 @@ class _Snapshot:
         return Contents(self.containers, self.variables, self._small_arrays, convert)
 
 
-class SharedState(_Snapshot):
+class ExternalState(_Snapshot):
     """A snapshot of some variables, and of everything that they and the `objects` lead to."""
 
     def __init__(
@@ -88,7 +88,7 @@ class SharedState(_Snapshot):
                 yield
         finally:
             if not self.contents.is_current():
-                self.contents.put_back()
+                self.contents.restore()
 
 
 class ModuleState(_Snapshot):
@@ -107,7 +107,7 @@ class ModuleState(_Snapshot):
         """The functions that `forward` may call: attributes, and the hooks of the modules' parts."""
         self.is_lazy = found.is_lazy
         """Whether some weights have yet to be made by a first call."""
-        self.shared: SharedState | None = None
+        self.shared: ExternalState | None = None
         """The latest snapshot of what these modules' code names, which `NamedVariables` keeps here."""
         self._requires_grad = list(map(_REQUIRES_GRAD, self.weights))
         # With its graph, a result that a layer keeps would chain every step to the one before.
@@ -142,14 +142,14 @@ class ModuleState(_Snapshot):
         requires_grad = list(map(_REQUIRES_GRAD, self.weights))
         try:
             if rewind and present is not self._contents:
-                self._contents.put_back(_Detached.revive if self._has_computed else None)
+                self._contents.restore(_Detached.revive if self._has_computed else None)
             if rewind and requires_grad != self._requires_grad:
                 _set_requires_grad(self.weights, self._requires_grad)
             yield
         finally:
             for contents in snapshots:
                 if not contents.is_current():
-                    contents.put_back()
+                    contents.restore()
             _set_requires_grad(self.weights, requires_grad)
 
 

@@ -24,7 +24,7 @@ from torch import nn
 from offload._torch.dispatch import never_compiled
 from offload.model.contents import UNSET, Variable, is_library
 from offload.model.generators import is_python_generator
-from offload.model.state import ModuleState, SharedState
+from offload.model.state import ExternalState, ModuleState
 
 # What an import registers must stay, and so must what a kernel, a finalizer, a compiler or a logger does.
 _UNTRACED_FUNCTIONS = ("<module>", "__torch_dispatch__", "__del__")
@@ -67,7 +67,7 @@ class NamedVariables:
         self._new: list[Variable] = []
         self._is_paused = False
 
-    def snapshot(self, state: ModuleState) -> SharedState:
+    def snapshot(self, state: ModuleState) -> ExternalState:
         """Returns a snapshot of what these modules' code names. The last one serves if it is current."""
         if state.shared and state.shared.contents.is_current():
             return state.shared
@@ -79,7 +79,7 @@ class NamedVariables:
         while known != len(self._functions):  # A variable may be a table of further functions.
             known, self._new = len(self._functions), []
             cells = [cell for function in self._functions for cell in _variables_inside(function)]
-            shared = SharedState([*self._variables.values(), *cells], state.callables)
+            shared = ExternalState([*self._variables.values(), *cells], state.callables)
             for function in shared.callables:
                 self._add_function(function)
         state.shared = None if shared.holds_much else shared

@@ -21,7 +21,7 @@ from offload.errors import OffloadError
 from offload.model.checksums import Checksums, differing_keys, expect_same
 from offload.model.contents import leaves_of
 from offload.model.fingerprints import fingerprint_of
-from offload.model.state import ModuleState, SharedState
+from offload.model.state import ExternalState, ModuleState
 from offload.model.tensor_values import is_small
 
 _SAMPLED_FROM_ARRAY = 1024
@@ -52,7 +52,7 @@ class WriteWatch:
     It reads a small tensor in full, and a sample of a large one.
     """
 
-    def __init__(self, state: ModuleState, shared: SharedState, gpu: torch.device | None) -> None:
+    def __init__(self, state: ModuleState, shared: ExternalState, gpu: torch.device | None) -> None:
         self._tensors = state.large_tensors + shared.large_tensors
         self._arrays = state.large_arrays + shared.large_arrays
         self._versions, self._samples = list(map(version_of, self._tensors)), self._sample_arrays()

@@ -87,17 +87,17 @@ def outside_checkpoints(layer: nn.Module) -> Iterator[bool]:
             lifted.append(hooks)
             pop_hooks()
         if is_inside_checkpoint():
-            _put_back(lifted)
+            _restore_hooks(lifted)
             yield False
         else:
             for region in _thread.regions:
                 region.add(layer)
             yield True
     finally:
-        _put_back(lifted)
+        _restore_hooks(lifted)
 
 
-def _put_back(lifted: list[tuple[Hook, Hook]]) -> None:
+def _restore_hooks(lifted: list[tuple[Hook, Hook]]) -> None:
     while lifted:
         push_hooks(*lifted.pop())
 

@@ -64,7 +64,7 @@ class Recomputer:
             # Our first run has all that backward needs, so this one saves nothing.
             with saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
                 return run_plainly(call)
-        self._listener.covered("recomputed", call.layer, "offered")
+        self._listener.count_module("recomputed", call.layer, "offered")
         if is_function_transform_active():
             self._listener.skipped("recomputed", call.layer, _TRANSFORMED)
             return run_plainly(call)
@@ -133,10 +133,10 @@ class Recomputer:
         elif recomputed.first_run.is_repeatable:
             self._scores.layer_returned(layer, output)
             spared = profile.saved_bytes - record.results.stored_bytes
-            self._listener.spared("recomputed", f"{kind} ({level})", spared)
-            self._listener.covered("recomputed", layer, "layer")
+            self._listener.count_unsaved_bytes("recomputed", f"{kind} ({level})", spared)
+            self._listener.count_module("recomputed", layer, "layer")
             if record.results.has_attention:
-                self._listener.covered("recomputed", layer, "attention")
+                self._listener.count_module("recomputed", layer, "attention")
             elif level is Level.ALL_BUT_ATTENTION and profile.calls <= 2 and _has_attention(layer):
                 self._listener.note(f"{kind}'s attention is recomputed, because {_NO_ATTENTION}.")
         return output

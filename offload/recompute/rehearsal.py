@@ -20,7 +20,7 @@ from offload._torch.autograd import gradient_hooks_of
 from offload._torch.dispatch import unobserved
 from offload.model.checksums import differing_keys
 from offload.model.contents import Contents
-from offload.model.state import SharedState
+from offload.model.state import ExternalState
 from offload.model.tensor_values import TensorValues
 from offload.recompute.check import ALL_PRECISIONS
 from offload.recompute.measurement import Measurement
@@ -47,7 +47,7 @@ class Rehearsal:
         self._inputs = record.snapshot.arguments.tensors.copy()
         # The first run gets the caller's own objects, such as a key-value cache, and may change them.
         given = [record.call.args, record.call.kwargs, *contextvars.copy_context().values()]
-        self._arguments = SharedState((), given, _ARGUMENT_DEPTH).contents
+        self._arguments = ExternalState((), given, _ARGUMENT_DEPTH).contents
         self._counters = TensorValues(record.snapshot.arguments.counters)
         self._hooked = [*self._inputs, *record.snapshot.state.weights]
         self._hooks = Contents(
@@ -95,11 +95,11 @@ class Rehearsal:
     def _undo_first_run(self) -> None:
         """Puts back all that the first run has changed, and takes off the hooks that it put on tensors."""
         self._record.snapshot.undo(self._effects)
-        self._arguments.put_back()
+        self._arguments.restore()
         self._counters.restore()
         for hooks in filter(None, map(gradient_hooks_of, self._hooked)):
             hooks.clear()
-        self._hooks.put_back()
+        self._hooks.restore()
 
     def _index_of(self, key: Hashable) -> int:
         """The outputs come after all saved tensors."""

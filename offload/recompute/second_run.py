@@ -63,7 +63,7 @@ class SecondRun:
         is_strict = (
             known and not known.has_rounded and any(not each.exact for each in self.checksums.values())
         )
-        is_strict = is_strict and record.snapshot.shared_state_changed_since_forward()
+        is_strict = is_strict and record.snapshot.external_state_changed_since_forward()
         for precision, checksums in self.checksums.items():
             if is_strict:
                 record.check.first[precision].rounding = 0

@@ -64,7 +64,7 @@ class _StepRecord:
     saver: str = ""
     """The class of the module that is saving a tensor."""
     blocks: dict[BlockStats, str] = field(default_factory=dict)
-    spared: defaultdict[Technique, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    unsaved_bytes: defaultdict[Technique, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
     def working_bytes(self, peak: _Peak) -> int:
         """Returns the part of a peak that is this step's activations and temporaries."""
@@ -147,8 +147,8 @@ class Recorder:
         else:
             self._step.in_backward, self._step.phase = True, "backward"
 
-    def spared(self, technique: Technique, name: str, nbytes: int) -> None:
-        self._step.spared[technique][name] += max(0, nbytes)
+    def count_unsaved_bytes(self, technique: Technique, name: str, nbytes: int) -> None:
+        self._step.unsaved_bytes[technique][name] += max(0, nbytes)
 
     def sampled(self, usage: Usage) -> None:
         """Notes a memory sample, and what the memory held if it is the step's highest."""
@@ -226,8 +226,8 @@ class Recorder:
             peak_phase="forward",
             peak_parts={},
             stored=dict(by_reason[None] + by_reason[Reason.HOST]),
-            recomputed=dict(+step.spared["recomputed"]),
-            tiled=dict(step.spared["tiled"]),
+            recomputed=dict(+step.unsaved_bytes["recomputed"]),
+            tiled=dict(step.unsaved_bytes["tiled"]),
             held_by_others=dict(by_reason[Reason.IN_USE] + by_reason[Reason.FOREIGN]),
             step_seconds=totals.seconds,
             stall_seconds=totals.stall_seconds,

@@ -252,13 +252,13 @@ class Run(ModelListener):
     def note(self, sentence: str) -> None:
         self._recorder.notes[sentence] = None
 
-    def covered(self, technique: Technique, module: nn.Module, role: str) -> None:
+    def count_module(self, technique: Technique, module: nn.Module, role: str) -> None:
         if self._recorder.active:
             self._recorder.coverage.add(module, role)
 
-    def spared(self, technique: Technique, name: str, nbytes: int) -> None:
+    def count_unsaved_bytes(self, technique: Technique, name: str, nbytes: int) -> None:
         if self._recorder.active:
-            self._recorder.spared(technique, name, nbytes)
+            self._recorder.count_unsaved_bytes(technique, name, nbytes)
 
     def weights_copied(self, copies: Iterable[torch.Tensor]) -> None:
         self.inventory.weight_copies.update({id(each): each for each in copies})

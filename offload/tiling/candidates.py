@@ -35,21 +35,23 @@ def _with_parts(module: nn.Module) -> Iterator[nn.Module]:
     yield module
     # An adapter changes what it wraps for the length of its call, so only the two together can run again.
     if not (
-        is_compiled(module) or isinstance(module, torch.jit.ScriptModule) or base_of(module) is not module
+        is_compiled(module)
+        or isinstance(module, torch.jit.ScriptModule)
+        or without_adapters(module) is not module
     ):
         for part in parts_of(module):
             yield from _with_parts(part)
 
 
-def base_of(module: nn.Module) -> nn.Module:
+def without_adapters(module: nn.Module) -> nn.Module:
     """Returns what PEFT's adapters wrap, or else the module itself."""
     base = dict(module.named_children()).get("base_layer")
-    return module if base is None else base_of(base)
+    return module if base is None else without_adapters(base)
 
 
 def _is_one_product_or_operator(module: nn.Module) -> bool:
     """A Linear with an adapter counts: its tiles would repeat the product to save next to nothing."""
-    kind = type(base_of(module))
+    kind = type(without_adapters(module))
     package, _, name = kind.__module__.rpartition(".")
     is_stock = package == "torch.nn.modules" and name not in _COMPOSITE
     return is_stock or issubclass(kind, nn.Linear | nn.Embedding | torch.jit.ScriptModule)
@@ -75,7 +77,7 @@ def other_heads(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module
 
 def has_inline_mlp(layer: nn.Module) -> bool:
     """Whether the layer's own forward calls a widening and a narrowing Linear, as OPT's and BART's do."""
-    bases = map(base_of, layer.children())
+    bases = map(without_adapters, layer.children())
     sizes = {(each.in_features, each.out_features) for each in bases if isinstance(each, nn.Linear)}
     return any(narrow < wide and (wide, narrow) in sizes for narrow, wide in sizes)
 

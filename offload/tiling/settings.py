@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from offload.model.contents import ATOMS, LONGEST_SETTING, Variable, items_in
-from offload.model.state import ModuleState, SharedState
+from offload.model.state import ExternalState, ModuleState
 
-_known: weakref.WeakKeyDictionary[SharedState, Hashable] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[ExternalState, Hashable] = weakref.WeakKeyDictionary()
 
 
-def settings_in(state: ModuleState | SharedState) -> Hashable:
+def settings_in(state: ModuleState | ExternalState) -> Hashable:
     """Returns the numbers, flags and kinds of object that the snapshot's containers and variables hold."""
     groups = [*filter(None, state.containers), list(map(Variable.get, state.variables))]
     return tuple(
@@ -25,7 +25,7 @@ def settings_in(state: ModuleState | SharedState) -> Hashable:
     )
 
 
-def shared_settings(shared: SharedState) -> Hashable:
+def shared_settings(shared: ExternalState) -> Hashable:
     """Returns the settings of a current snapshot. It remembers them, since this is asked at every call."""
     return _known[shared] if shared in _known else _known.setdefault(shared, settings_in(shared))
 

@@ -34,7 +34,7 @@ from offload.tiling.tokens import TokenCall
 # A proof takes at least so many tokens, however small the tiles are.
 _SHORTEST_PROOF = 32
 
-_GAINS_NOTHING = "it makes nothing between its input and its output, so tiles would save nothing"
+_GAINS_NOTHING = "it makes nothing between its input and its output, so tiles would free no memory"
 
 
 class Tiler:
@@ -224,15 +224,17 @@ class Tiler:
         """Reports a training step's call that ran in tiles, unless it only repeats an earlier one."""
         self._is_of_use = True
         if torch.is_grad_enabled() and current_backward() == -1 and not current.in_second_run:
-            self._listener.covered("tiled", module, role)
-            self._listener.spared("tiled", type(candidates.base_of(module)).__name__, int(spared_bytes))
+            self._listener.count_module("tiled", module, role)
+            self._listener.count_unsaved_bytes(
+                "tiled", type(candidates.without_adapters(module)).__name__, int(spared_bytes)
+            )
 
     def skip(self, module: nn.Module, why: str, warn: bool = False) -> None:
         """Reports a call that runs whole."""
         if why == TOO_SHORT:  # Other calls of the same class may well be tiled.
             self._listener.note("Calls with too few tokens to need tiles run whole.")
             return
-        module = candidates.base_of(module)
+        module = candidates.without_adapters(module)
         self._obstacles[f"{type(module).__name__} is not tiled, because {why}."] = None
         self._listener.skipped("tiled", module, why, warn)
 

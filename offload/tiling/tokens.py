@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from offload.model.arguments import Call
-from offload.model.contents import leaves_of
+from offload.model.arguments import CallArguments
+from offload.model.contents import ATOMS, leaves_of
 from offload.tiling.indices import is_index_tensor
 
 ALIGNMENT = 16
 """Float8 kernels need a multiple of so many tokens, so a sample that is long enough has one."""
-
-_SETTINGS = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 
 class Leeway(NamedTuple):
@@ -35,7 +33,7 @@ class TokenCall:
     a residual or experts' indices, are split with it. The other arguments go to every tile as they are.
     """
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: CallArguments) -> None:
         self.call = call
         self._values = [*call[0], *call[1].values()]
         hidden = next(filter(_could_be_tokens, self._values), None)
@@ -124,4 +122,4 @@ def _could_be_tokens(value: object) -> bool:
 
 
 def is_setting(value: object) -> bool:
-    return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, _SETTINGS)
+    return all(map(is_setting, value)) if isinstance(value, tuple) else isinstance(value, tuple(ATOMS))

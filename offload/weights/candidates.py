@@ -9,6 +9,7 @@ from offload._torch.modules import own_parameters, persistent_buffers
 from offload._torch.tensors import local_part_of
 from offload.errors import ConfigError
 from offload.model.contents import is_plain_object, leaves_of
+from offload.model.layers import is_fsdp_unit
 from offload.weights.evicted import is_evicted
 from offload.weights.ownership import is_borrowed, is_dense
 
@@ -104,8 +105,7 @@ def reason_not_to_stream(tensor: Tensor) -> str | None:
 
 def refuse_sharding(model: nn.Module) -> None:
     for module in model.modules():
-        is_fsdp = any(kind.__module__.startswith("torch.distributed.fsdp") for kind in type(module).__mro__)
-        if is_fsdp or getattr(module, "_is_fsdp_managed_module", False):
+        if is_fsdp_unit(module) or getattr(module, "_is_fsdp_managed_module", False):
             raise _refusal("FSDP")
     if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
         raise _refusal("DeepSpeed's ZeRO-3")

@@ -10,14 +10,14 @@ LAYERS_AHEAD = 2
 # Generation runs each layer once for every token, and all of those calls are alike.
 _MOST_REPEATS = 8
 
-Phase = Literal["inference", "forward", "backward"]
+PassKind = Literal["inference", "forward", "backward"]
 
 
 class Visit(NamedTuple):
     """One use of a layer's weights."""
 
     layer: int
-    phase: Phase
+    phase: PassKind
 
 
 class LayerOrder:
@@ -96,8 +96,8 @@ def layers_that_fit(sizes: Sequence[int], room: int, taken: Container[int] = ())
 def layers_to_keep(sizes: Sequence[int], room: int) -> tuple[set[int], int]:
     """Returns the layers that fit in `room` beside those being read, and how much of it they take."""
     # If all layers stay, none is being read, and that memory is free for them too.
-    all_layers = sum(sorted(filter(None, sizes))[LAYERS_AHEAD + 1 :])
-    if room > 0 and all_layers <= room:
-        return {layer for layer, size in enumerate(sizes) if size}, all_layers
+    extra_for_all = sum(sorted(filter(None, sizes))[LAYERS_AHEAD + 1 :])
+    if room > 0 and extra_for_all <= room:
+        return {layer for layer, size in enumerate(sizes) if size}, extra_for_all
     chosen = layers_that_fit(sizes, room)
     return chosen, sum(sizes[layer] for layer in chosen)

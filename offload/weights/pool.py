@@ -21,7 +21,7 @@ from offload.engine.counters import Counters
 from offload.engine.engine import Engine
 from offload.errors import OffloadError, PendingWarnings
 from offload.weights.evicted import location_of, pools, recorded_by_profiler
-from offload.weights.order import LayerOrder, Phase, Visit
+from offload.weights.order import LayerOrder, PassKind, Visit
 from offload.weights.placement import Placement, require_room
 from offload.weights.stored import StreamedStorage
 from offload.weights.weight import Weight
@@ -154,7 +154,7 @@ class WeightPool:
     # A layer's call
 
     @contextlib.contextmanager
-    def running(self, layer: int, phase: Phase) -> Iterator[None]:
+    def running(self, layer: int, phase: PassKind) -> Iterator[None]:
         """Keeps the layer's weights resident for one forward."""
         with self._using([weight.stored for weight in self.layers[layer]]):
             try:
@@ -166,7 +166,7 @@ class WeightPool:
         with self._locked():
             self._evict_idle(just_ran=layer)
 
-    def prepare(self, layer: int, phase: Phase) -> None:
+    def prepare(self, layer: int, phase: PassKind) -> None:
         """Makes the layer's weights resident ahead of its call."""
         with self._locked():
             self._enter(Visit(layer, phase))

@@ -35,7 +35,7 @@ def test_a_change_to_one_dict_among_others(kind, change):
     assert contents.is_current()
     DICT_CHANGES[change](table)
     assert not contents.is_current()
-    contents.put_back()
+    contents.restore()
     assert list(table.items()) == [("a", 1.0), ("b", 0.0)]
     assert contents.is_current()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from offload._torch.autograd import gradient_hooks_of
 from offload._torch.dispatch import outside_inference_mode
-from offload._torch.tensors import hollow_tensor, version_of
+from offload._torch.tensors import tensor_without_storage, version_of
 from offload.errors import OffloadError
 from offload.tiling.logits.head import ASK_FOR_ORDINARY
 from offload.tiling.logits.recipe import Recipe
@@ -41,7 +41,7 @@ class DeferredTensor(Tensor):
         strides: Sequence[int] | None = None,
     ) -> Self:
         """Returns one with the dtype and the device of `like`."""
-        tensor = hollow_tensor(cls, shape, like, strides)
+        tensor = tensor_without_storage(cls, shape, like, strides)
         tensor.recipe, tensor.token_dims = recipe, dims
         return tensor
 

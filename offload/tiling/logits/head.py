@@ -23,7 +23,7 @@ from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.model.wrapping import Forward
 from offload.sizes import format_size
-from offload.tiling.candidates import base_of
+from offload.tiling.candidates import without_adapters
 from offload.tiling.graphs import ReplacingTensors, UsesOuterGraph, running_tiles, saving_nothing
 from offload.tiling.obstacles import NO_ROWS, CannotTile
 from offload.tiling.tiled_call import TiledCall, TilePlan
@@ -114,7 +114,9 @@ class Head:
 
     def note_whole_logits(self) -> None:
         """Tells the report which line of the program has needed them."""
-        self.listener.skipped("tiled", base_of(self.plan.module), f"{_calling_line()} {READS_WHOLE_LOGITS}")
+        self.listener.skipped(
+            "tiled", without_adapters(self.plan.module), f"{_calling_line()} {READS_WHOLE_LOGITS}"
+        )
 
     def _changed_weights(self) -> list[Tensor]:
         """Returns the weights that have been written to, or whose memory FSDP has freed."""
@@ -169,7 +171,7 @@ def _logits(
         ReplacingTensors(lambda each: copies.get(id(each), each)) if copies else contextlib.nullcontext(),
     ):
         if not attributes.is_current():
-            attributes.put_back()
+            attributes.restore()
         # The layer gets the rank that it was proven for, however the tokens have been reshaped since.
         logits: Tensor = forward(rows[(None,) * (rank - rows.dim())])
     return logits.flatten(0, -2)

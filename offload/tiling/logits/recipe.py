@@ -14,36 +14,41 @@ from offload.tiling.tiled_call import TiledCall, values_in_tiles
 from offload.tiling.tokens import TokenCall
 
 
-class _Step(NamedTuple):
+class _Operation(NamedTuple):
     function: Head | Callable[..., Any]
     arguments: tuple[Hashable, ...]
-    """The keys of the inputs and earlier steps whose values the function takes."""
+    """The keys of the inputs and earlier operations whose values the function takes."""
 
 
 class Recipe:
-    """A small program whose values all have a row for each token. Its result is that of its last step.
+    """A small program whose values all have a row for each token. Its result is that of its last operation.
 
     The first input is hidden states. Others are tensors that were combined with the logits, such as labels.
-    Each input and step has a key of its own, so that `p.exp() * p` computes `p` once. A recipe never changes.
+    Each input and operation has a key of its own, so that `p.exp() * p` computes `p` once. A recipe never
+    changes.
     """
 
-    def __init__(self, inputs: Mapping[Hashable, Tensor], steps: Mapping[Hashable, _Step]) -> None:
+    def __init__(self, inputs: Mapping[Hashable, Tensor], operations: Mapping[Hashable, _Operation]) -> None:
         self.inputs = dict(inputs)
-        self._steps = dict(steps)
+        self._operations = dict(operations)
         self._versions = list(map(version_of, inputs.values()))
-        self.heads = [step.function for step in steps.values() if isinstance(step.function, Head)]
+        self.heads = [
+            operation.function for operation in operations.values() if isinstance(operation.function, Head)
+        ]
 
     @classmethod
     def of(cls, function: Head | Callable[..., Any], *arguments: "Recipe | Tensor") -> Self:
         """Returns the recipe that applies the function to the rows of tensors, and of other recipes."""
         inputs: dict[Hashable, Tensor] = {}
-        steps: dict[Hashable, _Step] = {}
+        operations: dict[Hashable, _Operation] = {}
         for recipe in (each for each in arguments if isinstance(each, Recipe)):
             recipe._check_inputs()
-            inputs, steps = inputs | recipe.inputs, steps | recipe._steps
-        keys = [next(reversed(each._steps)) if isinstance(each, Recipe) else object() for each in arguments]
+            inputs, operations = inputs | recipe.inputs, operations | recipe._operations
+        keys = [
+            next(reversed(each._operations)) if isinstance(each, Recipe) else object() for each in arguments
+        ]
         inputs |= {key: each for key, each in zip(keys, arguments, strict=True) if isinstance(each, Tensor)}
-        return cls(inputs, steps | {object(): _Step(function, tuple(keys))})
+        return cls(inputs, operations | {object(): _Operation(function, tuple(keys))})
 
     def select(self, tokens: slice | Tensor) -> "Recipe":
         """Returns the same recipe for some of the tokens, or for another order of them."""
@@ -55,22 +60,24 @@ class Recipe:
 
     def _on_other_inputs(self, convert: Callable[[Tensor], Tensor]) -> "Recipe":
         self._check_inputs()
-        # The keys are new, since `logits[1:] - logits[:-1]` has to run the same steps on both selections.
+        # The keys are new, since `logits[1:] - logits[:-1]` runs the same operations on both selections.
         renamed: defaultdict[Hashable, Hashable] = defaultdict(object)
         inputs = {renamed[key]: convert(rows) for key, rows in self.inputs.items()}
-        steps = {
-            renamed[key]: _Step(function, tuple(renamed[each] for each in arguments))
-            for key, (function, arguments) in self._steps.items()
+        operations = {
+            renamed[key]: _Operation(function, tuple(renamed[each] for each in arguments))
+            for key, (function, arguments) in self._operations.items()
         }
-        return Recipe(inputs, steps)
+        return Recipe(inputs, operations)
 
     def program(self) -> Callable[..., Any]:
-        """Returns the steps as a function of the inputs. A graph can hold it without holding the inputs."""
-        steps = {
-            key: step._replace(function=step.function.function()) if isinstance(step.function, Head) else step
-            for key, step in self._steps.items()
+        """Returns the recipe as a function of its inputs, which a graph can hold without holding them."""
+        operations = {
+            key: operation._replace(function=operation.function.function())
+            if isinstance(operation.function, Head)
+            else operation
+            for key, operation in self._operations.items()
         }
-        return functools.partial(_run_steps, list(self.inputs), steps)
+        return functools.partial(_run_steps, list(self.inputs), operations)
 
     def tile_size(self) -> int:
         return min(head.plan.tokens for head in self.heads)
@@ -79,7 +86,7 @@ class Recipe:
         return TokenSplit(next(iter(self.inputs.values())).shape[:1], self.tile_size())
 
     def values(self) -> list[Tensor]:
-        """Computes the result, or all of them if the last step has several. They are no part of a graph."""
+        """Computes the last operation's results, outside any graph."""
         self._check()
         return values_in_tiles(self.program(), list(self.inputs.values()), self.split())
 
@@ -87,7 +94,7 @@ class Recipe:
         """Computes the result as a part of the graph. Its backward runs the tiles again."""
         self._check()
         call = TokenCall((tuple(self.inputs.values()), {}))
-        # Only the heads were probed. On a GPU, a later step such as `cumsum` may add in any order.
+        # Only the heads were probed. On a GPU, a later operation such as `cumsum` may add in any order.
         is_exact = call.tensors[0].is_cpu and all(head.plan.is_exact for head in self.heads)
         plan = self.heads[0].plan._replace(tokens=tile_size, is_exact=is_exact)
         tiled = TiledCall(plan, self.program(), call)
@@ -103,10 +110,10 @@ class Recipe:
             raise changed_error()
 
 
-def _run_steps(input_keys: Sequence[Hashable], steps: Mapping[Hashable, Any], *inputs: Tensor) -> Any:
+def _run_steps(input_keys: Sequence[Hashable], operations: Mapping[Hashable, Any], *inputs: Tensor) -> Any:
     values = dict(zip(input_keys, inputs, strict=True))
-    last_user = {argument: key for key, step in steps.items() for argument in step.arguments}
-    for key, (function, arguments) in steps.items():
+    last_user = {argument: key for key, operation in operations.items() for argument in operation.arguments}
+    for key, (function, arguments) in operations.items():
         values[key] = function(*(values[each] for each in arguments))
         values = {each: value for each, value in values.items() if last_user.get(each) is not key}
     return values[key]
