@@ -41,7 +41,7 @@ from offload.weights.candidates import all_tensors_in
 
 MOST_PEAK = {"experts": 0.25, "nf4": 0.35}
 MOST_LOADING_TIME = 1.25
-SHAPES = {"experts": (384, 80, 8), "nf4": (512, 160, 0), "standin": (128, 32, 2), "load": (1024, 4, 8)}
+SHAPES = {"experts": (384, 80, 8), "nf4": (512, 160, 0), "standin": (128, 48, 2), "load": (1024, 4, 8)}
 """The width, the layers and the experts."""
 
 
