@@ -63,7 +63,7 @@ class Attachment:
         self._patch = ModelPatch(module, layers, for_model, run, streamer) if layers else None
         self._wrappings = [Wrapping(entry, self._around_forward) for entry in entries]
         self._bypass_alarm = BypassAlarm(module, run) if run and entries else None
-        self._first_call = (
+        self._first_call: Wrapping | None = (
             Wrapping(module, self._around_first_call, OUTSIDE_HOOKS) if run and entries else None
         )
         if run:
@@ -136,6 +136,7 @@ class Attachment:
             self._bypass_alarm.disarm()
         if self._first_call:
             self._first_call.remove()
+            self._first_call = None  # It holds the module, which a handle that is kept must not.
 
     def _around_first_call(self, module: nn.Module, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         """A trainer may assign new `forward`s between `attach` and its first step, as it does for Liger."""

@@ -91,8 +91,10 @@ def _reachable_from(root: object) -> Iterator[Any]:
     libraries = [
         module for name, module in sys.modules.copy().items() if name.partition(".")[0] in _LIBRARIES
     ]
+    # Each module refers to its importer, and pytest's leads on to every test and fixture.
+    ends = sys.modules, *sys.meta_path, *libraries, *gc.get_referents(*libraries)
     # The objects are kept, so that no id is used twice.
-    seen = {id(item): item for item in (sys.modules, *libraries, *gc.get_referents(*libraries))}
+    seen = {id(item): item for item in ends}
     level = [root]
     while level:
         fresh = {id(item): item for item in level if id(item) not in seen}

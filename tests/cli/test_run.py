@@ -157,6 +157,9 @@ def test_a_frozen_model_that_gradients_flow_through_is_recomputed(script, run):
         frozen = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
         frozen.requires_grad_(False)
         frozen[0][0].register_forward_hook(lambda *_: print("ran"))
-        frozen(torch.ones(8, 4, requires_grad=True)).sum().backward()
+        loss = frozen(torch.ones(8, 4, requires_grad=True)).sum()
+        print("backward")
+        loss.backward()
     """
-    assert run("--recompute", "all", script(body)).stdout.split() == ["ran", "ran"]
+    # Forward has the first run and its rehearsal.
+    assert run("--recompute", "all", script(body)).stdout.split() == ["ran", "ran", "backward", "ran"]

@@ -8,7 +8,7 @@ from offload.engine.devices import CudaDevice
 from offload.engine.entries import Entry
 from offload.engine.policy import Policy
 from offload.planning.bandwidth import Bandwidth
-from offload.planning.replay import Replay, Storage
+from offload.planning.replay import Destinations, Replay
 from offload.planning.trace import Allocate, Compute, Drop, Pack, Release, Trace, Unpack
 from tests.harness import standin
 from tests.harness.parity import MIB, assert_same_bits, gradients, leaf
@@ -82,7 +82,7 @@ def llama_trace(hidden_bytes, attention_seconds, device):
 def second_step(trace, keep, memory=0):
     """With a drive that is 1.25 times as fast as forward needs."""
     speed = 1.25 * sum(trace.sizes) / LAYERS
-    replay = Replay(trace, Storage(Bandwidth(speed, speed)), keep, memory)
+    replay = Replay(trace, Destinations(Bandwidth(speed, speed)), keep, memory)
     replay.step(trace)
     return replay.step(trace)
 
