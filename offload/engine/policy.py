@@ -11,6 +11,7 @@ Otherwise a hook would wait for one part of it before that layer's kernels were 
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 
 from offload.engine.entries import ByArrival, ByOrder, Entry, Place
 from offload.engine.revisits import RetainedGraph, Routes
@@ -115,7 +116,7 @@ class Policy:
             len(self.writes) > max(_BLOCKS_IN_FLIGHT, just_started)
             and over_keep > self.window
             # Half a window is for the small tensors that are saved right after a burst.
-            and over_keep > max(entry.burst_bytes for entry in self.writes) + self.window // 2
+            and over_keep > self._largest_burst() + self.window // 2
         )
 
     # What happened
@@ -266,6 +267,10 @@ class Policy:
             or self._ahead.nbytes < window < 2 * entry.nbytes
             or self._waiting_bytes() + entry.nbytes <= self.keep + window
         )
+
+    def _largest_burst(self) -> int:
+        # The lock isn't held, so writes can end between any two lines of Python. This is a single call.
+        return max(map(attrgetter("burst_bytes"), self.writes), default=0)
 
     def _waiting_bytes(self) -> int:
         return self._idle.nbytes + self._visited.nbytes + self._ahead.nbytes

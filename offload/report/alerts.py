@@ -34,6 +34,8 @@ _NOTABLE_SHARE = 0.4
 _NOTABLE_OVERSHOOT = 0.01
 # A loss saves about as much as the logits that the program keeps, so hidden bytes must clearly exceed that.
 _HIDDEN_OVER_SAVED = 1.5
+# Counting allocated bytes walks the heap. After each count, one save is skipped for every so many before it.
+_SAVES_PER_SKIPPED = 32
 
 # The reasons that are missing here are expected, or have warnings of their own.
 _CAUSES = {
@@ -69,7 +71,7 @@ class Alerts:
         self._writes_before = engine.writes_finished
         self._forwards = self._growth = self._unseen = self._unpacked_bytes = 0
         self._at_start: tuple[int, Totals] | None = None
-        self._allocated_at_last_save = 0
+        self._allocated_at_last_save = self._saves = self._next_sampled_save = 0
         self._by_compiled_graph: Counter[int] = Counter()
         self._saved_at_layer: list[int] = []
         self._disk_room = 0.0
@@ -84,13 +86,17 @@ class Alerts:
     def forward_begins(self, totals: Callable[[], Totals]) -> None:
         # Only forwards 1, 2, 4, 8 and so on are examined, so that the cost fades.
         self._forwards += 1
-        self._at_start, self._allocated_at_last_save = None, 0
+        self._at_start = None
+        self._allocated_at_last_save = self._saves = self._next_sampled_save = 0
         if self._forwards.bit_count() == 1:
             self._at_start = self._program_bytes(), totals()
 
     def tensor_is_saved(self) -> None:
         if self._at_start:
-            self._allocated_at_last_save = allocated_bytes()
+            self._saves += 1
+            if self._saves > self._next_sampled_save:
+                self._allocated_at_last_save = allocated_bytes()
+                self._next_sampled_save = self._saves + self._saves // _SAVES_PER_SKIPPED
 
     def forward_ends(self, totals: Callable[[], Totals]) -> None:
         """Warns if the forward pass allocated far more than it offered to the hooks."""
