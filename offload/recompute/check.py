@@ -98,10 +98,11 @@ class RunCheck:
         self.add_output(self.first, output)
 
     def add_saved(self, checksums: RunChecksums, tensors: Mapping[int, Tensor]) -> None:
-        """Takes the checksums of the chosen ones among a run's saved tensors."""
+        """Takes the checksums of the chosen ones among these saved tensors of a run."""
         for indices, in_full in ((self._sampled, False), (self._read_in_full, True)):
             for precisions, group in self._by_precision(indices).items():
-                checksums.add([(index, tensors[index]) for index in group], precisions, in_full)
+                given = [(index, tensors[index]) for index in group if index in tensors]
+                checksums.add(given, precisions, in_full)
 
     def add_output(self, checksums: RunChecksums, output: Any) -> None:
         """Ends a run's checksums, with those of its output if they are needed."""

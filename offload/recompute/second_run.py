@@ -7,6 +7,7 @@ same tensors in the same order, and that is what it checks.
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch.dispatch import never_compiled
+from offload._torch.tensors import is_plain, is_sole_user
 from offload.errors import OffloadError
 from offload.model.checksums import LIKELY_CAUSES, expect_same
 from offload.model.hugging_face import own_checkpointing_off
@@ -23,6 +25,9 @@ from offload.recompute.check import RunChecksums
 from offload.recompute.measurement import Measurement
 from offload.recompute.record import CallRecord
 from offload.recompute.saved import without_graph
+
+# Most activations are let go within a few saves. Asking about all of them at each save would be quadratic.
+_RECENT_SAVES = 16
 
 
 class FailedRehearsal(Exception):
@@ -38,6 +43,7 @@ class SecondRun:
         self.checksums = RunChecksums()
         self._record = record
         self._is_rehearsal = is_rehearsal
+        self._recent_activations: deque[int] = deque(maxlen=_RECENT_SAVES)
 
     def run(self) -> dict[int, Tensor]:
         """Runs for backward, and returns the saved tensors by their index. Call `expect_same_values` next."""
@@ -98,6 +104,10 @@ class SecondRun:
                 # The rest of the layer would come on top of these tensors and of the first run's output.
                 check.add_saved(self.checksums, tensors)
                 tensors.clear()
+            elif self._is_rehearsal and not measurement:  # Its time would include the checksums.
+                # A leaf is held as the same object, so its storage doesn't show whether the layer has it too.
+                self._recent_activations.extend([] if tensor.is_leaf else [index])
+                self._drop_finished(tensors)
             elif index == last_needed and not (check.needs_output or self._is_rehearsal):
                 raise _StopEarly
             if measurement:
@@ -122,6 +132,16 @@ class SecondRun:
         collected = tensors.copy()
         tensors.clear()
         return collected
+
+    def _drop_finished(self, tensors: dict[int, Tensor]) -> None:
+        """Checks and drops the tensors that the layer has let go of, and so can't change any more.
+
+        A rehearsal runs beside the model's own temporaries, so holding all would take more than backward.
+        """
+        recent = tensors.keys() & self._recent_activations
+        finished = [index for index in recent if is_plain(tensors[index]) and is_sole_user(tensors[index])]
+        if finished:
+            self._record.check.add_saved(self.checksums, {index: tensors.pop(index) for index in finished})
 
     def _inputs(self) -> list[Tensor]:
         try:
