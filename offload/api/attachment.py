@@ -134,9 +134,10 @@ class Attachment:
     def _disarm_alarm(self) -> None:
         if self._bypass_alarm:
             self._bypass_alarm.disarm()
-        if self._first_call:
-            self._first_call.remove()
-            self._first_call = None  # It holds the module, which a handle that is kept must not.
+        # It holds the module, which a handle that is kept must not.
+        first_call, self._first_call = self._first_call, None
+        if first_call:
+            first_call.remove()
 
     def _around_first_call(self, module: nn.Module, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         """A trainer may assign new `forward`s between `attach` and its first step, as it does for Liger."""

@@ -27,8 +27,9 @@ class BypassAlarm:
 
     def disarm(self) -> None:
         self._armed = False
-        while self._hooks:
-            self._hooks.pop().remove()
+        hooks, self._hooks = self._hooks, []  # Two threads may make their first calls at once.
+        for hook in hooks:
+            hook.remove()
 
     def _warn(self, _: Tensor) -> None:
         if self._armed:
