@@ -101,7 +101,7 @@ class RunCheck:
         """Takes the checksums of the chosen ones among these saved tensors of a run."""
         for indices, in_full in ((self._sampled, False), (self._read_in_full, True)):
             for precisions, group in self._by_precision(indices).items():
-                given = [(index, tensors[index]) for index in group if index in tensors]
+                given: list[Keyed] = [(index, tensors[index]) for index in group if index in tensors]
                 checksums.add(given, precisions, in_full)
 
     def add_output(self, checksums: RunChecksums, output: Any) -> None:
