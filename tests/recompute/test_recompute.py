@@ -414,6 +414,7 @@ def test_to_ssd_points_to_attach(tmp_path, name, monkeypatch):
         offload.to_ssd(tmp_path)
 
 
+@pytest.mark.usefixtures("search_only_tests")
 def test_the_environment_and_verify_take_the_options(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFLOAD_RECOMPUTE", " All-but-attention ")
     monkeypatch.setenv("OFFLOAD_LAYERS", "Block")

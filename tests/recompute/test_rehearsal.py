@@ -287,6 +287,7 @@ def test_auto_leaves_out_the_time_that_only_a_first_run_takes(tmp_path, monkeypa
     assert [layer.forward_seconds for layer in chosen_from[0]] == [1.0] * 3
 
 
+@pytest.mark.slow
 def test_a_sample_of_torchs_operators_gives_plain_bits_in_a_recomputed_layer(tmp_path):
     arguments = "--recompute cheap --operators 60 --samples 2 --dtypes float32 --dir"
     result = run_python("-m", "scripts.opinfo_parity", *arguments.split(), tmp_path, cwd=EXAMPLES.parent)

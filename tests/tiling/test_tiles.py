@@ -360,6 +360,7 @@ def test_a_video_model_has_its_cross_attention_tiled_too(tmp_path):
     assert re.search(r"tiled 2 MLPs, \d+ norms and 2 cross-attentions", str(handle.report))
 
 
+@pytest.mark.usefixtures("search_only_tests")
 def test_verify_compares_with_the_same_tiles(tmp_path):
     model = language_model()
     result = offload.verify(lambda: model(**batch()).loss, tmp_path, tile=TILE, recompute="all")

@@ -30,6 +30,7 @@ def test_verify(tmp_path):
     assert evicted_count(model) == 0
 
 
+@pytest.mark.usefixtures("search_only_tests")
 def test_plan_for_a_step(tmp_path):
     model, unused = frozen_tower(), frozen_tower()
     settings = {"recompute": "all", "min_bytes": 0, "drive_speed": "1MB/s", "memory": "400KiB"}
