@@ -10,8 +10,8 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
-from enum import StrEnum
+from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum, StrEnum
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, cast
 
 from offload.errors import ConfigError, UnknownOptionError
@@ -48,6 +48,23 @@ class Level(StrEnum):
     ALL = "all"
 
 
+class TileScope(IntEnum):
+    """What runs in tiles. Each scope includes the earlier ones."""
+
+    NONE = 0
+    HEAD = 1
+    MODULES = 2
+    LAYERS = 3
+
+
+class Tiling(NamedTuple):
+    """What `tile` and `tile_layers` come to for one call, once any "auto" has been decided."""
+
+    scope: TileScope = TileScope.NONE
+    tokens: int | None = None
+    """The tokens in a tile, or `None` to choose them by bytes."""
+
+
 _RECOMPUTE_CHOICES = (*(level.value for level in Level), "auto")
 
 
@@ -65,8 +82,16 @@ def _parse_backend(value: object) -> str:
     return name
 
 
-def _parse_keep(value: object) -> int | Literal["auto"]:
-    return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse_size(value)
+def _or_auto(parse: Callable[[object], _Value]) -> Callable[[object], _Value | Literal["auto"]]:
+    """Returns a parser that also accepts "auto"."""
+
+    def parse_or_auto(value: object) -> _Value | Literal["auto"]:
+        try:
+            return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse(value)
+        except ValueError as error:
+            raise ValueError(f"{error}. It also takes 'auto'") from None
+
+    return parse_or_auto
 
 
 def parse_memory(value: object) -> int | str:
@@ -95,13 +120,15 @@ def _parse_recompute(value: object) -> str:
     return name
 
 
-def _parse_tile(value: object) -> bool | int:
+def _parse_tile(value: object) -> bool | int | Literal["head"]:
     word = quote(value) if isinstance(value, int) else str(value).strip().lower()
+    if word == "head":
+        return "head"
     # 1 means true, as in other options, since tiles of one token are of no use.
     if word.lower() in (*_ON, *_OFF, "none"):
         return word.lower() in _ON
     if not re.fullmatch(r"\d{1,9}k?", word) or not 0 < parse_size(word) <= _MAX_TILE:
-        raise ValueError(f"expected true, false, or the tokens in a tile, up to {_MAX_TILE:,}")
+        raise ValueError(f"expected true, false, head, or the tokens in a tile, up to {_MAX_TILE:,}")
     return parse_size(word)
 
 
@@ -157,9 +184,11 @@ class Config:
 
     min_bytes: int = _option(256 << 10, parse_size, "Smaller storages stay in memory.")
     keep: int | Literal["auto"] = _option(
-        0, _parse_keep, "Saved activations that may stay on each device: a size, or auto."
+        0, _or_auto(parse_size), "Saved activations that may stay on each device: a size, or auto."
     )
-    host: int = _option(0, parse_size, "Pinned RAM for the newest activations that leave a GPU.")
+    host: int | Literal["auto"] = _option(
+        0, _or_auto(parse_size), "Pinned RAM for the newest activations that leave a GPU: a size, or auto."
+    )
     disk: int | None = _option(None, parse_size, "Cap on the process's scratch space.")
     backend: str = _option("auto", _parse_backend, "What carries the bytes: auto, native, kvikio or dali.")
     checksum: bool | None = _option(None, parse_switch, "Verify what comes back from the drive.")
@@ -171,8 +200,12 @@ class Config:
     )
 
     def __post_init__(self) -> None:
-        if self.host and self.backend not in ("auto", "native"):
+        if self.host not in (0, "auto") and not self.can_use_host:
             raise ConfigError(f"host={self.host} needs the native backend, not backend={self.backend!r}")
+
+    @property
+    def can_use_host(self) -> bool:
+        return self.backend in ("auto", "native")
 
     @classmethod
     def parse(cls, path: Directories, options: Mapping[str, object]) -> "Config":
@@ -190,23 +223,68 @@ class Config:
 class ModelConfig:
     """The settings that only `attach`, the trainers and `offload run` can take."""
 
+    auto: bool = _option(
+        False, parse_switch, "Choose whatever makes the step fit, and change no bit unless that is needed."
+    )
     recompute: str = _option(
         "none", _parse_recompute, "What layers compute again: none, cheap, all_but_attention, all or auto."
     )
-    tile: bool | int = _option(
-        False, _parse_tile, "Run MLPs, norms and the loss head in tiles: true, or the tokens in a tile."
+    tile: bool | int | Literal["head", "auto"] = _option(
+        False,
+        _or_auto(_parse_tile),
+        "Run MLPs, norms and the loss head in tiles: true, auto, head, or the tokens in a tile.",
     )
-    tile_layers: bool = _option(
-        False, parse_switch, "Run whole layers in tiles. It needs recompute all_but_attention or all."
+    tile_layers: bool | Literal["auto"] = _option(
+        False,
+        _or_auto(parse_switch),
+        "Run whole layers in tiles: true or auto. It needs recompute all_but_attention, all or auto.",
     )
     layers: tuple[object, ...] | None = _option(
         None, _parse_layers, "The repeated layers, where the search finds none or the wrong ones."
     )
-    stream_weights: bool = _option(False, parse_switch, "Keep the layers' frozen weights on the drives.")
+    stream_weights: bool | Literal["auto"] = _option(
+        False, _or_auto(parse_switch), "Keep the layers' frozen weights on the drives: true or auto."
+    )
 
     @property
     def changes_model(self) -> bool:
-        return self.recompute != Level.NONE or bool(self.tile) or self.stream_weights
+        return self.recompute != Level.NONE or bool(self.tile or self.stream_weights)
+
+    @property
+    def needs_layers(self) -> bool:
+        """Whether a model without layers is refused. What `auto=True` has chosen applies where it can."""
+        settings = {self.recompute, self.tile, self.tile_layers, self.stream_weights} - {Level.NONE, False}
+        return self.layers is not None or bool(settings - {"head"} - ({"auto"} if self.auto else set()))
+
+    @property
+    def chooses_savings(self) -> bool:
+        """Whether tiles or streaming are left to us, to use where the step wouldn't fit without them."""
+        return "auto" in (self.tile, self.tile_layers, self.stream_weights)
+
+    @property
+    def least_tiling(self) -> Tiling:
+        """The tiles that the user has asked for in any case."""
+        tokens = self.tile if type(self.tile) is int else None
+        if self.tile_layers is True:
+            return Tiling(TileScope.LAYERS, tokens)
+        scopes: dict[object, TileScope] = {
+            False: TileScope.NONE,
+            "auto": TileScope.NONE,
+            "head": TileScope.HEAD,
+        }
+        return Tiling(scopes.get(self.tile, TileScope.MODULES), tokens)
+
+    @property
+    def widest_scope(self) -> TileScope:
+        """The most that may ever run in tiles."""
+        if self.tile_layers:
+            return TileScope.LAYERS
+        return TileScope.MODULES if self.tile == "auto" else self.least_tiling.scope
+
+    def with_tiling(self, tiling: Tiling) -> "ModelConfig":
+        """Returns these settings with the explicit `tile` and `tile_layers` that give this tiling."""
+        tile = "head" if tiling.scope is TileScope.HEAD else bool(tiling.scope) and (tiling.tokens or True)
+        return replace(self, tile=cast(Any, tile), tile_layers=tiling.scope is TileScope.LAYERS)
 
 
 def _options_of(settings: Any) -> Mapping[str, Option]:
@@ -249,13 +327,21 @@ def _refuse_unknown(options: Mapping[str, object], known: Container[str]) -> Non
 
 def parse_with_model(path: Directories, options: Mapping[str, object]) -> tuple[Config, ModelConfig]:
     """Parses all the options of `attach`, as `Config.parse` does those of `to_ssd`."""
-    for_model = ModelConfig(**_with_tiles_for_layers(_parse_each(MODEL_OPTIONS, options)))
+    given = _parse_each(ALL_OPTIONS, options)
+    implied = _implied_by_auto(given) if given.get("auto") else {}
+    values = {name: value for name, value in (implied | given).items() if name in MODEL_OPTIONS}
+    for_model = ModelConfig(**_with_tiles_for_layers(values))
     if for_model.layers is not None and not for_model.changes_model:
         raise ConfigError("layers has no effect without recompute or tile, or stream_weights")
     rest = {name: value for name, value in options.items() if name not in MODEL_OPTIONS}
-    if for_model.recompute == "auto" and "memory" not in _parse_each(OPTIONS, rest):
-        if "keep" in _parse_each(OPTIONS, rest):
-            raise ConfigError("recompute='auto' sets keep; give memory instead")
+    if "host" in implied:
+        rest["host"] = "auto"
+    if (
+        for_model.auto or for_model.recompute == "auto" or for_model.chooses_savings
+    ) and "memory" not in given:
+        if "keep" in given:
+            chosen = (f"{name}='auto'" for name in MODEL_OPTIONS if given.get(name) == "auto")
+            raise ConfigError(f"{next(chosen, 'auto=True')} sets keep; give memory instead")
         rest["memory"] = "auto"
     return Config.parse(path, rest), for_model
 
@@ -265,18 +351,28 @@ def is_given(name: str, options: Mapping[str, object]) -> bool:
     return bool(_parse_each({name: ALL_OPTIONS[name]}, options))
 
 
+def _implied_by_auto(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns "auto" for each option that `auto=True` covers, unless it is given or ruled out."""
+    names = {"recompute", "tile", "tile_layers", "stream_weights", "host"}
+    if given.get("tile") in (False, "head") or given.get("recompute") in (Level.NONE, Level.CHEAP):
+        names.remove("tile_layers")
+    return dict.fromkeys(names - given.keys(), "auto")
+
+
 def _with_tiles_for_layers(values: dict[str, Any]) -> dict[str, Any]:
     """`tile_layers` turns `tile` on, and only goes with the levels at which a whole layer runs again."""
     if not values.get("tile_layers"):
         return values
-    if values.get("recompute") not in (Level.ALL_BUT_ATTENTION, Level.ALL):
+    if values.get("recompute") not in (Level.ALL_BUT_ATTENTION, Level.ALL, "auto"):
         raise ConfigError(
-            "tile_layers runs whole layers again, so it needs recompute='all_but_attention' or 'all', and "
-            f"got recompute={quote(str(values.get('recompute', Level.NONE)))}"
+            "tile_layers runs whole layers again, so it needs recompute='all_but_attention' or 'all', or "
+            f"'auto', and got recompute={quote(str(values.get('recompute', Level.NONE)))}"
         )
-    if values.get("tile") is False:
-        raise ConfigError("tile_layers needs tiles, and got tile=False")
-    return {"tile": True} | values
+    if values.get("tile") in (False, "head"):
+        raise ConfigError(f"tile_layers needs tiles, and got tile={values['tile']!r}")
+    if values.get("tile", "auto") == "auto":
+        return values | {"tile": values["tile_layers"]}
+    return values
 
 
 def _parse_each(declared: Mapping[str, Option], options: Mapping[str, object]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from offload._torch.modules import OUTSIDE_HOOKS
 from offload.api.bypass import BypassAlarm
 from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import ModelPatch
+from offload.auto.weights import crowds_memory
 from offload.errors import ConfigError
 from offload.model.hugging_face import entry_points
 from offload.model.layers import choose_layers, find_layers
@@ -49,18 +50,21 @@ class Attachment:
         """Calls of the `entries` run inside the offloader. With none, the caller enters it."""
         run = offloader._run
         # First, so that a model with no layers keeps its earlier attachment.
-        layers = choose_layers(module, for_model.layers) if run and for_model.changes_model else []
+        patches = run is not None and for_model.changes_model
+        layers = choose_layers(module, for_model.layers, for_model.needs_layers) if patches else []
         # Before an earlier attachment is removed, which would bring all of its weights back at once.
-        streams = run and for_model.stream_weights
-        streamer = run.stream_weights(module, layers, offloader._counters) if run and streams else None
-        if run and not streams:
+        streamer, counters, is_optional = None, offloader._counters, for_model.stream_weights == "auto"
+        if run and layers and for_model.stream_weights:
+            if not is_optional or _is_streamed(module) or crowds_memory(module, layers, run.engine.config):
+                streamer = run.stream_weights(module, layers, counters, is_optional)
+        elif run:
             bring_back_tensors(all_tensors_in(module) if all_pools() else ())
         _detach_all_from(module)
         self._outlives_trainer = False
         self._module = weakref.ref(module)
         self._offloader = offloader
         self._nesting = _Nesting()
-        self._patch = ModelPatch(module, layers, for_model, run, streamer) if layers else None
+        self._patch = ModelPatch(module, layers, for_model, run, streamer, counters) if patches else None
         self._wrappings = [Wrapping(entry, self._around_forward) for entry in entries]
         self._bypass_alarm = BypassAlarm(module, run) if run and entries else None
         self._first_call: Wrapping | None = (
@@ -125,7 +129,7 @@ class Attachment:
         """Leaves these modules to a newer attachment."""
         if self._module() in modules:
             self._remove()
-        if self._patch and modules.issuperset(self._patch.layers):
+        if self._patch and self._patch.layers and modules.issuperset(self._patch.layers):
             self._patch.remove()
         for wrapping in reversed([*(self._patch.wrappings if self._patch else ()), *self._wrappings]):
             if wrapping.module in modules:
@@ -171,12 +175,15 @@ def _detach_all_from(model: nn.Module) -> None:
 
 def still_streaming(module: nn.Module, options: Mapping[str, object], for_model: ModelConfig) -> ModelConfig:
     """Turns `stream_weights` on for a model that is streamed already, unless the user has turned it off."""
-    is_streamed = bool(all_pools()) and any(
-        is_evicted(each) or weight_in_any_pool(each) for each in all_tensors_in(module)
-    )
-    if is_streamed and not is_given("stream_weights", options) and (for_model.layers or find_layers(module)):
+    is_open = not (for_model.stream_weights or is_given("stream_weights", options))
+    if is_open and _is_streamed(module) and (for_model.layers or find_layers(module)):
         return replace(for_model, stream_weights=True)
     return for_model
+
+
+def _is_streamed(module: nn.Module) -> bool:
+    tensors = all_tensors_in(module) if all_pools() else ()
+    return any(is_evicted(each) or weight_in_any_pool(each) for each in tensors)
 
 
 @explains_unknown_keywords
@@ -184,6 +191,7 @@ def attach(
     module: nn.Module,
     path: Directories = None,
     *,
+    auto: Switch = None,
     memory: Size = None,
     recompute: str | None = None,
     tile: Switch | int = None,
@@ -202,7 +210,7 @@ def attach(
 ) -> Attachment:
     """Runs each forward of `module` inside `to_ssd`, until `remove()` is called.
 
-        handle = offload.attach(model, "/mnt/nvme", memory="20GiB", recompute="auto")
+        handle = offload.attach(model, "/mnt/nvme", auto=True)
         train(model)
         print(handle.report)
 
@@ -216,19 +224,25 @@ def attach(
         module: The model.
         path: A directory, or a sequence with one per drive, created if missing. `None` means `$OFFLOAD_DIR`,
             else a folder in the user's cache.
+        auto: Choose whatever makes the step fit. It means "auto" for each of `memory`, `recompute`, `tile`,
+            `tile_layers`, `stream_weights` and `host` that isn't given. No bit of the result changes, unless
+            the step wouldn't fit without tiles. A warning then says so.
         memory: Target for the step's peak: a size, a share such as "90%", or "auto". It sets `keep`.
         recompute: What the repeated layers compute again in backward: "none" (the default), "cheap",
             "all_but_attention", "all", or "auto" for the fastest mix within `memory`.
-        tile: Run MLPs, norms and the loss head a tile of tokens at a time: `True`, or the tokens in a tile.
-            Results are then equal up to rounding.
-        tile_layers: Run whole layers in tiles, attention included, for the lowest peak. It turns `tile` on,
-            and needs `recompute` to be "all_but_attention" or "all".
+        tile: Run MLPs, norms and the loss head a tile of tokens at a time: `True`, the tokens in a tile,
+            "head" for the head alone, or "auto" for only where the step wouldn't fit. Results are then equal
+            up to rounding.
+        tile_layers: Run whole layers in tiles, attention included, for the lowest peak: `True` or "auto". It
+            turns `tile` on, and needs `recompute` to be "all_but_attention", "all" or "auto".
         layers: The repeated layers, as modules, classes or the names of classes. By default they are found.
-        stream_weights: Keep the layers' frozen weights on the drives, and read them ahead of their use. It
-            is on by default for a model that is streamed already, as after `load_to_ssd`. It also takes over
-            a `device_map` with "disk". `memory` and `host` hold the layers that fit.
+        stream_weights: Keep the layers' frozen weights on the drives, and read them ahead of their use:
+            `True`, or "auto" for only if they crowd the step out. It is on by default for a model that is
+            streamed already, as after `load_to_ssd`. It also takes over a `device_map` with "disk". `memory`
+            and `host` hold the layers that fit.
         keep: Saved activations that may stay on each device: a size, or "auto". By default none.
-        host: Pinned RAM for the newest activations that leave a GPU. By default none.
+        host: Pinned RAM for the newest activations that leave a GPU: a size, or "auto" to pin up to half of
+            the free RAM as it is needed. By default none.
         disk: Cap on the process's scratch space. What doesn't fit stays in memory.
         min_bytes: Smaller storages stay in memory. By default 256 KiB.
         backend: What carries the bytes: "auto" (the default), "native", "kvikio" or "dali".

@@ -144,7 +144,8 @@ def to_ssd(
             else a folder in the user's cache.
         memory: Target for the step's peak: a size, a share such as "90%", or "auto". It sets `keep`.
         keep: Saved activations that may stay on each device: a size, or "auto". By default none.
-        host: Pinned RAM for the newest activations that leave a GPU. By default none.
+        host: Pinned RAM for the newest activations that leave a GPU: a size, or "auto" to pin up to half of
+            the free RAM as it is needed. By default none.
         disk: Cap on the process's scratch space. What doesn't fit stays in memory.
         min_bytes: Smaller storages stay in memory. By default 256 KiB.
         backend: What carries the bytes: "auto" (the default), "native", "kvikio" or "dali".

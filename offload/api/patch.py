@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from offload._torch.dispatch import outside_inference_mode
 from offload._torch.modules import call_attribute
+from offload.auto.fitter import Fitter
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
 from offload.layer_tiling.runner import LayerTiler
 from offload.model.caches import CacheEmptier
 from offload.model.hugging_face import entry_points, own_checkpointing_off
-from offload.model.layer_call import LayerWrapper, listening_to, run_plainly
+from offload.model.layer_call import LayerWrapper, Runner, listening_to, run_plainly
 from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall, refuse_compiling
@@ -23,6 +25,7 @@ from offload.recompute.checkpoints import watching_checkpoints
 from offload.recompute.levels import frugal_level
 from offload.recompute.recomputer import Recomputer
 from offload.run.run import Run
+from offload.tiling.rule import TilingRule
 from offload.tiling.tiler import Tiler
 from offload.weights.streamer import Streamer
 
@@ -37,7 +40,10 @@ class ModelPatch:
         config: ModelConfig,
         run: Run | None = None,
         streamer: Streamer | None = None,
+        counters: Counters | None = None,
     ) -> None:
+        """Weights that "auto" streams later count in the `counters`."""
+        self._model, self._run, self._counters = model, run, counters or Counters()
         self.layers = layers
         self.streamer = streamer
         self.handle: object = None
@@ -46,15 +52,22 @@ class ModelPatch:
         self._call = ModelCall()
         self._recomputes = config.recompute != Level.NONE
         listener = run or ModelListener()
-        self._tiler = Tiler(self._call, listener, config.tile) if config.tile else None
+        fitter = (
+            Fitter(model, layers, config, self._call, run, self) if run and config.chooses_savings else None
+        )
+        self.tiling_rule = fitter or TilingRule(config.least_tiling)
+        self._tiler = Tiler(self._call, listener, self.tiling_rule) if config.tile else None
         tiled = self._tiler.wrappers_for(model, layers) if self._tiler else {}
-        self.recomputer = Recomputer(set(layers), self._call, listener, frugal_level(config.recompute))
+        level = frugal_level(config.recompute)
+        self.recomputer = Recomputer(set(layers), self._call, listener, level)
         runner = self.recomputer.run if self._recomputes else run_plainly
-        inference_runner = run_plainly
+        inference_runner: Runner = run_plainly
         if self._tiler and config.tile_layers:
-            layer_tiler = LayerTiler(model, config, self._call, listener, self._tiler, fallback=runner)
+            layer_tiler = LayerTiler(model, level, self._call, listener, self._tiler, fallback=runner)
             runner, inference_runner = layer_tiler.run, layer_tiler.evaluate
-        listeners = [streamer, listener] if streamer else [listener]
+        if fitter:
+            inference_runner = fitter.before(inference_runner)
+        listeners = [each for each in (streamer, fitter, listener) if each]
         places = {module: name for name, module in model.named_modules()}
         self.wrappings: list[Wrapping] = [
             LayerWrapper(layer, places[layer], listeners, runner, tiled.pop(layer, None), inference_runner)
@@ -63,6 +76,19 @@ class ModelPatch:
         self.wrappings += [Wrapping(part, around, call_attribute(part)) for part, around in tiled.items()]
         self.wrappings += streamer.wrap_encoders() if streamer else []
         self.wrappings += [Wrapping(entry, self._around_entry) for entry in entry_points(model)]
+
+    def start_streaming(self) -> Streamer:
+        """Streams the weights from now on. The layers' calls that have begun don't hear of that."""
+        assert self._run is not None
+        with outside_inference_mode():
+            self.streamer = self._run.stream_weights(
+                self._model, self.layers, self._counters, is_optional=True
+            )
+        for wrapping in self.wrappings:
+            if isinstance(wrapping, LayerWrapper):
+                wrapping.listeners = (self.streamer, *wrapping.listeners)
+        self.wrappings += self.streamer.wrap_encoders()
+        return self.streamer
 
     def remove(self) -> None:
         """Takes the wrappers off. Raises OffloadError, and changes nothing, if streamed weights don't fit."""
@@ -118,13 +144,13 @@ def patching(
     try:
         for model in models if config.changes_model else ():
             try:
-                layers = choose_layers(model, config.layers)
+                layers = choose_layers(model, config.layers, config.needs_layers)
                 streamer = (
                     run.stream_weights(model, layers, counters)
-                    if run and counters and config.stream_weights
+                    if run and counters and config.stream_weights is True
                     else None
                 )
-                patches.append(ModelPatch(model, layers, config, run, streamer))
+                patches.append(ModelPatch(model, layers, config, run, streamer, counters))
             except ConfigError as error:
                 refusal = error
         if config.changes_model and not patches:

@@ -7,7 +7,7 @@ reorder sums, so they are compared with untiled training separately, within a to
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +16,6 @@ from torch.autograd.graph import Node
 
 from offload._torch.autograd import gradient_dtypes_of, sequence_number_of
 from offload._torch.interception import intercepted_by
-from offload._torch.operators import Operator
 from offload._torch.tensors import local_part_of
 from offload.api.offloader import Offloader, open_offloader
 from offload.api.patch import patching
@@ -35,7 +34,7 @@ from offload.options import (
 from offload.paths import Directories
 from offload.sizes import format_size
 from offload.stats import Stats
-from offload.tiling.watcher import dropout_as_identity
+from offload.tiling.watcher import without_dropout
 
 StepFunction = Callable[[], torch.Tensor]
 """A function that runs a training step's forward pass on a fixed batch, and returns the loss."""
@@ -123,6 +122,7 @@ def verify(
     step: StepFunction,
     path: Directories = None,
     *,
+    auto: Switch = None,
     memory: Size = None,
     recompute: str | None = None,
     tile: Switch | int = None,
@@ -155,8 +155,8 @@ def verify(
     Args:
         step: Runs a forward and returns the loss. It must not use `attach` or `to_ssd` itself.
         path: As for `to_ssd`.
-        memory, recompute, tile, tile_layers, layers, stream_weights: As for `attach`. They apply to the
-            models that `step` refers to.
+        auto, memory, recompute, tile, tile_layers, layers, stream_weights: As for `attach`. They apply to
+            the models that `step` refers to.
         keep, host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 
     Returns:
@@ -169,8 +169,6 @@ def verify(
     config, for_model = parse_with_model(path, given_options(locals()))
     ssd, no_offloading = open_offloader(config, for_model), open_offloader(replace(config, enabled=False))
     reachable = Reachable(step)
-    level_for_tiles = for_model.recompute if for_model.tile_layers else "none"
-    only_tiles = replace(for_model, recompute=level_for_tiles, stream_weights=False)
 
     def results(offloader: Offloader, keep_values: bool = False) -> list[_Result]:
         with reachable.undone():
@@ -179,6 +177,15 @@ def verify(
     def run(offloader: Offloader, settings: ModelConfig, keep_values: bool = False) -> list[_Result]:
         with patching(reachable.models, settings, offloader._run):
             return results(offloader, keep_values)
+
+    if "auto" in (for_model.tile, for_model.tile_layers):  # Every run needs the tiles that a first step gets.
+        first_step = open_offloader(config, for_model)
+        with patching(reachable.models, for_model, first_step._run, first_step._counters) as patches:
+            results(first_step)
+            tilings = [patch.tiling_rule.in_training for patch in patches]
+        for_model = for_model.with_tiling(max(tilings, key=lambda tiling: tiling.scope))
+    level_for_tiles = for_model.recompute if for_model.tile_layers else "none"
+    only_tiles = replace(for_model, recompute=level_for_tiles, stream_weights=False)
 
     plain = run(no_offloading, only_tiles, keep_values=bool(for_model.tile))
     with patching(reachable.models, for_model, ssd._run, ssd._counters):
@@ -200,7 +207,7 @@ def verify(
             run(Offloader(config, ssd._run), ModelConfig(), keep_values=True), plain
         )
         if not largest.is_rounding:  # Dropout draws other masks in tiles, which is no fault.
-            with intercepted_by(_without_dropout):
+            with intercepted_by(without_dropout):
                 untiled = run(no_offloading, ModelConfig(), keep_values=True)
                 largest = _largest_difference(untiled, run(no_offloading, only_tiles, keep_values=True))
         distance = largest.distance
@@ -357,11 +364,6 @@ def _norm(values: Any) -> float:
 def _is_low_precision(nodes: list[Node], loss: torch.Tensor) -> bool:
     uses_tf32 = loss.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return uses_tf32 or any(gradient_dtypes_of(node) & {torch.bfloat16, torch.float16} for node in nodes)
-
-
-def _without_dropout(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    result = dropout_as_identity(operator, args)
-    return operator(*args, **kwargs) if result is None else result
 
 
 def _first_difference(expected: list[_Result], actual: list[_Result]) -> str | None:

@@ -113,7 +113,9 @@ class Variant(NamedTuple):
     @property
     def has_memory_target(self) -> bool:
         """Such a variant writes only what doesn't fit, which may be nothing."""
-        return self.options is not None and ("memory" in self.options or "auto" in self.options.values())
+        return self.options is not None and not {"memory", "auto"}.isdisjoint(
+            [*self.options, *self.options.values()]
+        )
 
     def model_options(self, config: Config) -> ModelConfig:
         """Returns what `attach` will do to the model. Raises ConfigError if an option is wrong."""
@@ -143,7 +145,7 @@ class Variant(NamedTuple):
         options = dict(self.options or {})
         has_tiles = options.get("tile_layers", False)
         off = {"recompute": "none", "tile": has_tiles, "tile_layers": False, "stream_weights": False}
-        return off | shared | options
+        return {"auto": False} | ({} if "auto" in options else off) | shared | options
 
 
 VARIANTS = {

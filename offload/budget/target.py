@@ -17,6 +17,7 @@ import torch
 
 from offload.budget.fragmentation import Fragmentation
 from offload.budget.headroom import NO_GROWTH, UNLIMITED, Growth, Sample, allowance, tightest
+from offload.engine.devices import Device
 from offload.engine.keep import Budget
 from offload.engine.scheduler import DeviceScheduler
 from offload.storage.free_memory import Usage
@@ -59,12 +60,13 @@ class MemoryTarget:
         self, scheduler: DeviceScheduler, memory: int | str, weights: Weights, device: torch.device
     ) -> None:
         self.scheduler = scheduler
-        self.weights, self._torch_device, self._kept_weights = weights, device, 0
+        self.weights, self.device, self._kept_weights = weights, device, 0
         self._device, self._policy = scheduler.device, scheduler.policy
         self._device.require_exact_usage()
         scheduler.budget = Budget()
-        self.target = self._resolve(memory)
+        self.target = resolve_target(memory, self._device)
         self.bytes_per_sample = self.target // _SAMPLES_PER_TARGET
+        self.steps = 0
         self.measuring = True
         self.samples: list[Sample] = []
         self.scale = 1.0
@@ -84,6 +86,7 @@ class MemoryTarget:
         self.before_limiting: Callable[[], None] = lambda: None
         """It is called before an unlimited allowance ends, so that the engine gets the deferred tensors."""
         self._growth = NO_GROWTH
+        self._highest = self._frugal_growth = 0
         self._margin = int(self.target * _MARGIN_SHARE)
         self._fragmentation = Fragmentation()
         self._allocated_at_baseline = self._shortfall = 0
@@ -108,6 +111,9 @@ class MemoryTarget:
 
     def step_begins(self, usage: Usage) -> None:
         was_measuring = self.measuring
+        is_telling = self.was_frugal and self._reached_backward
+        self._frugal_growth = self._highest - self.baseline if is_telling else 0
+        self.steps, self._highest = self.steps + 1, 0
         if self._reached_backward:
             self._fragmentation.step_ended()
         if self.measuring and self._reached_backward:
@@ -149,6 +155,37 @@ class MemoryTarget:
         self._keep_weights(0 if self.measuring else self._room_for_weights())
         self._set_allowance(0 if self.measuring else self._find_allowance())
 
+    def measure_again(self) -> None:
+        """Forgets the earlier steps, which ran with other settings, and measures the rest of this one."""
+        self.samples, self.measuring, self._growth, self.scale = [], True, NO_GROWTH, 1.0
+        self._keep_weights(0)
+        self._set_allowance(0)
+
+    def weights_left(self, nbytes: int) -> None:
+        """Hears that so many bytes of weights, which were there when the step began, are streamed now."""
+        self.baseline -= nbytes
+        self._highest = 0
+
+    def free_bytes(self, is_exact: bool) -> int:
+        """Returns how much could be allocated now, if all activations and streamed weights left memory.
+
+        The exact figure may be larger, and takes a trim of a CPU's heap.
+        """
+        if is_exact:
+            self._prepare_to_limit()
+        usage = self._reclaim() if is_exact else self._device.usage().now
+        movable = self._policy.resident_bytes + self.weights.bytes_in_memory(self.device)
+        return self.target - self._shortfall - self._margin - (usage - movable)
+
+    def make_room(self, nbytes: int) -> None:
+        """Lets go of kept weights until `nbytes` more fit, for an evaluation between two steps."""
+        if self._kept_weights and (room := self.free_bytes(is_exact=False) - nbytes) < self._kept_weights:
+            self._keep_weights(room)
+
+    def last_frugal_peak(self) -> int:
+        """Returns the peak that the last step would have from today's baseline, or 0 if it kept anything."""
+        return self._frugal_growth and self.baseline - self._kept_weights + self._frugal_growth
+
     def block_is_coming(self, nbytes: int) -> None:
         """Notices from its saved bytes that a step is larger than the measured one, if no layer
         tells that.
@@ -172,7 +209,7 @@ class MemoryTarget:
         bound.
         """
         now, peak = usage
-        self.peak = max(self.peak, peak)
+        self.peak, self._highest = max(self.peak, peak), max(self._highest, peak)
         temporaries = _TEMPORARIES * nbytes
         is_settled = self._is_settled(usage)
         if not is_settled and self._should_reclaim(now, now + temporaries > self._heap_ceiling):
@@ -228,7 +265,7 @@ class MemoryTarget:
         return int(self.room + self._kept_weights - unmovable - in_flight)
 
     def _keep_weights(self, room: int) -> None:
-        kept = self.weights.keep(self._torch_device, room)
+        kept = self.weights.keep(self.device, room)
         self.baseline += kept - self._kept_weights
         self._kept_weights = kept
 
@@ -265,7 +302,7 @@ class MemoryTarget:
         allocated = self._device.allocated_bytes() - self._policy.resident_bytes
         has_moved = abs(allocated - self._allocated_at_baseline) > self._margin // 4
         if force or has_moved or not self._device.hoards_freed_memory():
-            passing_weights = self.weights.bytes_in_memory(self._torch_device) - self._kept_weights
+            passing_weights = self.weights.bytes_in_memory(self.device) - self._kept_weights
             self.baseline = self._reclaim() - self._policy.resident_bytes - passing_weights
             self._allocated_at_baseline = allocated
 
@@ -313,10 +350,12 @@ class MemoryTarget:
         self._policy.strict = True
         self._policy.prefetches_into_keep = not self._device.hoards_freed_memory()
 
-    def _resolve(self, memory: int | str) -> int:
-        if isinstance(memory, int):
-            return memory
-        free, total = self._device.memory()
-        if memory == "auto":
-            return int(_AUTO_SHARE * (self._device.usage().now + free))
-        return int(total * float(memory.removesuffix("%")) / 100)
+
+def resolve_target(memory: int | str, device: Device) -> int:
+    """Returns the bytes that the `memory` option stands for on this device."""
+    if isinstance(memory, int):
+        return memory
+    free, total = device.memory()
+    if memory == "auto":
+        return int(_AUTO_SHARE * (device.usage().now + free))
+    return int(total * float(memory.removesuffix("%")) / 100)

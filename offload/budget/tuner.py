@@ -126,6 +126,11 @@ class Tuner(LayerListener):
             self._drive.step_was_calm(speed)
         self._follow_best_mix()
 
+    def forget_measurements(self) -> None:
+        """The costs were measured with other settings. Each call is measured again when it next comes."""
+        self._calls = [_CallHistory() for _ in self._calls]
+        self._costs, self._mix = [], []
+
     def pre_forward(self, call: LayerCall) -> None:
         """Chooses the call's level. Where this chooses none, the call gets the most frugal."""
         target, size, index = self._target, InputSize.of(call), self._next_call
@@ -172,7 +177,7 @@ class Tuner(LayerListener):
         if scale not in self._mix_by_scale:
             # A step in which everything is `scale` times as large is like the measured one with less room.
             weights = Counter(target.weights.bytes_by_place())
-            ram = max(0, self._engine.config.host - weights["host"]) if self.device.type == "cuda" else 0
+            ram = max(0, self._engine.host_bytes - weights["host"]) if self.device.type == "cuda" else 0
             transport = Transport(
                 drive_speed=self._drive.speed,
                 seconds_per_byte=SECONDS_PER_BYTE[self.device.type],

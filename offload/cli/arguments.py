@@ -116,7 +116,7 @@ def help_for(option: str) -> str:
     return (text[0].lower() + text[1:]).removesuffix(".").replace("%", "%%")
 
 
-BARE_OPTIONS = ("tile", "tile_layers", "stream_weights")
+BARE_OPTIONS = ("auto", "tile", "tile_layers", "stream_weights")
 """These flags mean "true" if they are given no value."""
 
 

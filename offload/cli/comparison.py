@@ -133,6 +133,6 @@ def _wrote_nothing_unexpectedly(run: VariantResult) -> bool:
     return variant.uses_disk and not variant.has_memory_target and not has_moved
 
 
-def _tile_of(run: VariantResult) -> tuple[bool | int, bool]:
+def _tile_of(run: VariantResult) -> tuple[object, object]:
     options = variant_named(run.variant).model_options(run.setup.config)
     return options.tile, options.tile_layers

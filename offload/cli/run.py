@@ -34,10 +34,8 @@ def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
             break
         following = words[index] if index < len(words) else ""
         if word.removeprefix("--").replace("-", "_") in BARE_OPTIONS:
-            takes_value = following.lower().removesuffix("k").isdecimal() or following.lower() in (
-                "true",
-                "false",
-            )
+            value = following.lower()
+            takes_value = value.removesuffix("k").isdecimal() or value in ("true", "false", "auto", "head")
         else:
             takes_value = "=" not in word and word not in ("-m", "-h", "--help", "--no-report")
         ours += [word, *words[index : index + takes_value]]

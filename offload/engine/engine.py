@@ -1,6 +1,7 @@
 """Scratch space, and a scheduler for each device. It knows blocks and drives, and no model or step."""
 
 import atexit
+import functools
 import os
 import threading
 import weakref
@@ -20,6 +21,7 @@ from offload.errors import OffloadError, PendingWarnings
 from offload.options import Config
 from offload.storage import check_backend, open_backend, pinned_ram
 from offload.storage.cuda import CudaBackend
+from offload.storage.free_memory import shares_host_memory
 from offload.storage.kvikio.backend import KvikioBackend
 from offload.storage.ram_tier import RamTier
 from offload.storage.scratch import Scratch
@@ -38,8 +40,12 @@ class Engine:
         # Replaced, never changed, so that it can be read with no lock.
         self._schedulers: dict[torch.device, DeviceScheduler] = {}
         self._ram = None
-        if config.host and torch.cuda.is_available():
-            self._ram = pinned_ram.reserve_ram(config.host)
+        self.host_bytes = pinned_ram.host_bytes(config)
+        """The most that the RAM tier may hold."""
+        if config.host == "auto" and self.host_bytes:
+            self._ram = pinned_ram.shared_ram()
+        elif self.host_bytes and torch.cuda.is_available():
+            self._ram = pinned_ram.reserve_ram(self.host_bytes)
             pinned_ram.pin(self._ram, self.warnings)
         self.trace = Timeline.at(config.trace) if config.trace else None
         _all_engines.add(self)
@@ -143,9 +149,13 @@ class Engine:
         failures = FailureReporter(self._scratch, self.warnings)
         max_rate = self.config.max_write_rate or 0
         tier = None
+        if self.config.host == "auto" and device.type == "cuda" and shares_host_memory(device):
+            self._ram, self.host_bytes = None, 0
         if self._ram and isinstance(backend, CudaBackend):
             pinned_ram.pin(self._ram, self.warnings, device)
-            tier = RamTier(backend, self._ram, self.config.host, max_rate, failures.write_failed)
+            grow = functools.partial(pinned_ram.grow, self._ram, self.warnings, device)
+            on_demand = grow if self.config.host == "auto" else None
+            tier = RamTier(backend, self._ram, self.host_bytes, max_rate, failures.write_failed, on_demand)
         return Route(backend, failures, max_rate, tier)
 
 

@@ -108,7 +108,7 @@ class ModelFinder:
         for_model = session.options_for(module)
         try:
             if for_model.changes_model and session.enabled:
-                choose_layers(module, for_model.layers)
+                choose_layers(module, for_model.layers, for_model.needs_layers)
         except ConfigError as error:  # A head or a loss has no layers, and another module may well have.
             self._refusal = error
             return _TrainingOnly(module, session.offloader, ModelConfig(), entry_points(module))

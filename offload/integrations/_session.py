@@ -68,7 +68,7 @@ def loading_if_streamed(
 ) -> contextlib.AbstractContextManager[None]:
     """Returns a context that works like `load_to_ssd` if the options ask for `stream_weights`."""
     config, for_model = parse_with_model(path, options)
-    if not (config.enabled and for_model.stream_weights):
+    if not (config.enabled and for_model.stream_weights is True):
         return contextlib.nullcontext()
     # The drives are opened late, because the script may first choose its GPU and learn its rank.
     return loading_to(lambda: engine_for_loading(parse_with_model(path, options)[0]), Counters())

@@ -24,13 +24,13 @@ from offload.stats import Stats
 class OffloadCallback(TrainerCallback):
     """Offloads the training of any `Trainer`, with no subclass.
 
-        trainer = Trainer(..., callbacks=[OffloadCallback("/mnt/nvme", recompute="auto")])
+        trainer = Trainer(..., callbacks=[OffloadCallback("/mnt/nvme", auto=True)])
 
     Args:
         path: Where saved activations go: one directory for each drive.
         report: Print a report after the first steps, on rank 0. By default it does.
-        memory, recompute, tile, tile_layers, layers, stream_weights, keep, host, disk, min_bytes, backend,
-            checksum, max_write_rate, trace, enabled: As for `offload.attach`.
+        auto, memory, recompute, tile, tile_layers, layers, stream_weights, keep, host, disk, min_bytes,
+            backend, checksum, max_write_rate, trace, enabled: As for `offload.attach`.
 
     Raises:
         ConfigError: An option is wrong, or competes with one of the trainer's.
@@ -41,6 +41,7 @@ class OffloadCallback(TrainerCallback):
         self,
         path: Directories = None,
         *,
+        auto: Switch = None,
         report: Switch = None,
         memory: Size = None,
         recompute: str | None = None,

@@ -25,9 +25,10 @@ class OffloadCallback(Callback):
 
     Args:
         path: Where saved activations go: one directory for each drive.
+        auto: Choose whatever makes the step fit, and change no bit unless that is needed.
         min_bytes: Smaller storages stay in memory.
         keep: Saved activations that may stay on a device: a size, or auto.
-        host: Pinned RAM for the newest activations that leave a GPU.
+        host: Pinned RAM for the newest activations that leave a GPU: a size, or auto.
         disk: Cap on each process's scratch space.
         backend: What carries the bytes: auto, native, kvikio or dali.
         checksum: Verify what comes back.
@@ -36,10 +37,10 @@ class OffloadCallback(Callback):
         enabled: False makes the callback do nothing.
         memory: Target for the step's peak: a size, a share, or auto.
         recompute: none, cheap, all_but_attention, all, or auto for the fastest mix.
-        tile: Tile MLPs, norms and the loss head: true, or the tokens in a tile.
-        tile_layers: Run whole layers in tiles. It needs recompute all_but_attention or all.
+        tile: Tile MLPs, norms and the loss head: true, auto, head, or the tokens in a tile.
+        tile_layers: Run whole layers in tiles: true or auto. It needs recompute.
         layers: The repeated layers, as the names of their classes, or as classes or modules.
-        stream_weights: Keep the layers' frozen weights on the drives.
+        stream_weights: Keep the layers' frozen weights on the drives: true or auto.
         report: Print a report after the first steps, on rank 0. By default it does.
     """
 
@@ -47,6 +48,7 @@ class OffloadCallback(Callback):
         self,
         path: str | Path | list[str | Path] | None = None,
         *,
+        auto: bool | str | None = None,
         min_bytes: int | float | str | None = None,
         keep: int | float | str | None = None,
         host: int | float | str | None = None,

@@ -55,6 +55,7 @@ class OffloadArgumentsMixin(_Arguments):
         kw_only=True,
         metadata={"help": "Where saved activations go: one directory for each drive.", "nargs": "+"},
     )
+    offload_auto: bool | None = _flag("auto", nargs="?", const=True)
     offload_min_bytes: int | str | None = _flag("min_bytes")
     offload_keep: int | str | None = _flag("keep")
     offload_host: int | str | None = _flag("host")
@@ -67,9 +68,9 @@ class OffloadArgumentsMixin(_Arguments):
     offload_memory: int | str | None = _flag("memory")
     offload_recompute: str | None = _flag("recompute")
     offload_tile: int | str | None = _flag("tile", nargs="?", const="true")
-    offload_tile_layers: bool | None = _flag("tile_layers", nargs="?", const=True)
+    offload_tile_layers: bool | str | None = _flag("tile_layers", nargs="?", const="true")
     offload_layers: list[str] | str | None = _flag("layers")  # noqa: RUF009
-    offload_stream_weights: bool | None = _flag("stream_weights", nargs="?", const=True)
+    offload_stream_weights: bool | str | None = _flag("stream_weights", nargs="?", const="true")
     offload_report: bool | None = _flag("report", nargs="?", const=True)
 
     def __post_init__(self) -> None:
@@ -81,7 +82,7 @@ class OffloadArgumentsMixin(_Arguments):
         if _is_requested(self):
             parse_with_model(self.offload_dir, _given_options(self))
             refuse_conflicts(self)
-        elif options and "enabled" not in options:
+        elif options.keys() - {"auto"} and "enabled" not in options:
             names = ", ".join(f"offload_{name}" for name in options)
             warnings.warn(f"Without offload_dir, {names} has no effect.", OffloadWarning, stacklevel=3)
 
@@ -176,11 +177,12 @@ class OffloadTrainingArguments(OffloadArgumentsMixin, TrainingArguments):
 
 
 class OffloadTrainer(OffloadTrainerMixin, Trainer):
-    """A `Trainer` that offloads if its arguments have an `offload_dir`, and else is the stock one."""
+    """A `Trainer` that offloads if its arguments have `offload_dir` or `offload_auto`, and else is stock."""
 
 
 def _is_requested(args: OffloadArgumentsMixin) -> bool:
-    return bool(_parse_options(args).get("enabled", args.offload_dir is not None))
+    options = _parse_options(args)
+    return bool(options.get("enabled", args.offload_dir is not None or options.get("auto")))
 
 
 def _given_options(args: OffloadArgumentsMixin) -> dict[str, Any]:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from offload.layer_tiling.arguments import UNCUT, LayerArguments, LayerOutput
-from offload.layer_tiling.layout import Extent, Layout
+from offload.layer_tiling.layout import Extent, Layout, layout_of_argument
 from offload.layer_tiling.recurrence import carrying_state
 from offload.model.arguments import Arguments
 from offload.model.wrapping import Forward
+from offload.tiling.obstacles import CannotTile
 
 
 class Recurrence(NamedTuple):
@@ -33,6 +34,32 @@ class Cut(NamedTuple):
     order: tuple[int, ...] = ()
     """The order of the streams where the layer concatenates them."""
     recurrence: Recurrence | None = None
+
+    @staticmethod
+    def of(tensors: Sequence[Tensor], hidden: int, streams: tuple[int, ...], order: tuple[int, ...]) -> "Cut":
+        """Returns the cut along these streams, with a guess at the layout of each other tensor."""
+        shape = tensors[hidden].shape
+        extent = Extent(shape[0], tuple(tensors[each].shape[1] for each in streams))
+        layouts = [layout_of_argument(each, extent, order, shape[-1]) for each in tensors]
+        for stream, number in enumerate(streams):
+            layouts[number] = Layout(0, 1, (stream,))
+        return Cut(hidden, tuple(layouts), streams, order)
+
+
+def hidden_states_among(tensors: Sequence[Tensor]) -> int:
+    """Returns the number of the tensor that is a layer's hidden states, or raises CannotTile."""
+    for number, tensor in enumerate(tensors):
+        if tensor.is_floating_point() and tensor.dim() > 2:
+            return number
+    raise CannotTile("it takes no tensor with rows, tokens and features")
+
+
+def second_stream_among(tensors: Sequence[Tensor], hidden: int) -> int | None:
+    """Returns the number of a later tensor with the hidden states' rows and width, such as a text's."""
+    shape = tensors[hidden].shape
+    others = (at for at, each in enumerate(tensors) if at > hidden and each.shape[::2] == shape[::2])
+    other = next(others, None)
+    return other if other is not None and tensors[other].dim() == 3 else None
 
 
 class LayerPlan(NamedTuple):

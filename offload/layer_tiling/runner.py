@@ -13,9 +13,18 @@ from torch.autograd.graph import saved_tensors_hooks
 from offload._torch.autograd import is_in_custom_forward
 from offload._torch.runtime import is_function_transform_active
 from offload.layer_tiling.arguments import LayerArguments, lists_in_context
-from offload.layer_tiling.layout import Extent, Layout, layout_of_argument, tiles_in_row
+from offload.layer_tiling.costs import costs_in_tiles
+from offload.layer_tiling.layout import Extent, tiles_in_row
 from offload.layer_tiling.passes import LayerPasses
-from offload.layer_tiling.plan import CallContext, Cut, CutCall, LayerPlan, Recurrence
+from offload.layer_tiling.plan import (
+    CallContext,
+    Cut,
+    CutCall,
+    LayerPlan,
+    Recurrence,
+    hidden_states_among,
+    second_stream_among,
+)
 from offload.layer_tiling.proof import SHORTEST_PROOF, TILES_IN_SAMPLE, prove
 from offload.layer_tiling.recurrence import CACHE_KEYWORDS
 from offload.layer_tiling.tiled_layer import TiledLayer
@@ -26,8 +35,9 @@ from offload.model.layer_call import LayerCall, Runner, run_plainly
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.model.wrapping import Forward
-from offload.options import Level, ModelConfig
+from offload.options import Level, TileScope
 from offload.recompute.checkpoints import is_in_shared_checkpoint_rerun, outside_checkpoints
+from offload.recompute.measurement import Stopwatch
 from offload.tiling import candidates
 from offload.tiling.obstacles import MIXES, NEEDS_ONE_SHAPE, TOO_SHORT, CannotTile
 from offload.tiling.probe import ProbeResult
@@ -47,13 +57,14 @@ class LayerTiler:
     def __init__(
         self,
         model: nn.Module,
-        config: ModelConfig,
+        level: Level,
         model_call: ModelCall,
         listener: ModelListener,
         tiler: Tiler,
         fallback: Runner,
     ) -> None:
-        self._tile, self._stores_attention = config.tile, config.recompute == Level.ALL_BUT_ATTENTION
+        """`level` applies to the calls for which no listener chooses one."""
+        self._level = level
         self._model_call, self._listener, self._tiler, self._fallback = model_call, listener, tiler, fallback
         self._profiles: weakref.WeakKeyDictionary[nn.Module, ModuleProfile] = weakref.WeakKeyDictionary()
         # Inner models come later, so each module gets the configuration of the model nearest to it.
@@ -62,7 +73,7 @@ class LayerTiler:
             self._configs |= dict.fromkeys(each.modules(), each.config)
 
     def run(self, call: LayerCall) -> Any:
-        if call.is_nested or is_function_transform_active() or not self._tiler.may_tile():
+        if not self._may_tile(call):
             return self._fallback(call)
         try:
             return call.run_with(functools.partial(self._run_in_tiles, call))
@@ -77,26 +88,26 @@ class LayerTiler:
     def evaluate(self, call: LayerCall) -> Any:
         """Runs a call under `no_grad`. Refusals are usual there, as for a prefill, and aren't reported."""
         # A reentrant checkpoint's second run gets module tiles, and must draw the same dropout masks.
-        if self._tiler.may_tile() and not (
-            call.is_nested or is_in_custom_forward() or is_function_transform_active()
-        ):
+        if self._may_tile(call) and not is_in_custom_forward():
             with contextlib.suppress(CannotTile):
                 return call.run_with(functools.partial(self._run_in_tiles, call))
         return run_plainly(call)
 
+    def _may_tile(self, call: LayerCall) -> bool:
+        is_wanted = (call.tiling or self._tiler.rule.now()).scope is TileScope.LAYERS
+        return is_wanted and self._tiler.may_tile() and not (call.is_nested or is_function_transform_active())
+
     def _run_in_tiles(self, call: LayerCall, forward: Forward) -> Any:
         layer, tensors = call.layer, LayerArguments.tensors_in(call.args, call.kwargs)
-        hidden = next(
-            (at for at, each in enumerate(tensors) if each.is_floating_point() and each.dim() > 2), None
-        )
-        if hidden is None:
-            raise CannotTile("it takes no tensor with rows, tokens and features")
+        hidden = hidden_states_among(tensors)
         tokens = tensors[hidden].shape[:-1].numel()
-        size = tokens_in_layer_tile(tokens, tensors[hidden].device) if self._tile is True else self._tile
+        size = self._tiler.rule.now().tokens or tokens_in_layer_tile(tokens, tensors[hidden].device)
         if tokens <= size:
             raise CannotTile(TOO_SHORT)
         arguments, cache = LayerArguments(call.args, call.kwargs), self._unwanted_cache(call)
-        profile = self._profiles.get(layer) or self._profiles.setdefault(layer, ModuleProfile(_obstacle_in))
+        profile = self._profiles.get(layer) or self._profiles.setdefault(
+            layer, ModuleProfile(obstacle_in_layer)
+        )
         # A deep copy of the model shares our wrappers, and its snapshot would keep it alive.
         if layer not in self._configs and call.cleanup:
             call.cleanup.callback(profile.forget_state)
@@ -108,15 +119,19 @@ class LayerTiler:
         profile.side_effects.bumped_versions |= result.bumped_versions
         extent = cut_call.extent
         tiles = extent.tiles(max(1, size * extent.rows // tokens), tiles_in_row(extent.lengths, size))
-        passes = LayerPasses(cut_call, plan, self._stores_attention)
+        stores_attention = (call.level or self._level) is not Level.ALL
+        passes = LayerPasses(cut_call, plan, stores_attention)
+        stopwatch = Stopwatch(tensors[hidden].device) if call.on_measured else None
         with _taking_over_checkpoint(layer):
             output = TiledLayer(call, passes).run(cut_call, tiles, profile, result)
+        if call.on_measured and stopwatch:
+            call.on_measured(costs_in_tiles(cut_call, plan, stopwatch.stop()))
         last_cache, passes.last_cache = passes.last_cache, None
         if cache is not None:  # If it stayed empty, generating from it would silently ignore the prompt.
             empty_new_entries(last_cache, context.tensors)
             vars(cache).update(vars(last_cache))
         if torch.is_grad_enabled():
-            self._report(layer, plan, tokens * result.saved_per_token)
+            self._report(layer, plan, stores_attention, tokens * result.saved_per_token)
         return output.handed_over()
 
     def _unwanted_cache(self, call: LayerCall) -> object:
@@ -131,22 +146,14 @@ class LayerTiler:
         """Yields the ways to cut the call that are worth trying, with the best first."""
         shape = tensors[hidden].shape
         is_long = shape[1:-1].numel() > size
-
-        def cut(streams: tuple[int, ...], order: tuple[int, ...]) -> Cut:
-            extent = Extent(shape[0], tuple(tensors[each].shape[1] for each in streams))
-            layouts = [layout_of_argument(each, extent, order, shape[-1]) for each in tensors]
-            for stream, number in enumerate(streams):
-                layouts[number] = Layout(0, 1, (stream,))
-            return Cut(hidden, tuple(layouts), streams, order)
-
+        cut = functools.partial(Cut.of, tensors, hidden)
         if len(shape) == 3:
             yield cut((hidden,), (0,))
         if len(shape) == 3 and is_long:
             config = self._configs.get(call.layer)
             for keyword in call.kwargs.keys() & CACHE_KEYWORDS if config is not None else ():
                 yield cut((hidden,), (0,))._replace(recurrence=Recurrence(keyword, config))
-            others = (at for at, each in enumerate(tensors) if at > hidden and each.shape[::2] == shape[::2])
-            if (other := next(others, None)) is not None and tensors[other].dim() == 3:
+            if (other := second_stream_among(tensors, hidden)) is not None:
                 yield from (cut((hidden, other), order) for order in ((1, 0), (0, 1)))
         if shape[0] >= (_FEWEST_LONG_ROWS if is_long else 2):
             yield cut((), ())
@@ -170,8 +177,8 @@ class LayerTiler:
         telling = (each for each in reasons if each not in (MIXES, NEEDS_ONE_SHAPE))
         raise CannotTile(next(telling, reasons[0] if reasons else "its batch has too few rows"))
 
-    def _report(self, layer: nn.Module, plan: LayerPlan, spared_bytes: float) -> None:
-        stores_attention = self._stores_attention and plan.seam is not None
+    def _report(self, layer: nn.Module, plan: LayerPlan, stores_attention: bool, spared_bytes: float) -> None:
+        stores_attention &= plan.seam is not None
         for role in ("offered", "layer", *(["attention"] if stores_attention else [])):
             self._listener.count_module("recomputed", layer, role)
         self._tiler.count(layer, "whole layer", spared_bytes)
@@ -194,7 +201,7 @@ def _taking_over_checkpoint(layer: nn.Module) -> Iterator[None]:
         yield
 
 
-def _obstacle_in(layer: nn.Module) -> str | None:
+def obstacle_in_layer(layer: nn.Module) -> str | None:
     return candidates.obstacle_in(layer, harmless_hooks=_COLLECTING_HOOKS)
 
 

@@ -38,7 +38,7 @@ from offload._torch.modules import call_attribute
 from offload.model.contents import leaves_of
 from offload.model.model_call import refuse_compiling
 from offload.model.wrapping import Around, Forward, Wrapping, wrappings_on
-from offload.options import Level
+from offload.options import Level, Tiling
 
 _Result = TypeVar("_Result")
 
@@ -120,6 +120,8 @@ class LayerCall:
             self.phase = LayerPhase.SECOND_RUN
         self.level: Level | None = None
         """How much is recomputed, if a listener has chosen that in `pre_forward`."""
+        self.tiling: Tiling | None = current.layer_call.tiling if current.layer_call else None
+        """What runs in tiles, if that was chosen for this call. Its second run then gets the same tiles."""
         self.on_measured: Callable[..., None] | None = None
         """A listener sets this in `pre_forward` to be told what each level would cost."""
         self.cleanup: contextlib.ExitStack | None = None
@@ -221,6 +223,9 @@ class LayerWrapper(Wrapping):
         self._runner, self._inference_runner = runner, inference_runner
         self._around_forward = around_forward
 
+    def remove_listener(self, listener: LayerListener) -> None:
+        self.listeners = tuple(each for each in self.listeners if each is not listener)
+
     def _call(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._around_forward:
             forward = functools.partial(_call_through, self._around_forward, layer, forward)
@@ -249,6 +254,6 @@ def listening_to(layers: Iterable[nn.Module], listener: LayerListener) -> Iterat
             if (wrapper := next(ours, None)) is None:
                 wrapper = LayerWrapper(layer)
                 undo.callback(wrapper.remove)
-            undo.callback(setattr, wrapper, "listeners", wrapper.listeners)
+            undo.callback(wrapper.remove_listener, listener)
             wrapper.listeners += (listener,)
         yield

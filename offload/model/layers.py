@@ -24,11 +24,16 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return list(dict.fromkeys(_blocks_in(model, {kind for kind, count in listed.items() if count > 1})))
 
 
-def choose_layers(model: nn.Module, wanted: Sequence[object] | None) -> list[nn.Module]:
-    """Returns the layers that `layers=` names, or else the repeated ones. Raises ConfigError for none."""
+def choose_layers(
+    model: nn.Module, wanted: Sequence[object] | None, are_needed: bool = True
+) -> list[nn.Module]:
+    """Returns the layers that `layers=` names, or else the repeated ones.
+
+    Raises ConfigError if there are none, and they `are_needed`.
+    """
     name = type(model).__name__
     if wanted is None:
-        if layers := find_layers(model):
+        if (layers := find_layers(model)) or not are_needed:
             return layers
         raise ConfigError(
             f"{name} has no list of repeated layers to recompute or tile. Pass layers=[...], with the "

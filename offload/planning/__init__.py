@@ -21,6 +21,7 @@ def plan(
     step: Callable[[], torch.Tensor],
     path: Directories = None,
     *,
+    auto: Switch = None,
     memory: Size = None,
     drive_speed: Size = None,
     tbw: float | None = None,
@@ -53,7 +54,7 @@ def plan(
         drive_speed: Of each drive, such as "3GB/s". By default it is measured.
         tbw: The terabytes that each drive is rated to write.
         recompute: A level leaves out the other levels.
-        tile, layers, stream_weights: As for `attach`. They apply to the rows for `recompute`.
+        auto, tile, layers, stream_weights: As for `attach`. They apply to the rows for `recompute`.
         tile_layers: The planner doesn't model it, and refuses it.
         keep: As for `to_ssd`. By default the plan finds the largest that fits.
         host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.

@@ -19,6 +19,7 @@ from offload.planning.profile import StepProfile
 from offload.planning.replay import Keep
 from offload.planning.report import Plan
 from offload.storage.free_memory import host_memory
+from offload.storage.pinned_ram import host_bytes
 
 _BUS_PROBE_BYTES = 64 << 20
 
@@ -51,9 +52,9 @@ def plan_profiled(profile: StepProfile, config: Config, drives: Drives, keep: Ke
     drives = replace(drives, bandwidth=replace(drives.bandwidth, overhead_per_byte=profile.overhead_per_byte))
     hardware = Hardware(memory=profile.memory, drives=drives)
     if profile.device.type == "cuda":
-        ram = config.host or usable(host_memory().free)
+        ram = host_bytes(config) or usable(host_memory().free)
         hardware = replace(hardware, bus=_measure_bus(profile.device), ram=ram)
-    estimator = Estimator(profile.traces, hardware, keep, config.host if hardware.bus else 0)
+    estimator = Estimator(profile.traces, hardware, keep, host_bytes(config) if hardware.bus else 0)
     estimates = [estimator.estimate(name) for name in estimator.rows]
     return Plan(
         subject=f"this step on {describe_device(profile.device)}",

@@ -135,7 +135,7 @@ class Alerts:
         if len(saved) == 1:
             self._disk_room = self._engine.disk_room()
         elif config.keep != "auto":
-            needed = (saved[-1] - saved[-2]) * layer_count - config.keep - config.host
+            needed = (saved[-1] - saved[-2]) * layer_count - config.keep - self._engine.host_bytes
             # The first layer also saves what all layers share, such as a mask, so it must overflow by far.
             if needed > self._disk_room * (2 if len(saved) == 2 else 1):
                 self._warnings.add(
@@ -225,7 +225,7 @@ class Alerts:
 
     def _explain_stall(self, stalled: float, elapsed: float) -> None:
         if stalled >= max(_NOTABLE_STALL_SECONDS, elapsed / 2):
-            remedy = "Write less, with `keep` or activation checkpointing, or add drives."
+            remedy = "Write less, with offload.attach(model, auto=True), or add drives."
             if tokens := self._inventory.streamed.tokens_to_hide_reads():
                 remedy = f"Hiding the reads of the weights takes about {tokens:,} tokens in a batch."
             self._warnings.add(
@@ -247,5 +247,5 @@ def _bytes_on_contexts() -> int:
 def _warnings_about(config: Config) -> Iterator[str]:
     yield from misspelt_variables()
     yield from filter(None, map(location_warning, config.directories))
-    if config.host and not torch.cuda.is_available():
+    if config.host not in (0, "auto") and not torch.cuda.is_available():
         yield "`host` has no effect without a GPU. For CPU training, use `keep`."

@@ -57,6 +57,11 @@ class Inventory:
     def gradient_bytes(self, device: torch.device) -> int:
         return _bytes_on(device, (weight.grad for weight in self.weights() if weight.is_leaf))
 
+    def state_to_come(self, device: torch.device) -> tuple[int, int]:
+        """Returns the bytes of gradients that don't exist yet, and of two moments until the first update."""
+        trainable = _bytes_on(device, (each for each in self.weights() if each.requires_grad))
+        return max(0, trainable - self.gradient_bytes(device)), 0 if self.optimizers else 2 * trainable
+
     def optimizer_bytes(self, device: torch.device) -> int:
         states = (state for optimizer in list(self.optimizers) for state in optimizer.state.values())
         return _bytes_on(

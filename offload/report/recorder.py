@@ -85,7 +85,7 @@ class Recorder:
         """The most tokens that a layer has been given."""
         self._engine = engine
         self._inventory = inventory
-        self._for_model = for_model
+        self.for_model = for_model
         self._summary: tuple[Report, Situation] | None = None
         self._failed_report: Report | None = None
         self._steps_left = _STEPS
@@ -242,7 +242,7 @@ class Recorder:
         )
         return report, Situation(
             config=self._engine.config,
-            for_model=self._for_model,
+            for_model=self.for_model,
             device_bytes=open_device(device).memory().total,
             working_bytes=self._working_bytes,
             tokens=self.tokens,

@@ -56,6 +56,7 @@ class Run(ModelListener):
         self._for_model = for_model
         self._recompute = (for_model or ModelConfig()).recompute
         self._backward = -1
+        self._auto_may_try_again = False
         self._start_engine()
 
     def _start_engine(self) -> None:
@@ -87,11 +88,32 @@ class Run(ModelListener):
         self.warnings.take_over(self.engine.warnings)
         self.warnings.emit()
 
-    def stream_weights(self, model: nn.Module, layers: Sequence[nn.Module], counters: Counters) -> Streamer:
+    def stream_weights(
+        self, model: nn.Module, layers: Sequence[nn.Module], counters: Counters, is_optional: bool = False
+    ) -> Streamer:
         """Writes the layers' frozen weights, and counts them in the target and the report from now on."""
-        streamer = Streamer(model, layers, self.engine, counters, self)
+        streamer = Streamer(model, layers, self.engine, counters, self, is_optional)
         self.inventory.streamed.streamers.add(streamer)
         return streamer
+
+    # For `auto`
+
+    def target_for_call(self, device: torch.device) -> MemoryTarget | None:
+        """Returns the target that a layer or a head, which is about to run on this device, has to meet."""
+        if torch.is_grad_enabled():
+            self._begin_step_if_last_is_over()
+        return self._target_on(device)
+
+    def settings_in_force(self, for_model: ModelConfig, may_try_again: bool) -> None:
+        """Tells the report what "auto" has come to so far, and whether it would act on a miss."""
+        self._recorder.for_model, self._auto_may_try_again = for_model, may_try_again
+
+    def measure_again(self, target: MemoryTarget) -> None:
+        """Has the target measure a step with the new settings, unless this step is measuring anyway."""
+        if not target.measuring:
+            target.measure_again()
+            if self._tuner:
+                self._tuner.forget_measurements()
 
     # Steps
 
@@ -173,7 +195,8 @@ class Run(ModelListener):
             self._sample(device, 0)
         for target in filter(None, self._targets.values()):
             target.backward_ends()
-            self._alerts.check_target(target.target, target.peak, target.baseline, target.was_frugal)
+            is_frugal = target.was_frugal and not self._auto_may_try_again
+            self._alerts.check_target(target.target, target.peak, target.baseline, is_frugal)
         totals = self._step.totals()
         if self._recorder.active:
             is_measuring = any(target and target.measuring for target in self._targets.values())

@@ -7,6 +7,7 @@ import torch
 
 from offload import _native
 from offload.errors import ConfigError, PendingWarnings
+from offload.options import Config
 from offload.sizes import format_size
 from offload.storage.free_memory import host_memory, shares_host_memory
 from offload.storage.ram_pool import RamPool, Slab
@@ -14,8 +15,40 @@ from offload.storage.ram_tier import SharedRam
 
 # From driver 580, registering 512 GiB or more in one call fails.
 _MAX_SLAB_BYTES = 256 << 30
+# "auto" takes at most this share of the free RAM, for all of the machine's GPUs together.
+_AUTO_SHARE = 0.5
+# It stops growing once less than this share of the machine's RAM would be left.
+_SPARE_SHARE = 0.15
 
 _by_process: weakref.WeakValueDictionary[int, SharedRam] = weakref.WeakValueDictionary()
+
+
+def host_bytes(config: Config) -> int:
+    """Returns the size that `host` stands for. "auto" is 0 wherever a RAM tier would gain nothing."""
+    if config.host != "auto":
+        return config.host
+    if not (config.can_use_host and torch.cuda.is_available()):
+        return 0
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count())
+    return int(_AUTO_SHARE * host_memory().free / processes)
+
+
+def shared_ram() -> SharedRam:
+    """Returns the process's RAM tier as it is. It lasts while someone refers to it."""
+    return _by_process.setdefault(os.getpid(), SharedRam(RamPool()))
+
+
+def grow(shared: SharedRam, warnings: PendingWarnings, device: torch.device, nbytes: int) -> bool:
+    """Pins `nbytes` more for `host="auto"`, and returns whether the machine could spare them."""
+    free, total = host_memory()
+    if free - nbytes < _SPARE_SHARE * total:
+        return False
+    try:
+        shared.pool.slabs.append(_new_slab(min(nbytes, _MAX_SLAB_BYTES), asked=nbytes))
+    except ConfigError:
+        return False
+    pin(shared, warnings, device)
+    return True
 
 
 def reserve_ram(nbytes: int) -> SharedRam:
@@ -24,7 +57,7 @@ def reserve_ram(nbytes: int) -> SharedRam:
     Raises ConfigError if the machine hasn't that much to spare.
     """
     nbytes = max(_native.PAGE, nbytes - nbytes % _native.PAGE)
-    shared = _by_process.setdefault(os.getpid(), SharedRam(RamPool()))
+    shared = shared_ram()
     with shared.lock:
         pool = shared.pool
         if nbytes > pool.capacity:

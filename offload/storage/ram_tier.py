@@ -14,6 +14,8 @@ from offload.storage.ram_pool import RamPool, Region
 from offload.storage.scratch.file import whole_pages
 
 _CANCELLED = (errno.ECANCELED, "the transfer did not finish", None)
+# RAM that is pinned on demand comes in slabs of about this size.
+_SLAB_BYTES = 64 << 20
 
 
 class RamBackend(Backend[Any], Protocol):
@@ -72,12 +74,15 @@ class RamTier:
         limit: int,
         max_rate: float,
         on_error: Callable[[OSError], object],
+        grow: Callable[[int], bool] | None = None,
     ) -> None:
+        """With `grow`, the RAM is pinned only as it is needed. That adds bytes to the pool, if it can."""
         self.lock = shared.lock
         self._backend = backend
         self._shared = shared
         self._pool = shared.pool
-        self._limit = min(limit, shared.pool.capacity)
+        self._limit = limit if grow else min(limit, shared.pool.capacity)
+        self._grow = grow
         self._max_rate = max_rate
         self._on_error = on_error
 
@@ -102,9 +107,7 @@ class RamTier:
     def hold(self, storage: UntypedStorage, after: Sequence[int]) -> tuple[Transfer, Region] | None:
         """Prepares a copy that is never spilled, and lasts as long as its region. `None` if it is full."""
         with self.lock:
-            fits = self._pool.used() + whole_pages(storage.nbytes()) <= self._limit
-            region = self._pool.take(storage.nbytes()) if fits else None
-            if region:
+            if region := self._take(storage.nbytes()):
                 self._shared.held.add(region)
         return (self._backend.write_to_ram(storage, region, after), region) if region else None
 
@@ -142,8 +145,7 @@ class RamTier:
         nbytes = storage.nbytes()
         if whole_pages(nbytes) <= self._limit - sum(region.nbytes for region in self._shared.held):
             self.next_spill()
-            if self._pool.used() + whole_pages(nbytes) <= self._limit:
-                record.region = self._pool.take(nbytes)
+            record.region = self._take(nbytes)
             if record.region is None:
                 self.make_room(nbytes)
                 while self._shared.filled and not self._shared.spilling:  # Enough is free, but in pieces.
@@ -167,6 +169,19 @@ class RamTier:
                 while filled and filled[0]() is None:
                     filled.popleft()
                 filled.append(weakref.ref(record))
+
+    def _take(self, nbytes: int) -> Region | None:
+        """Returns a free region, or `None` if there is none within the limit."""
+        pool, pages = self._pool, whole_pages(nbytes)
+        if pool.used() + pages > self._limit:
+            return None
+        if (region := pool.take(nbytes)) or not self._grow:
+            return region
+        # Storages come in few sizes, so a slab that is a multiple of this one's wastes little.
+        count = min(max(1, _SLAB_BYTES // pages), (self._limit - pool.capacity) // pages)
+        if count > 0 and not self._grow(count * pages):
+            self._limit = min(self._limit, pool.capacity)
+        return pool.take(nbytes)
 
     def _spill_oldest(self) -> int:
         """Returns the bytes that this will free. A storage whose spill fails stays in RAM."""

@@ -28,6 +28,11 @@ def tokens_to_measure(tokens: int, device: torch.device) -> int:
     return min(max(1 << (tokens // _FEWEST_TILES).bit_length() >> 1, SMALLEST_TILE), longest_measured(device))
 
 
+def least_tile_bytes(device: torch.device) -> int:
+    """Returns the temporaries that a tile has at least, unless the whole call has fewer."""
+    return (_BYTES_ON_CPU if device.type == "cpu" else _BYTES_ON_GPU)[0]
+
+
 def tile_by_bytes(tokens: int, bytes_per_token: float, weight_bytes: int, device: torch.device) -> int:
     """Returns a power of two that is an eighth of the tokens or fewer, as their temporaries allow.
 

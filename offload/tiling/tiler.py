@@ -19,12 +19,14 @@ from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.model.state import ModuleState
 from offload.model.wrapping import Around, Forward
+from offload.options import TileScope
 from offload.tiling import candidates
 from offload.tiling.graphs import UsesOuterGraph
 from offload.tiling.logits.output_layer import BYTES_PER_LOGIT, OutputLayers
 from offload.tiling.obstacles import ATTENDS, TOO_SHORT, CannotTile
 from offload.tiling.probe import ProbeResult, probe, undone_if_unsafe
 from offload.tiling.profile import ModuleProfile
+from offload.tiling.rule import TilingRule
 from offload.tiling.sizes import FULL_SIZE_FROM, SMALLEST_TILE, tile_by_bytes, tokens_to_measure
 from offload.tiling.split import TokenSplit
 from offload.tiling.switches import Switches
@@ -38,12 +40,12 @@ _GAINS_NOTHING = "it makes nothing between its input and its output, so tiles wo
 
 
 class Tiler:
-    """Serves all modules of one model. `tile` is the number of tokens in a tile, or `True` to choose that."""
+    """Serves all modules of one model."""
 
-    def __init__(self, call: ModelCall, listener: ModelListener, tile: bool | int) -> None:
+    def __init__(self, call: ModelCall, listener: ModelListener, rule: TilingRule) -> None:
+        self.rule = rule
         self._call = call
         self._listener = listener
-        self._tile = tile
         self._obstacles: dict[str, None] = {}
         self._profiles: weakref.WeakKeyDictionary[nn.Module, ModuleProfile] = weakref.WeakKeyDictionary()
         self._wrapped: set[nn.Module] = set()
@@ -78,7 +80,7 @@ class Tiler:
         return not (is_traced or current.in_tile or self._call.is_generating)
 
     def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self.may_tile():
+        if not self.may_tile() or self.rule.now().scope < TileScope.MODULES:
             return forward(*args, **kwargs)
         output = self._try_tiles(module, forward, TokenCall((args, kwargs)))
         return forward(*args, **kwargs) if output is None else output
@@ -145,7 +147,8 @@ class Tiler:
             raise CannotTile("it is called under vmap or jvp")
         if not call.has_only_tensors_and_settings():
             raise CannotTile("it takes other arguments than tensors and numbers")
-        if call.count <= (SMALLEST_TILE if self._tile is True else self._tile):
+        tile = self.rule.now().tokens
+        if call.count <= (tile or SMALLEST_TILE):
             self._is_of_use = True  # It may be, for a longer input.
             raise CannotTile(TOO_SHORT)
         profile = self._profiles.get(module) or self._profiles.setdefault(
@@ -156,11 +159,11 @@ class Tiler:
             raise CannotTile("there are hooks on every module, which must see the whole input")
 
         # A proof holds for inputs up to twice as long, and for any that have the same tiles and samples.
-        longest = FULL_SIZE_FROM if self._tile is True else max(self._tile, _SHORTEST_PROOF)
+        longest = max(tile, _SHORTEST_PROOF) if tile else FULL_SIZE_FROM
         lengths = tuple([min(size, longest).bit_length() for size in (call.count, *call.shape)])
         situation = profile.situation(state, call.tensors[0].device, call.shared_tensors())
-        run_probes = functools.partial(self._run_probes, module, forward, call, state, is_head)
-        tokens, result = profile.remembered((situation, call.kind(), lengths), run_probes)
+        run_probes = functools.partial(self._run_probes, module, forward, call, state, is_head, tile)
+        tokens, result = profile.remembered((situation, call.kind(), lengths, tile), run_probes)
         self._is_of_use = True
         if call.count <= tokens:
             raise CannotTile(TOO_SHORT)
@@ -177,6 +180,7 @@ class Tiler:
         call: TokenCall,
         state: ModuleState,
         is_head: bool,
+        tile: int | None,
         switches: Switches,
     ) -> tuple[int, ProbeResult]:
         """Returns the number of tokens in a tile, and what the probe has found.
@@ -187,14 +191,14 @@ class Tiler:
         probe_on = functools.partial(
             probe, forward, call, state, self._profiles[module].side_effects.variables, switches
         )
-        if self._tile is True:
+        if tile is None:
             result = probe_on(call.long_sample(tokens_to_measure(call.count, hidden.device)), proves=False)
         else:
-            result = probe_on(call.long_sample(max(self._tile, _SHORTEST_PROOF)), proves=not hidden.is_meta)
-        tokens = self._tile_size(module, state, call, result, is_head)
+            result = probe_on(call.long_sample(max(tile, _SHORTEST_PROOF)), proves=not hidden.is_meta)
+        tokens = self._tile_size(module, state, call, result, is_head, tile)
         if hidden.is_meta or call.count < tokens:
             return tokens, result
-        if self._tile is True:
+        if tile is None:
             proof = probe_on(call.long_sample(tokens), proves=True)
             result = result._replace(is_exact=result.is_exact and proof.is_exact)
         if call.count > call.shape[-1]:  # A long sample may lie within one row of the batch.
@@ -202,7 +206,13 @@ class Tiler:
         return tokens, result
 
     def _tile_size(
-        self, module: nn.Module, state: ModuleState, call: TokenCall, result: ProbeResult, is_head: bool
+        self,
+        module: nn.Module,
+        state: ModuleState,
+        call: TokenCall,
+        result: ProbeResult,
+        is_head: bool,
+        tile: int | None,
     ) -> int:
         hidden, temporaries = call.tensors[0], result.temporaries_per_token
         row_bytes = hidden.shape[-1] * hidden.element_size()
@@ -211,10 +221,10 @@ class Tiler:
         elif call.has_indices:  # A sample reaches few experts, and says little about their bytes.
             temporaries = max(temporaries, row_bytes)
         # Input and output stay whole. A fused norm gains only that its gradient can take its input's place.
-        elif temporaries < row_bytes / 2 and (self._tile is True or not candidates.is_norm(module)):
+        elif temporaries < row_bytes / 2 and (tile is None or not candidates.is_norm(module)):
             raise CannotTile(_GAINS_NOTHING)
-        if self._tile is not True:
-            return self._tile
+        if tile:
+            return tile
         weight_bytes = sum(each.numel() * each.element_size() for each in state.large_tensors)
         return tile_by_bytes(call.count, temporaries, weight_bytes, hidden.device)
 
@@ -239,7 +249,7 @@ class Tiler:
         self._listener.skipped("tiled", module, why, warn)
 
     def warn_if_idle(self) -> None:
-        if not self._is_of_use:
+        if self.rule.in_training.scope and not self._is_of_use:
             reasons = " ".join(self._obstacles) or "No module takes a tensor with a row for each token."
             self._listener.warn("nothing tiled", f"`tile` found nothing to tile. {reasons}")
 

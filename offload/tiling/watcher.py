@@ -261,6 +261,12 @@ def dropout_as_identity(operator: Operator, args: Sequence[Any]) -> Any:
     return None
 
 
+def without_dropout(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs an operator, for `intercepted_by`. A dropout drops nothing."""
+    result = dropout_as_identity(operator, args)
+    return operator(*args, **kwargs) if result is None else result
+
+
 def _is_pointwise(name: str, args: Sequence[Any]) -> bool:
     return "convolution" in name and args[1].shape[2:].numel() == 1
 

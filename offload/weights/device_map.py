@@ -37,7 +37,7 @@ class DeviceMap:
         for module, hook in self._hooks:
             if hook.offload:
                 self._add_sources(module, hook)
-        self.has_offloaded_weights = any(hook.offload for _, hook in self._hooks)
+        self.has_offloaded_weights = has_offloaded_weights(model)
         self._empty_loras = list(self._loras_on_offloaded_weights())
         fillable = {id(weight) for lora, _ in self._empty_loras for weight in lora.weights()}
         for name, parameter in model.named_parameters():
@@ -112,6 +112,10 @@ class DeviceMap:
             self._sources[id(tensor)] = _Source(
                 tensor, hook.weights_map, name, _device(hook.execution_device)
             )
+
+
+def has_offloaded_weights(model: nn.Module) -> bool:
+    return any(hook.offload for module in model.modules() for hook in _hooks_on(module))
 
 
 def _remove_hook(module: Any) -> None:

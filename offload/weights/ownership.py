@@ -19,6 +19,7 @@ from offload.autograd.streamed import STREAMED
 # Torch aligns a CPU's allocations to this many bytes. The tensors in a mapped checkpoint are less aligned.
 _ALIGNMENT = 64
 _MAPPED_CHECKPOINT = re.compile(r"^(\w+)-(\w+) ...p \S+ \S+ [1-9].*(?<!\.npy)$", re.MULTILINE)
+_MAPPING_WITH_SIZE = re.compile(r"^(\w+)-(\w+) ...p \S+ \S+ [1-9].*\n(?:.*\n)*?Rss: +(\d+)", re.MULTILINE)
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -47,6 +48,19 @@ def checkpoint_views(tensors: list[Tensor]) -> list[Tensor]:
     mappings = _MAPPED_CHECKPOINT.findall(Path("/proc/self/maps").read_text()) if borrowed else []
     spans = [range(int(start, 16), int(end, 16)) for start, end in mappings]
     return [each for each in borrowed if any(each.data_ptr() in span for span in spans)]
+
+
+def unread_checkpoint_bytes(model: nn.Module) -> int:
+    """Returns the bytes of mapped weights that nothing has read, and that so take no memory yet."""
+    views = checkpoint_views(list(model.parameters()))
+    mappings = _MAPPING_WITH_SIZE.findall(Path("/proc/self/smaps").read_text()) if views else []
+    addresses = [each.data_ptr() for each in views]
+    resident = sum(
+        int(kibibytes) << 10
+        for start, end, kibibytes in mappings
+        if any(address in range(int(start, 16), int(end, 16)) for address in addresses)
+    )
+    return max(0, sum(each.nbytes for each in views) - resident)
 
 
 def unmap_checkpoint(model: nn.Module, but: Container[int] = ()) -> None:

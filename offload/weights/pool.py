@@ -63,7 +63,7 @@ class WeightPool:
         self.weights: dict[int, Weight] = {}
         """The key is the `id` of the weight's tensor."""
         self.layers: list[list[Weight]] = [[] for _ in range(layer_count)]
-        self.placement = Placement(self.layers, engine.config.host)
+        self.placement = Placement(self.layers, engine.host_bytes)
         self.held_by_others: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
         self.unwritable: weakref.WeakSet[StreamedStorage] = weakref.WeakSet()
         self.read_speed = ReadSpeed()

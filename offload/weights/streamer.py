@@ -54,7 +54,10 @@ class Streamer(LayerListener):
         engine: Engine,
         counters: Counters,
         listener: ModelListener,
+        is_optional: bool = False,
     ) -> None:
+        """With `is_optional`, a model that turns out to have nothing frozen gets its weights back."""
+        self._is_optional = is_optional
         refuse_sharding(model)
         device_map = DeviceMap(model)
         self._model, self._listener = model, listener
@@ -138,7 +141,7 @@ class Streamer(LayerListener):
             self._use_layers(layers, self.pool.engine, self.pool.counters)
         candidates = self.collector.candidates()
         frozen = [each for each in candidates if not each.tensor.requires_grad]
-        if torch.is_grad_enabled() and not frozen:
+        if torch.is_grad_enabled() and not (frozen or self._is_optional):
             raise ConfigError(
                 f"stream_weights moves only frozen weights, and the layers of {type(self._model).__name__} "
                 "have none. Add adapters or freeze weights, or run inference under torch.no_grad(). To train "

@@ -77,6 +77,8 @@ class OutputLayers:
         # A custom autograd function that calls the head computes a loss in its own way.
         if not call.count or len(args) != 1 or kwargs or is_in_custom_forward():
             return None
+        if not tiler.rule.tiles_head(head, call.tensors[0]):
+            return None
         try:
             if _wants_ordinary_logits.get():
                 raise CannotTile("it is the output layer, and the program asks for ordinary logits")
