@@ -5,7 +5,7 @@ exactly. In backward, the kernel is given the merged ones, and returns that bloc
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from offload._torch.attention import attention_backward, attention_forward
 from offload.layer_tiling.layout import Extent, Tile, key_slices
 from offload.layer_tiling.masks import UNKNOWN_MASK, DenseMask, Overlap, Visibility, key_ranges_of, visible_in
 from offload.layer_tiling.seam import AttentionCall
+from offload.model.layer_call import current
 from offload.tiling.obstacles import CannotTile
 
 # Longer blocks need fewer merges, and more memory for their keys' gradients.
@@ -37,6 +38,8 @@ class AttentionResult(NamedTuple):
 class _Block(NamedTuple):
     keys: slice
     overlap: Overlap
+    tiles: range
+    """The numbers of the tiles that these keys are of."""
 
 
 class RowAttention:
@@ -126,7 +129,7 @@ class RowAttention:
     ) -> AttentionResult:
         output = _like(query, query.shape[2], _precise(query)).zero_()
         logsumexp = output.new_full(query.shape[:3], _NO_KEYS)
-        for block in blocks:
+        for block in _visit(blocks):
             key, value = (each[:, :, block.keys] for each in self.keys_and_values)
             bias = bias_of(block)
             part, part_sum = attention_forward(
@@ -160,7 +163,7 @@ class RowAttention:
             torch.zeros_like(query, dtype=precise),
             torch.empty_like(result.output).copy_(gradient),
         )
-        for block in blocks:
+        for block in _visit(blocks):
             key, value = (each[:, :, block.keys] for each in self.keys_and_values)
             totals = for_query, *(each[:, :, block.keys] for each in self._gradients)
             is_causal = block.overlap is Overlap.TRIANGLE
@@ -169,9 +172,7 @@ class RowAttention:
             )
             for total, part in zip(totals, parts, strict=True):
                 total.add_(part)
-            self.pending |= {
-                at for at, each in enumerate(self._slices) if block.keys.start <= each.start < block.keys.stop
-            }
+        self.pending.update(*(block.tiles for block in blocks))
         # Backward goes from the last tile to the first. Unless one looks ahead, this one's sums are complete.
         return [
             for_query.to(query.dtype),
@@ -195,10 +196,20 @@ def _blocks(key_tiles: Sequence[slice], overlaps: Sequence[Overlap]) -> list[_Bl
     blocks: list[_Block] = []
     for index, (keys, overlap) in enumerate(zip(key_tiles, overlaps, strict=True)):
         if index % _TILES_IN_BLOCK and overlap is overlaps[index - 1] is Overlap.ALL:
-            blocks[-1] = _Block(slice(blocks[-1].keys.start, keys.stop), overlap)
+            last = blocks[-1]
+            blocks[-1] = _Block(
+                slice(last.keys.start, keys.stop), overlap, range(last.tiles.start, index + 1)
+            )
         elif overlap is not Overlap.NONE:
-            blocks.append(_Block(keys, overlap))
+            blocks.append(_Block(keys, overlap, range(index, index + 1)))
     return blocks
+
+
+def _visit(blocks: Sequence[_Block]) -> Iterator[_Block]:
+    """Yields every block. The planner gets a sample, and always the last two, which may be smaller."""
+    if alike := range(len(blocks) - 2):
+        yield from (blocks[index] for index in current.visit_tiles(alike))
+    yield from blocks[-2:]
 
 
 def _bias(visibility: Visibility, queries: slice, dtype: torch.dtype, block: _Block) -> Tensor | None:

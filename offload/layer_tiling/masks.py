@@ -93,6 +93,8 @@ class DenseMask:
         self._mask = mask[(None,) * (4 - mask.dim())]
 
     def overlaps(self, queries: slice, key_tiles: Sequence[slice]) -> list[Overlap]:
+        if self._mask.is_meta:  # The planner's mask has no values.
+            return [Overlap.SOME] * len(key_tiles)
         mask = self._mask.flatten(0, 2)
         is_visible, is_unbiased = visible_in(mask), mask if mask.dtype is torch.bool else mask == 0
         # With a finite value for "masked", a query that may see nothing sees the mean of everything.

@@ -23,7 +23,7 @@ from offload.layer_tiling.attention import NeedsLaterKeys, RowAttention
 from offload.layer_tiling.layout import Extent, Tile
 from offload.layer_tiling.plan import CallContext, CutCall, LayerPlan
 from offload.layer_tiling.recurrence import new_cache
-from offload.layer_tiling.tiles import TileInputs, TileRecord, TileRunner
+from offload.layer_tiling.tiles import TileInputs, TileOrder, TileRecord, TileRunner
 from offload.model.checksums import expect_same
 from offload.model.saving import SavedTensors
 from offload.model.wrapping import Forward
@@ -39,7 +39,9 @@ _OTHER_OUTPUTS = "it doesn't return the same things for each tile"
 class _RowsRecord:
     """What forward leaves for the backward of one group of rows."""
 
-    tiles: list[TileRecord] = field(default_factory=list)
+    tiles: Sequence[Tile]
+    order: TileOrder
+    records: dict[int, TileRecord] = field(default_factory=dict)
     keys_and_values: SavedTensors | None = None
     looks_ahead: bool = False
 
@@ -56,7 +58,7 @@ class LayerPasses:
         self._name, self._whole = type(call.layer).__name__, call.extent
         self._plan, self._cut, self._stores_attention = plan, call.cut, stores_attention
         self._shapes = [(each.shape, each.dtype) for each in call.tensors]
-        self._rows: list[_RowsRecord] = []
+        self._rows: dict[int, _RowsRecord] = {}
         self._shared: SavedTensors | None = None
 
     # Forward
@@ -69,11 +71,12 @@ class LayerPasses:
         runner, joined = self._runner, _JoinedOutput(self._plan, self._whole)
         runner.begin_pass(call.forward)
         tensors = [each.detach() for each in call.tensors]
-        for tiles_of_rows in tiles:
+        self._order = TileOrder(len(tiles))
+        for group in self._order.saving():
             context = (
                 CallContext(new_cache(self._cut.recurrence.config)) if self._cut.recurrence else call.context
             )
-            self._rows.append(self._forward_rows(tiles_of_rows, tensors, context, joined))
+            self._rows[group] = self._forward_rows(tiles[group], tensors, context, joined)
         self._shared = SavedTensors(*itertools.compress(tensors, (not each for each in runner.is_activation)))
         self.captured, self._checksums = runner.graphs.captured, runner.checksums.finish()
         assert joined.output is not None
@@ -82,10 +85,11 @@ class LayerPasses:
     def _forward_rows(
         self, tiles: Sequence[Tile], tensors: Sequence[Tensor], context: CallContext, joined: "_JoinedOutput"
     ) -> _RowsRecord:
-        runner, rows, attention = self._runner, _RowsRecord(), RowAttention(self._whole, tiles)
+        runner, attention = self._runner, RowAttention(self._whole, tiles)
+        rows = _RowsRecord(tiles, TileOrder(len(tiles)))
         state: list[Tensor] = []
-        for index, tile in enumerate(tiles):
-            record = TileRecord(tile, context, [each.requires_grad for each in state])
+        for index in rows.order.saving():
+            record = TileRecord(tiles[index], context, [each.requires_grad for each in state])
             inputs = runner.cut_inputs(record, tensors, state)
             with saving_nothing():
                 try:
@@ -93,7 +97,7 @@ class LayerPasses:
                 except NeedsLaterKeys:
                     if self._cut.recurrence:
                         raise CannotTile("it is recurrent, and also attends to later tokens") from None
-                    for later in range(index + 1, len(tiles)):
+                    for later in (each for each in rows.order.computing() if each > index):
                         other = TileRecord(tiles[later], context)
                         attention.add_keys(
                             later, runner.run_to_attention(other, runner.cut_inputs(other, tensors, []))
@@ -103,9 +107,9 @@ class LayerPasses:
                 context = CallContext(self.last_cache)
                 state = context.take_tensors()
             self._find_captured([*output.leaves, *state], [*inputs.arguments, *inputs.state])
-            joined.add(tile, output)
+            joined.add(record.tile, output)
             runner.save(record, inputs, result if self._stores_attention else None)
-            rows.tiles.append(record)
+            rows.records[index] = record
             del output, result, inputs
         if self._stores_attention:
             rows.keys_and_values = SavedTensors(*attention.keys_and_values)
@@ -141,8 +145,8 @@ class LayerPasses:
                 totals[hidden] = gradient
 
         remaining = self._rows.copy() if keeps_graph() else self._rows
-        while remaining:
-            self._backward_rows(remaining.pop(), tensors, incoming, totals)
+        for group in self._order.loading(reverse=True, is_last=True):
+            self._backward_rows(remaining.pop(group), tensors, incoming, totals)
         if not keeps_graph():
             self._shared = None
         expect_same(
@@ -159,16 +163,18 @@ class LayerPasses:
         totals: dict[int, Tensor],
     ) -> None:
         runner, keys_and_values = self._runner, rows.keys_and_values.get() if rows.keys_and_values else ()
-        attention = RowAttention(self._whole, [each.tile for each in rows.tiles], keys_and_values)
+        attention = RowAttention(self._whole, rows.tiles, keys_and_values)
         attention.looks_ahead = rows.looks_ahead
         if self._plan.seam is not None and not keys_and_values and len(rows.tiles) > 1:
-            for index, record in enumerate(rows.tiles):
+            for index in rows.order.loading():
+                record = rows.records[index]
                 attention.add_keys(
                     index, runner.run_to_attention(record, runner.load_inputs(record, tensors)[0])
                 )
 
         for_state: list[Tensor | None] = []
-        for index, record in reversed(list(enumerate(rows.tiles))):
+        for index in rows.order.loading(reverse=True, is_last=not rows.looks_ahead):
+            record = rows.records[index]
             inputs, stored = runner.load_inputs(record, tensors)
             with saving_in_memory():
                 output, cache, _ = runner.run(record, index, inputs, attention, stored)
@@ -179,8 +185,8 @@ class LayerPasses:
                 record.saved = None
             del inputs, stored, output, cache, results, gradients
 
-        for index in sorted(attention.pending):
-            record = rows.tiles[index]
+        for index in (each for each in rows.order.loading(is_last=True) if each in attention.pending):
+            record = rows.records[index]
             inputs, _ = runner.load_inputs(record, tensors)
             call = runner.run_to_attention(record, inputs)
             pairs = zip((call.key, call.value), attention.take_gradients(index), strict=True)

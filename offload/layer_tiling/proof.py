@@ -52,12 +52,16 @@ _TOKENS_FOR_EACH_OUTLIER = 8
 def prove(
     call: CutCall, tokens: int, state: ModuleState, variables: NamedVariables, switches: Switches
 ) -> tuple[LayerPlan, ProbeResult]:
-    """Raises CannotTile if the layer fails. The sample has `tokens` in a row of its shortest stream."""
+    """Raises CannotTile if the layer fails. The sample has `tokens` in a row of its shortest stream.
+
+    The planner's meta tensors have no values to compare, so for them only the operators are checked.
+    """
     cut, rows = call.cut, min(call.extent.rows, 2)
+    has_values = not call.tensors[cut.hidden].is_meta
     # Streams of different lengths can't be mistaken for one another.
     lengths = tuple(tokens * factor for factor in range(len(cut.streams), 0, -1))
     folded = FoldedLayer(call, Extent(1 if cut.streams else rows, lengths))
-    result = probe(folded.forward, folded, state, variables, switches, (folded.units,), proves=True)
+    result = probe(folded.forward, folded, state, variables, switches, (folded.units,), proves=has_values)
     if result.uses_outer_graph:
         raise CannotTile(USES_OUTER_GRAPH)
     if len(folded.seams) > 1:
@@ -72,7 +76,7 @@ def prove(
         intercepted_by(_without_dropout, plain_only=True) if result.has_dropout else contextlib.nullcontext()
     )
     with leaving_no_trace(state, variables), saving_in_memory(), identity:
-        for extent in extents:
+        for extent in extents if has_values else ():
             _compare_with_whole(call.sample(extent), plan._replace(has_dropout=False), result.epsilon)
     return plan, result._replace(saved_per_token=result.saved_per_token / folded.tokens_in_unit)
 

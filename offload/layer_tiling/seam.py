@@ -77,7 +77,9 @@ class _Seam(TorchFunctionMode):
         # Columns of zeros change no score, and let every kernel take any widths.
         widths = [each.shape[-1] for each in call[:3]]
         width, device = max(widths) + -max(widths) % _WIDTH_ALIGNMENT, call.query.device.type
-        autocasts = torch.is_autocast_enabled(device) and call.query.dtype is not torch.float64
+        autocasts = (
+            device != "meta" and torch.is_autocast_enabled(device) and call.query.dtype is not torch.float64
+        )
         dtype = torch.get_autocast_dtype(device) if autocasts else call.query.dtype
         query, key, value = (_widened(each.to(dtype), width) for each in (call.query, call.key, call.value))
         return self._attend(call._replace(query=query, key=key, value=value)).narrow(-1, 0, widths[2])
@@ -106,10 +108,14 @@ def answering_attention(is_seam: IsSeam, attend: Attend) -> Iterator[None]:
 def _looking_up(registry: type, look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
     def look_up_ours(interface: Any, name: str) -> Any:
         function = look_up(interface, name)
-        is_ours = _thread.seam and isinstance(interface, registry) and "flash" in name
-        return functools.partial(_flash_attention, _thread.seam, function) if is_ours else function
+        return through_seam(function) if isinstance(interface, registry) and "flash" in name else function
 
     return look_up_ours
+
+
+def through_seam(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Takes a flash function of transformers' interface, and lets this thread's seam answer it, if any."""
+    return functools.partial(_flash_attention, _thread.seam, function) if _thread.seam else function
 
 
 def _flash_attention(

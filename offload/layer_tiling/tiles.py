@@ -40,6 +40,24 @@ class TileRecord:
     """Its activations among the arguments, then its recurrent state, and then its attention's result."""
 
 
+class TileOrder:
+    """Gives the numbers of the tiles for each pass over them. The planner's subclass gives only a sample."""
+
+    def __init__(self, count: int) -> None:
+        self._all = range(count)
+
+    def computing(self) -> Iterator[int]:
+        """Is for a pass that neither saves nor loads anything."""
+        return iter(self._all)
+
+    def saving(self) -> Iterator[int]:
+        return iter(self._all)
+
+    def loading(self, *, reverse: bool = False, is_last: bool = False) -> Iterator[int]:
+        """Is for a pass that reads what the tiles have saved. The last such pass also lets go of it."""
+        return reversed(self._all) if reverse else iter(self._all)
+
+
 class TileInputs(NamedTuple):
     """The leaves that one run of a tile starts from."""
 

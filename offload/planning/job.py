@@ -21,6 +21,7 @@ class Job:
     """The names of the modules that get adapters. By default, all linear layers do."""
     full_logits: bool = False
     tile: bool | int = False
+    tile_layers: bool = False
     stream_weights: bool = False
     quantize: str | None = None
     dequantize: bool = False

@@ -28,6 +28,7 @@ from offload.planning.models.libraries import first_line, silenced
 from offload.planning.models.lora import add_adapters, lora_settings
 from offload.planning.models.quantization import quantizable_layers, quantize
 from offload.planning.recorder import record
+from offload.planning.sampled_layers import sampling_layer_tiles
 from offload.planning.simulated_gpu import SimulatedGpu
 from offload.planning.skipping import find_templates, kind_of, skipping, with_skipped_layers
 from offload.planning.thread_time import with_thread_waits
@@ -123,7 +124,10 @@ class MetaTracer:
     def _attached(self) -> tuple[Any, Sequence[torch.nn.Module]]:
         """A copy of the model with recomputation and tiles installed, and its layers."""
         model = copy.deepcopy(self.model)
-        self._patch = ModelPatch(model, find_layers(model), ModelConfig(recompute="all", tile=self._job.tile))
+        config = ModelConfig(
+            recompute="all_but_attention", tile=self._job.tile, tile_layers=self._job.tile_layers
+        )
+        self._patch = ModelPatch(model, find_layers(model), config)
         return model, self._patch.layers
 
     def _build(self) -> Any:
@@ -142,7 +146,11 @@ class MetaTracer:
     def _simulating(self, model: Any) -> Iterator[None]:
         current.visit_tiles = self._gpu.visit_tiles
         try:
-            with self.family.kernels(model), patched(torch.autocast, "__init__", _accepting_meta):
+            with (
+                self.family.kernels(model),
+                sampling_layer_tiles(self._gpu),
+                patched(torch.autocast, "__init__", _accepting_meta),
+            ):
                 yield
         finally:
             current.visit_tiles = iter

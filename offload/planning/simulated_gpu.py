@@ -27,7 +27,10 @@ class SimulatedGpu:
     """Implements `recorder.Executor`."""
 
     def __init__(self, gpu: Gpu) -> None:
+        self.total = Compute(0.0)
+        """The sum of all the times that have been given out."""
         self._gpu = gpu
+        self._unspent_seconds = 0.0
         self._repeats = 1
         self._thread_seconds = 0.0  # The training thread's time since it launched the last kernel.
         self._kernels: dict[Hashable, _Kernel] = {}
@@ -46,6 +49,11 @@ class SimulatedGpu:
         finally:
             self._repeats = 1
 
+    def spend(self, seconds: float, launch_seconds: float) -> None:
+        """Puts into the trace the time of operators that haven't run."""
+        self._unspent_seconds, self._thread_seconds = seconds, self._thread_seconds + launch_seconds
+        torch.empty(0, device="meta")  # The recorder asks for a time only when an operator runs.
+
     def run(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[Any, Compute | None]:
@@ -55,10 +63,12 @@ class SimulatedGpu:
         else:
             result, seconds = operator(*args, **kwargs), 0.0
         note_recipe(operator, args, kwargs, result)
+        seconds, self._unspent_seconds = self._repeats * seconds + self._unspent_seconds, 0.0
         if not seconds:
             return result, None
         launching, self._thread_seconds = self._thread_seconds + self._repeats * LAUNCH_SECONDS, 0.0
-        return result, Compute(self._repeats * seconds, launching)
+        self.total = Compute(self.total.seconds + seconds, self.total.launch_seconds + launching)
+        return result, Compute(seconds, launching)
 
     def stash_copy(self, storage: UntypedStorage) -> Fetch:
         return functools.partial(UntypedStorage, storage.nbytes(), device="meta")

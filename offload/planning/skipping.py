@@ -18,7 +18,7 @@ from typing import Any
 from torch import nn
 
 from offload._torch.autograd import is_recomputing
-from offload.planning.trace import Allocate, LayerBackward, LayerBoundary, Pack, Trace
+from offload.planning.trace import Allocate, LayerBackward, LayerBoundary, Pack, Release, Trace
 
 _MARGIN = 2
 _LONGEST_PERIOD = 12
@@ -152,5 +152,7 @@ def _split(trace: Trace) -> dict[tuple[str, int], list[Any]]:
         segments["forward", call].append(event)
     for event in trace.backward:
         call = event.call if type(event) is LayerBackward else call
-        segments["backward", call].append(event)
+        # A tiled layer keeps an empty tensor for as long as the graph, which no neighbour's copy could name.
+        if type(event) is not Release or trace.sizes[event.storage]:
+            segments["backward", call].append(event)
     return segments

@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 from offload._torch.operators import Operator, name_of
+from offload.layer_tiling import attention as tiled_attention
 from offload.model.patching import patched
 
 _EVERY_TOKEN = 0
@@ -81,12 +83,43 @@ def attention_flops(operator: Operator, args: Sequence[Any]) -> int:
     return int(products * batch * heads * scores * (width + value.shape[-1]))
 
 
-def fused_attention() -> contextlib.AbstractContextManager[object]:
-    """Replaces torch's `scaled_dot_product_attention`."""
-    return patched(nn.functional, "scaled_dot_product_attention", _fused)
+@contextlib.contextmanager
+def fused_attention() -> Iterator[None]:
+    """Replaces torch's `scaled_dot_product_attention`, and the kernels that a tiled layer calls instead."""
+    with (
+        patched(nn.functional, "scaled_dot_product_attention", _fused),
+        patched(tiled_attention, "attention_forward", lambda _: _block_forward),
+        patched(tiled_attention, "attention_backward", lambda _: _block_backward),
+    ):
+        yield
+
+
+def _block_forward(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    output, logsumexp = flash_attention(query, key, value, _span(query, is_causal), bias)
+    return output.transpose(1, 2), logsumexp
+
+
+def _block_backward(
+    gradient: Tensor,
+    inputs: tuple[Tensor, Tensor, Tensor],
+    output: Tensor,
+    logsumexp: Tensor,
+    bias: Tensor | None,
+    is_causal: bool,
+    scale: float,
+) -> Sequence[Tensor]:
+    gradients: list[Tensor] = _attention_backward(*inputs, _span(inputs[0], is_causal))
+    return gradients[:3]
+
+
+def _span(query: Tensor, is_causal: bool) -> int:
+    return query.shape[-2] if is_causal else _EVERY_TOKEN
 
 
 def _fused(unfused: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(unfused)
     def attention(
         query: Tensor,
         key: Tensor,
@@ -96,12 +129,15 @@ def _fused(unfused: Callable[..., Tensor]) -> Callable[..., Tensor]:
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
         if not query.is_meta or query.dim() != 4:
-            return unfused(query, key, value, attn_mask, dropout_p, is_causal, **options)
+            return unfused(*arguments, **options)
+        if has_torch_function((query,)):  # That is how a tiled layer catches its attention.
+            caught: Tensor = handle_torch_function(attention, (query,), *arguments, **options)
+            return caught
         if attn_mask is not None and attn_mask.dtype is torch.bool:
             attn_mask = attn_mask.to(query.dtype)  # SDPA makes an additive mask in each call, and saves it.
-        span = query.shape[-2] if is_causal else _EVERY_TOKEN
-        output: Tensor = flash_attention(query, key, value, span, attn_mask)[0]
+        output: Tensor = flash_attention(query, key, value, _span(query, is_causal), attn_mask)[0]
         return output.transpose(1, 2)
 
     return attention
@@ -136,21 +172,35 @@ def _pass_over(like: Tensor, others: Sequence[Tensor], state_bytes: int) -> list
     return results
 
 
-def _delta_rule(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> tuple[Tensor, None]:
+def _delta_rule(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Any:
     # The kernel has the chunks' states, and three temporaries of the values' size.
     state_bytes = value.nbytes * (key.shape[-1] // _DELTA_RULE_CHUNK + 3)
-    return ChunkDeltaRuleFunction.apply(state_bytes, value, query, key, *_tensors(args, options)), None
+    output = ChunkDeltaRuleFunction.apply(state_bytes, value, query, key, *_tensors(args, options))
+    return output, _last_state(output[:, -1], key.shape[-1]) if options.get("output_final_state") else None
 
 
-def _mamba2(hidden: Tensor, *args: Any, chunk_size: int, **options: Any) -> Tensor:
+def _mamba2(hidden: Tensor, *args: Any, chunk_size: int, **options: Any) -> Any:
     state_bytes = 2 * 4 * hidden.numel() * args[2].shape[-1] // chunk_size  # Two copies, in float32.
-    output: Tensor = _Scan.apply(state_bytes, hidden, *_tensors(args, options))
-    return output
+    output = _Scan.apply(state_bytes, hidden, *_tensors(args, options))
+    return (
+        (output, _last_state(output[:, -1], args[2].shape[-1]))
+        if options.get("return_final_states")
+        else output
+    )
 
 
-def _mamba(hidden: Tensor, *args: Any, **options: Any) -> Tensor:
-    output: Tensor = _Scan.apply(hidden.nbytes, hidden, *_tensors(args, options))
-    return output
+def _mamba(hidden: Tensor, *args: Any, **options: Any) -> Any:
+    output = _Scan.apply(hidden.nbytes, hidden, *_tensors(args, options))
+    return (
+        (output, _last_state(output[..., -1], args[1].shape[-1]))
+        if options.get("return_last_state")
+        else output
+    )
+
+
+def _last_state(last_output: Tensor, width: int) -> Tensor:
+    """Returns the state that a tile hands to the next, which has `width` floats for each of its outputs."""
+    return last_output[..., None].expand(*last_output.shape, width).float()
 
 
 def _tensors(args: Sequence[Any], options: dict[str, Any]) -> list[Tensor]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from offload.api.loss import tiled_loss
+from offload.layer_tiling.seam import through_seam
 from offload.model.patching import patched
 from offload.planning.job import Job
 from offload.planning.models.kernels import Scans, flash_attention, fused_attention
@@ -50,7 +51,7 @@ class LanguageModel:
         self._is_eager = model.config.get_text_config()._attn_implementation == "eager"
         self._attention = self._better_attention(model)
         if self._attention:
-            self._transformers.AttentionInterface.register(_STAND_IN, _attend_without_mask)
+            self._transformers.AttentionInterface.register(_STAND_IN, _attend)
             model.set_attn_implementation(_STAND_IN)
         return model
 
@@ -180,6 +181,11 @@ class LanguageModel:
         flags = {"flex_attention": "_supports_flex_attn", "flash_attention_2": "_supports_flash_attn"}
         usable = (name for name, flag in flags.items() if all(getattr(part, flag) for part in parts))
         return next(usable, None) if model._can_set_attn_implementation() else None
+
+
+def _attend(*args: Any, **options: Any) -> Any:
+    options.pop("position_ids", None)  # They have no values, and no sequences are packed.
+    return through_seam(_attend_without_mask)(*args, **options)
 
 
 def _attend_without_mask(
