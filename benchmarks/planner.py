@@ -30,6 +30,7 @@ from offload.engine.devices import open_device
 from offload.engine.machine import describe_device, synchronize
 from offload.errors import OffloadError
 from offload.options import Config, Level, ModelConfig
+from offload.planning.advice import Question
 from offload.planning.hardware import measure_drives
 from offload.planning.profile import StepProfile
 from offload.planning.replay import Destinations, replay
@@ -133,7 +134,7 @@ def compare_drives(model: str, config: Config, rounds: int) -> Iterator[list[str
             for limit, multiple in LIMITS.items():
                 drive.limit_rate(multiple * rate)
                 drives = measure_drives(config, profile.device)
-                plan = plan_profiled(profile, config, drives, keep=0).estimates["offload"]
+                plan = plan_profiled(profile, config, drives, 0, Question()).estimates["offload"]
                 nbytes, seconds = measure_offloaded(step, task, config)
                 errors = plan.bytes_written / nbytes - 1, plan.step_seconds / seconds - 1
                 samples[limit].append((nbytes, seconds, *errors))

@@ -16,6 +16,9 @@ from offload.storage.free_memory import host_memory
 
 _Value = TypeVar("_Value")
 
+Flags = argparse._ActionsContainer
+"""A parser, or one group of its flags."""
+
 DIRECTORY_HELP = "a folder on the SSD (default: $OFFLOAD_DIR, else one in the user's cache)"
 _MOST_ROUNDS = 10_000
 
@@ -39,13 +42,13 @@ def run_script(main: Callable[[], int | None]) -> None:
         sys.exit(str(error))
 
 
-def add_directories(parser: argparse.ArgumentParser) -> None:
+def add_directories(parser: Flags) -> None:
     """Adds `--dir`, which may be repeated. Its values are parsed into `directories`."""
     text = f"{DIRECTORY_HELP}; repeat it for more drives"
     parser.add_argument("--dir", dest="directories", action="append", metavar="DIR", help=text)
 
 
-def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
+def add_rounds(parser: Flags, default: int) -> None:
     text = f"how often to measure, after warming up (default: {default})"
     parser.add_argument("--rounds", type=count_up_to(_MOST_ROUNDS), default=default, metavar="N", help=text)
 
@@ -120,9 +123,10 @@ BARE_OPTIONS = ("auto", "tile", "tile_layers", "stream_weights")
 """These flags mean "true" if they are given no value."""
 
 
-def add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+def add_options(parser: Flags, names: Iterable[str]) -> None:
     """Adds a flag for each of these options of `attach`."""
     for name in names:
-        flags = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
         bare: dict[str, Any] = {"nargs": "?", "const": "true"} if name in BARE_OPTIONS else {}
-        parser.add_argument(*flags, help=help_for(name), **bare)
+        parser.add_argument(f"--{name.replace('_', '-')}", help=help_for(name), metavar="VALUE", **bare)
+        if "_" in name:  # The option's own spelling works too.
+            parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **bare)

@@ -1,6 +1,5 @@
 """Draws the plots of `demo`, `bench` and `plan`. matplotlib is optional, so it is imported only to draw."""
 
-import argparse
 import os
 import re
 from collections import defaultdict
@@ -12,6 +11,7 @@ from offload.benchmark.rounds import Estimate, caption
 from offload.benchmark.throughput import Measurement
 from offload.benchmark.training import VariantResult
 from offload.benchmark.variants import variant_named
+from offload.cli.arguments import Flags
 from offload.errors import ConfigError, OffloadError
 from offload.planning import Plan
 from offload.sizes import format_size
@@ -25,7 +25,7 @@ _GIB = 1 << 30
 _HEADROOM = 1.3
 
 
-def add_plot(parser: argparse.ArgumentParser) -> None:
+def add_plot(parser: Flags) -> None:
     text = "draw a .png, .svg or .pdf too; needs matplotlib"
     parser.add_argument("--plot", type=lambda name: Path(os.path.expanduser(name)), metavar="FILE", help=text)
 

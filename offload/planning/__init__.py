@@ -1,6 +1,7 @@
-"""The planner, which tells before a run what offloading would save and cost. It works in three stages:
+"""The planner, which tells before a run what offloading would save and cost. It works in four stages:
 
 - Record one step's trace in each mode: `profile.py` on a real step, or `meta_tracer.py` without weights.
+- Decide what is streamed and tiled, in the order of `auto=True` (`savings.py`).
 - Replay each trace to the engine's own scheduler, on a simulated device and drive (`replay.py`).
 - Turn the results into rows (`estimates.py`), and recommend one (`advice.py`).
 """
@@ -47,15 +48,15 @@ def plan(
     Gradients, module buffers and random generators are left as they were.
 
     Args:
-        step: Runs a forward on a fixed batch and returns the loss. It is called up to about 35 times, and
+        step: Runs a forward on a fixed batch and returns the loss. It is called up to about 50 times, and
             without offloading only if that fits.
         path: As for `to_ssd`.
         memory: What the device has in all. By default, what is free now plus the weights.
         drive_speed: Of each drive, such as "3GB/s". By default it is measured.
         tbw: The terabytes that each drive is rated to write.
         recompute: A level leaves out the other levels.
-        auto, tile, layers, stream_weights: As for `attach`. They apply to the rows for `recompute`.
-        tile_layers: The planner doesn't model it, and refuses it.
+        auto: By default the plan streams weights and tiles where `auto=True` would. False turns that off.
+        tile, tile_layers, layers, stream_weights: As for `attach`. They apply to the rows for `recompute`.
         keep: As for `to_ssd`. By default the plan finds the largest that fits.
         host, disk, min_bytes, backend, checksum, max_write_rate, trace, enabled: As for `to_ssd`.
 

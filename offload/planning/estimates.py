@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 from offload.budget.headroom import NO_GROWTH, UNLIMITED
 from offload.budget.mix import Transport, choose_mix, growth_of
 from offload.budget.tuner import SECONDS_PER_BYTE
-from offload.options import Level
+from offload.options import Level, ModelConfig
 from offload.planning.hardware import Hardware
 from offload.planning.replay import Destinations, Keep, Replay, ReplayResult, replay, replay_plain
 from offload.planning.simulated_storage import Curve
@@ -67,6 +67,8 @@ class Estimate:
     mix: Mapping[str, int] | None = None
     seq: int | None = None
     batch: int | None = None
+    tile: bool | int | str = False
+    tile_layers: bool = False
     streams_weights: bool = False
     weight_bytes_read: int = 0
     weight_stall_seconds: float = 0.0
@@ -81,6 +83,15 @@ class Traces(NamedTuple):
     """The modes that get rows. `Level.NONE` is among them only if it differs from plain training."""
     get: Callable[[Mode], Trace]
     """Returns the trace in a mode, and may record it first."""
+    settings: ModelConfig = ModelConfig()
+    """The tiles with which the levels of `recompute` were traced."""
+
+
+def levels_with(settings: ModelConfig) -> list[Level]:
+    """Returns the levels that get rows. Without tiles or streaming, "none" would repeat plain training."""
+    if settings.tile_layers:
+        return [Level.ALL_BUT_ATTENTION, Level.ALL]
+    return [level for level in Level if settings.tile or settings.stream_weights or level is not Level.NONE]
 
 
 class Estimator:
@@ -101,7 +112,7 @@ class Estimator:
             for name, row in ROWS.items()
             if row.mode in traces.modes
             and (hardware.bus or row.destination != "ram")
-            and (name != AUTO or Level.CHEAP in traces.modes)
+            and (name != AUTO or Level.ALL_BUT_ATTENTION in traces.modes)
         ]
 
     def estimate(self, name: str) -> Estimate:
@@ -123,7 +134,10 @@ class Estimator:
             growth, counts = growth_of(costs, mix), dict(Counter(level.value for level in mix))
         simulation.step(trace, growth)  # The prefetcher learns from the second.
         estimate = self._describe(name, trace, simulation.step(trace, growth))
-        return replace(estimate, recompute=name.partition("=")[2], mix=counts)
+        tile, tile_layers = self._traces.settings.tile, bool(self._traces.settings.tile_layers)
+        return replace(
+            estimate, recompute=name.partition("=")[2], mix=counts, tile=tile, tile_layers=tile_layers
+        )
 
     def fullness(self, name: str) -> float:
         """Returns the share that a row needs of memory, RAM or scratch space, whichever is the largest.
@@ -219,13 +233,20 @@ def _layer_costs(traces: Traces) -> list[LayerCosts]:
 
     A trace shows only a level's total time, so its recomputation is shared out by the calls' forward times.
     """
-    by_level = {level: traces.get(level).by_layer() for level in reversed(Level)}
-    forward_seconds = sum(seconds for _, seconds in by_level[Level.NONE])
+    allowed = levels_with(traces.settings) if traces.settings.tile_layers else list(Level)
+    by_level = {level: traces.get(level).by_layer() for level in reversed(allowed)}
+    forward_seconds = sum(seconds for _, seconds in by_level[allowed[0]])
+    # A layer in tiles always runs again, and under "all" that takes as long as its forward.
+    without_recomputing = (
+        traces.get(Level.NONE).seconds
+        if Level.NONE in allowed
+        else traces.get(Level.ALL).seconds - forward_seconds
+    )
     costs = []
-    for index, (_, seconds) in enumerate(by_level[Level.NONE]):
+    for index, (_, seconds) in enumerate(by_level[allowed[0]]):
         levels = {}
         for level, calls in by_level.items():
-            recomputing = max(0.0, traces.get(level).seconds - traces.get(Level.NONE).seconds)
+            recomputing = max(0.0, traces.get(level).seconds - without_recomputing)
             beyond_inputs = calls[index][0] - by_level[Level.ALL][index][0]
             levels[level] = Cost(beyond_inputs, recomputing * seconds / forward_seconds)
         costs.append(LayerCosts(seconds, levels))

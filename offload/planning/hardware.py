@@ -14,6 +14,8 @@ from offload.engine.machine import require_space
 from offload.options import Config
 from offload.planning.bandwidth import Bandwidth
 from offload.sizes import format_size, parse_large_size
+from offload.storage.free_memory import host_memory
+from offload.storage.pinned_ram import _AUTO_SHARE
 from offload.storage.scratch import location_warning
 
 # Tensors may fill this share of memory. The rest is for fragmentation, workspaces and the CUDA context.
@@ -88,6 +90,11 @@ class Hardware:
 
 def usable(memory: int) -> int:
     return int(memory * _USABLE_SHARE)
+
+
+def ram_to_pin() -> int:
+    """Returns the RAM that `host="auto"` would take here, for all processes together."""
+    return int(_AUTO_SHARE * host_memory().free)
 
 
 def find_drives(config: Config, device: torch.device, speed: int | None, tbw: float | None) -> Drives:

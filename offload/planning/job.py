@@ -1,7 +1,7 @@
 """The training job that `offload plan` is asked about, as its flags describe it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from offload.errors import ConfigError
 from offload.planning.gpus import Gpu
@@ -20,7 +20,9 @@ class Job:
     lora_targets: tuple[str, ...] = ()
     """The names of the modules that get adapters. By default, all linear layers do."""
     full_logits: bool = False
-    tile: bool | int = False
+    auto: bool = False
+    """Whether tiles are left to `auto=True`, which adds them to the model's own loss where that is needed."""
+    tile: bool | int | Literal["head"] = False
     tile_layers: bool = False
     stream_weights: bool = False
     quantize: str | None = None
@@ -47,6 +49,11 @@ class Job:
             raise ConfigError("--adapter-dtype needs --lora RANK")
         if self.float32_adapters and self.master_weights:
             raise ConfigError("--master-weights does nothing for adapters that are in float32 already")
+
+    @property
+    def attaches_to_own_loss(self) -> bool:
+        """Whether the rows for `recompute` use the model's own loss, and not one written in chunks."""
+        return self.full_logits or self.auto or bool(self.tile)
 
     def describe(self) -> str:
         training = f"LoRA of rank {self.lora_rank}" if self.lora_rank else "full training"

@@ -17,6 +17,7 @@ from offload.api.patch import ModelPatch
 from offload.errors import ConfigError, OffloadError
 from offload.model.layer_call import current, listening_to
 from offload.model.layers import find_layers
+from offload.model.listener import ModelListener
 from offload.model.patching import patched
 from offload.options import Config, Level, ModelConfig
 from offload.planning.estimates import Mode
@@ -49,6 +50,9 @@ class MetaTracer:
     def __init__(self, job: Job, longest: float = math.inf) -> None:
         """`longest` is the most tokens that a sequence will have."""
         self._job = job
+        self.untiled_layers: dict[str, str] = {}
+        """For each class of layers that can't run in tiles as a whole, the reason."""
+        self._patch: ModelPatch | None = None
         self._gpu = SimulatedGpu(job.gpu)
         with self._failures_explained():
             is_diffusion = isinstance(job.config, DiffusersConfig)
@@ -67,6 +71,20 @@ class MetaTracer:
         self._skips_layers = True
         self._called_layers: Sequence[int] = ()
         self._warmed_up: set[int] = set()
+
+    def use_tiles_of(self, job: Job) -> None:
+        """Later traces are of this job, which differs from the last only in its tiles or its streaming."""
+        if self._patch and (job.tile, job.tile_layers) != (self._job.tile, self._job.tile_layers):
+            self._patch.remove()
+            self._patch, self._warmed_up = None, set()
+        self._job = job
+        if isinstance(self.family, LanguageModel):
+            self.family.tiles_layers = job.tile_layers
+
+    def with_streamed_weights(self, trace: Trace) -> Trace:
+        # The layers that the step doesn't call, such as a vision tower's, come last.
+        indices = dict.fromkeys([*trace.called_layers, *range(len(self.layers))])
+        return replace(trace, streamed=[self._frozen_bytes[index] for index in indices])
 
     def trace(self, mode: Mode, batch: int, seq: int) -> Trace:
         job = self._job
@@ -94,12 +112,12 @@ class MetaTracer:
         templates = find_templates(kinds) if self._skips_layers else list(range(len(kinds)))
         running_mix = [level for index, level in level_of.items() if templates[index] == index] or mix
         with self._failures_explained(), contextlib.ExitStack() as stack:
-            model, layers = self._attached if is_attached else (self.model, self.layers)
+            model, layers = self._attached() if is_attached else (self.model, self.layers)
             if mode == "checkpoint":
                 stack.enter_context(self.family.checkpointing(model))
             stack.enter_context(skipping(model, self._names, templates))
             stack.enter_context(self._simulating(model))
-            own_loss = self._job.full_logits or bool(is_attached and self._job.tile)
+            own_loss = self._job.attaches_to_own_loss if is_attached else self._job.full_logits
             if is_attached and not self._warmed_up.issuperset(templates):
                 # A layer's first call is inspected, and so isn't typical.
                 self.family.loss(model, 1, _WARM_UP_TOKENS, own_loss).backward()
@@ -113,22 +131,22 @@ class MetaTracer:
             if len(set(templates)) < len(templates):
                 trace = with_skipped_layers(trace, templates)
         self._called_layers = trace.called_layers
-        if is_attached and self._job.stream_weights:
-            # The layers that the step doesn't call, such as a vision tower's, come last.
-            sizes = frozen_bytes_by_layer(self.model, self.layers, Config.min_bytes)
-            indices = dict.fromkeys([*trace.called_layers, *range(len(sizes))])
-            trace = replace(trace, streamed=[sizes[index] for index in indices])
         return with_thread_waits(self._state.added_to(trace), mix)
 
-    @functools.cached_property
     def _attached(self) -> tuple[Any, Sequence[torch.nn.Module]]:
-        """A copy of the model with recomputation and tiles installed, and its layers."""
-        model = copy.deepcopy(self.model)
-        config = ModelConfig(
-            recompute="all_but_attention", tile=self._job.tile, tile_layers=self._job.tile_layers
-        )
-        self._patch = ModelPatch(model, find_layers(model), config)
-        return model, self._patch.layers
+        """Returns a copy of the model with recomputation and tiles installed, and its layers."""
+        if self._patch is None:
+            config = ModelConfig(recompute="all", tile=self._job.tile, tile_layers=self._job.tile_layers)
+            self._patch = ModelPatch(self._copy, find_layers(self._copy), config)
+        return self._copy, self._patch.layers
+
+    @functools.cached_property
+    def _copy(self) -> Any:
+        return copy.deepcopy(self.model)
+
+    @functools.cached_property
+    def _frozen_bytes(self) -> Sequence[int]:
+        return frozen_bytes_by_layer(self.model, self.layers, Config.min_bytes)
 
     def _build(self) -> Any:
         job = self._job
@@ -149,11 +167,16 @@ class MetaTracer:
             with (
                 self.family.kernels(model),
                 sampling_layer_tiles(self._gpu),
+                patched(ModelListener, "skipped", lambda _: self._note_skipped),
                 patched(torch.autocast, "__init__", _accepting_meta),
             ):
                 yield
         finally:
             current.visit_tiles = iter
+
+    def _note_skipped(self, technique: str, module: torch.nn.Module, why: str, warn: bool = False) -> None:
+        if technique == "tiled as a whole":
+            self.untiled_layers[type(module).__name__] = why
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ Tracing slows every operator, so the step is also timed without it, and each tra
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -15,12 +16,13 @@ from offload.api.verification import StepFunction
 from offload.engine.devices import open_device
 from offload.errors import ConfigError, OffloadError
 from offload.model.layer_call import listening_to
-from offload.options import Config, Level, ModelConfig
-from offload.planning.estimates import Mode, Traces
+from offload.options import Config, Level, ModelConfig, Tiling
+from offload.planning.estimates import Mode, Traces, levels_with
 from offload.planning.hardware import usable
 from offload.planning.live import LiveStep
 from offload.planning.models.libraries import first_line
 from offload.planning.replay import replay_plain
+from offload.planning.savings import candidates, first_that_fits
 from offload.planning.trace import Trace
 from offload.recompute.levels import FixedLevels
 from offload.sizes import format_size
@@ -40,9 +42,11 @@ class StepProfile:
         # The trials get a run of their own, so that they don't use up the warnings of the user's run.
         ssd = open_offloader(replace(config, keep=0, memory=None, host=0, trace=None, enabled=True))
         self._live = LiveStep(step, ssd, config.min_bytes)
-        self.for_model = for_model = for_model or ModelConfig()
+        asked = for_model or ModelConfig()
+        self.for_model = candidates(asked, can_stream=False)[0]
+        """The settings of the rows for `recompute`, once what was left to "auto" has been decided."""
         layers: list[torch.nn.Module] = []
-        with contextlib.suppress(ConfigError), self._patched([], tile=False) as found:
+        with contextlib.suppress(ConfigError), self._patched([], Tiling()) as found:
             layers = found
         trace = self._live.trace(layers)
         called = [layers[index] for index in dict.fromkeys(trace.called_layers)]
@@ -55,41 +59,47 @@ class StepProfile:
         self.recorded: dict[Mode, Trace] = {
             "checkpoint" if trace.recomputes else "plain": self._calibrated(trace)
         }
-        self._streamed: list[int] = []
+        self._frozen: list[int] = []
+        self._timed: dict[tuple[tuple[Level, ...], Tiling], Trace] = {}
 
         if trace.recomputes:
-            self.notes.append("The step checkpoints already. Slowdowns are against it as it is.")
-            if for_model.stream_weights:
+            self.notes.append(
+                "The step checkpoints already. Slowdowns are against it as it is. Turn that off to have "
+                "recompute, streaming and tiles tried too."
+            )
+            if asked.stream_weights is True:
                 raise ConfigError("to plan for stream_weights, turn the step's own checkpointing off")
         elif called:
-            self._try_recomputing(called)
-            if for_model.stream_weights:
-                self._streamed = self._frozen_bytes(called, config.min_bytes)
-        elif for_model.changes_model:
+            self._frozen = self._frozen_bytes(called, config.min_bytes)
+            if asked.stream_weights is True and not any(self._frozen):
+                raise ConfigError("stream_weights moves only frozen weights, and the step's layers have none")
+            self._try_recomputing(called, asked)
+        elif asked.needs_layers:
             raise ConfigError("step() calls no repeated layers. Name them with layers=[...]")
         else:
             self.notes.append("The step has no list of repeated layers to try checkpointing on.")
 
     @property
     def traces(self) -> Traces:
-        differs_from_plain = self.for_model.tile or self.for_model.stream_weights
-        return Traces(
-            [mode for mode in self.recorded if differs_from_plain or mode != Level.NONE], self._trace
-        )
+        shown = ["plain", "checkpoint", *levels_with(self.for_model)]
+        return Traces([mode for mode in self.recorded if mode in shown], self._trace, self.for_model)
 
     def _trace(self, mode: Mode) -> Trace:
-        trace = (
-            self._timed_trace(mode, self.for_model.tile) if isinstance(mode, tuple) else self.recorded[mode]
-        )
-        return trace if mode in ("plain", "checkpoint") else replace(trace, streamed=self._streamed)
+        if mode in ("plain", "checkpoint"):
+            return self.recorded[mode]
+        return self._trace_with(mode if isinstance(mode, tuple) else (Level(mode),), self.for_model)
+
+    def _trace_with(self, mix: tuple[Level, ...], settings: ModelConfig) -> Trace:
+        key = mix, settings.least_tiling
+        if key not in self._timed:
+            self._timed[key] = self._timed_trace(*key)
+        return replace(self._timed[key], streamed=self._frozen if settings.stream_weights else ())
 
     def _frozen_bytes(self, layers: Sequence[torch.nn.Module], min_bytes: int) -> list[int]:
         sizes = []
         for model in self._live.models:
             modules = set(model.modules())
             sizes += frozen_bytes_by_layer(model, [layer for layer in layers if layer in modules], min_bytes)
-        if not any(sizes):
-            raise ConfigError("stream_weights moves only frozen weights, and the step's layers have none")
         return sizes
 
     def _calibrated(self, trace: Trace) -> Trace:
@@ -108,17 +118,22 @@ class StepProfile:
         timing = plain or offloaded
         return trace.stretched_to(timing.forward, timing.backward)
 
-    def _try_recomputing(self, layers: Sequence[torch.nn.Module]) -> None:
+    def _try_recomputing(self, layers: Sequence[torch.nn.Module], asked: ModelConfig) -> None:
         """Records checkpointing, for which our level "all" stands in, and the levels that were asked for."""
-        tile, wanted = self.for_model.tile, self.for_model.recompute
+        self._timed[(Level.NONE,), Tiling()] = self.recorded["plain"]
         kinds = " and ".join(dict.fromkeys(type(layer).__name__ for layer in layers))
         try:
-            checkpointed = self._timed_trace([Level.ALL], tile=False)
+            checkpointed = self._trace_with((Level.ALL,), ModelConfig())
             if not checkpointed.recomputes:
                 raise OffloadError("no layer could be run again. The report of attach says why.")
-            known = {} if tile else {Level.NONE: self.recorded["plain"], Level.ALL: checkpointed}
-            levels = list(Level) if wanted in ("none", "auto") else [Level(wanted)]
-            traces = [known.get(level) or self._timed_trace([level], tile) for level in levels]
+            fixed = None if asked.recompute in ("none", "auto") else Level(asked.recompute)
+            self.for_model = settings = first_that_fits(
+                candidates(asked, can_stream=any(self._frozen)),
+                functools.partial(self._trace_with, (fixed or Level.ALL,)),
+                usable(self.memory),
+            )
+            levels = [fixed] if fixed else levels_with(settings) if settings.tile_layers else list(Level)
+            traces = [self._trace_with((level,), settings) for level in levels]
         except Exception as error:  # A layer with side effects outside the model can fail in any way.
             self.notes.append(f"Checkpointing each {kinds} was tried, and failed: {first_line(error)}")
             return
@@ -130,19 +145,19 @@ class StepProfile:
             f"Checkpointing and recompute are of each {kinds}, {len(checkpointed.by_layer())} in all."
         )
 
-    def _timed_trace(self, mix: Sequence[Level], tile: bool | int) -> Trace:
-        with self._patched(mix, tile) as layers:
-            self._live.time_once(
-                self.device, offloaded=True
-            )  # A layer's first call is inspected, so it is slow.
+    def _timed_trace(self, mix: Sequence[Level], tiling: Tiling) -> Trace:
+        with self._patched(mix, tiling) as layers:
+            # A layer's first call is inspected, so it is slow.
+            self._live.time_once(self.device, offloaded=True)
             trace = self._live.trace(layers)
             timing = self._live.time(self.device, offloaded=not self._can_run_plainly(trace))
         return trace.stretched_to(timing.forward, timing.backward)
 
     @contextlib.contextmanager
-    def _patched(self, mix: Sequence[Level], tile: bool | int) -> Iterator[list[torch.nn.Module]]:
+    def _patched(self, mix: Sequence[Level], tiling: Tiling) -> Iterator[list[torch.nn.Module]]:
         """Recomputes the models' layers at these levels for the block, and yields those layers."""
-        with patching(self._live.models, replace(self.for_model, recompute="all", tile=tile)) as patches:
+        settings = ModelConfig(recompute="all", layers=self.for_model.layers).with_tiling(tiling)
+        with patching(self._live.models, settings) as patches:
             layers = [layer for patch in patches for layer in patch.layers]
             with listening_to(layers, FixedLevels(mix)):
                 yield layers

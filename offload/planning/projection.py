@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from offload.options import Level
-from offload.planning.advice import describe_streaming, describe_thread, recommend
-from offload.planning.estimates import ROWS, Estimate, Estimator, Mode, Traces
+from offload.options import Level, ModelConfig, TileScope
+from offload.planning.advice import Question, describe_streaming, describe_thread, recommend
+from offload.planning.estimates import ROWS, Estimate, Estimator, Mode, Traces, levels_with
 from offload.planning.hardware import Hardware
 from offload.planning.job import Job
 from offload.planning.largest import PRECISION, largest_size
 from offload.planning.meta_tracer import MetaTracer
+from offload.planning.models import DiffusersConfig
 from offload.planning.models.quantization import unquantized_expert_bytes
 from offload.planning.report import Plan
-from offload.planning.snippet import python_for, yaml_for
+from offload.planning.savings import candidates, describe_tiles, first_that_fits
+from offload.planning.snippet import python_for, with_loading, yaml_for
 from offload.planning.trace import Trace
 from offload.sizes import format_size
 
@@ -28,8 +30,6 @@ Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[str]
 # A search starts at this many tokens, where the memory that doesn't grow with them hardly matters.
 _FIRST_TOKENS = 1 << 17
 _TOKENS_UNIT = 256
-# Among the rows that reach this share of the largest size, the fastest is recommended.
-_NEARLY = 0.97
 _TRACES_KEPT = 16
 
 
@@ -42,12 +42,7 @@ class Projection:
     def __init__(self, job: Job, hardware: Hardware, searched: Dimension | None = None) -> None:
         self.job, self.hardware, self._searched = job, hardware, searched
         self.tracer = MetaTracer(job, math.inf if searched == "seq" else job.seq)
-        self.trace = functools.lru_cache(_TRACES_KEPT)(self._record)
-        self._modes: list[Mode] = ["plain", "checkpoint"] if self.tracer.supports_checkpointing else ["plain"]
-        if self.tracer.layers:
-            self._modes += [
-                level for level in Level if job.tile or job.stream_weights or level is not Level.NONE
-            ]
+        self._recorded = functools.lru_cache(_TRACES_KEPT)(self._record)
         self._unit = 1 if searched == "batch" else _TOKENS_UNIT
         others = job.batch if searched == "seq" else job.seq
         self.first_size = max(1, _FIRST_TOKENS // others // self._unit) * self._unit if searched else job.seq
@@ -57,7 +52,11 @@ class Projection:
         return (size, self.job.seq) if self._searched == "batch" else (self.job.batch, size)
 
     def estimator(self, size: int, keep: int | None = None) -> Estimator:
-        return Estimator(Traces(self._modes, lambda mode: self.trace(mode, size)), self.hardware, keep)
+        job = self.job
+        settings = ModelConfig(tile=job.tile, tile_layers=job.tile_layers, stream_weights=job.stream_weights)
+        modes: list[Mode] = ["plain", "checkpoint"] if self.tracer.supports_checkpointing else ["plain"]
+        modes += levels_with(settings) if self.tracer.layers else []
+        return Estimator(Traces(modes, lambda mode: self.trace(mode, size), settings), self.hardware, keep)
 
     def estimate(self, name: str, size: int, keep: int | None = None) -> Estimate:
         return self.estimator(size, keep).estimate(name)
@@ -77,14 +76,64 @@ class Projection:
             size, retreat = max(unit, int(size * (1 - retreat)) // unit * unit), 2 * retreat
         return size, estimate
 
-    def _record(self, mode: Mode, size: int) -> Trace:
-        is_plain = mode is Level.NONE and mode not in self._modes
-        return self.trace("plain", size) if is_plain else self.tracer.trace(mode, *self.shape(size))
+    def choose_savings(self, asked: ModelConfig) -> None:
+        """Streams and tiles as `auto=True` would. A search takes whatever gives the lowest peak."""
+        can_stream = bool(self.job.lora_rank) and self.job.gpus == 1
+        choices = candidates(asked, can_stream) if self.tracer.layers else []
+        if self._searched:
+            choices = [each for each in choices if each.least_tiling.scope >= TileScope.MODULES] or choices
+
+        def trace_of(settings: ModelConfig) -> Trace:
+            self._use(settings)
+            return self.trace(Level.ALL, self.first_size)
+
+        if choices:
+            self._use(
+                first_that_fits(choices, trace_of, 0 if self._searched else self.hardware.usable_memory)
+            )
+
+    def trace(self, mode: Mode, size: int) -> Trace:
+        job = self.job
+        if mode in ("plain", "checkpoint"):
+            return self._recorded(mode, size, None)
+        if mode is Level.NONE and not job.tile and job.attaches_to_own_loss == job.full_logits:
+            trace = self.trace("plain", size)
+        else:
+            trace = self._recorded(mode, size, (job.tile, job.tile_layers))
+        return self.tracer.with_streamed_weights(trace) if job.stream_weights else trace
+
+    def _use(self, settings: ModelConfig) -> None:
+        self.job = with_savings(self.job, settings)
+        self.tracer.use_tiles_of(self.job)
+
+    def _record(self, mode: Mode, size: int, tiles: object) -> Trace:
+        """The `tiles` are the job's. They are an argument so that the cache tells them apart."""
+        return self.tracer.trace(mode, *self.shape(size))
 
 
-def project(job: Job, hardware: Hardware, searched: Dimension | None, progress: Progress) -> tuple[Job, Plan]:
-    """Returns the job at the recommended size, and its plan. In a search, each row is at its own largest."""
+def with_savings(job: Job, settings: Any) -> Job:
+    """Returns the job with the tiles and the streaming of a `ModelConfig` that leaves nothing to "auto"."""
+    return replace(
+        job, tile=settings.tile, tile_layers=settings.tile_layers, stream_weights=settings.stream_weights
+    )
+
+
+def project(
+    job: Job,
+    hardware: Hardware,
+    searched: Dimension | None,
+    asked: ModelConfig,
+    auto_options: Mapping[str, object] | None,
+    progress: Progress,
+) -> tuple[Job, Plan]:
+    """Returns the job at the recommended size, and its plan. In a search, each row is at its own largest.
+
+    `asked` has the user's options for tiles and streaming, and `auto_options` is as for a `Question`.
+    """
+    job = replace(with_savings(job, candidates(asked, can_stream=False)[0]), auto=asked.tile == "auto")
     projection = Projection(job, hardware, searched)
+    projection.choose_savings(asked)
+    job, tracer = projection.job, projection.tracer
     names, rows, sizes = projection.estimator(job.seq).rows, {}, {}
     with progress(
         f"Finding the largest {searched} for each row" if searched else "Planning", len(names)
@@ -97,14 +146,19 @@ def project(job: Job, hardware: Hardware, searched: Dimension | None, progress: 
             rows[name], sizes[name] = replace(row, **found), size
             advance(name)
     estimates = list(rows.values())
-    largest = max(row.seq or row.batch or 0 for row in estimates)
-    contenders = [row for row in estimates if (row.seq or row.batch or 0) >= _NEARLY * largest]
-    advice = recommend(contenders, hardware, None, job.tile)
+    chunks_loss = not (job.full_logits or isinstance(job.config, DiffusersConfig))
+    question = Question(auto_options, chunks_loss, leaves_tiles_open=job.auto)
+    advice = recommend(estimates, hardware, tracer.family.checkpointing_code(), question)
+    advice = replace(advice, reason=f"{advice.reason}\nThis is a projection: nothing ran on a GPU.")
     batch, seq = projection.shape(sizes[advice.name or "plain"])
     job = replace(job, batch=batch, seq=seq)
-    if best := rows.get(advice.name or ""):
-        code = python_for(job, projection.tracer, best, hardware)
-        advice = replace(advice, code=code, yaml=yaml_for(job, best, hardware))
+    if (best := rows.get(advice.name or "")) and advice.code:
+        advice = replace(
+            advice,
+            short_code=with_loading(advice.code, best, hardware, question),
+            code=python_for(job, tracer, best, hardware, question),
+            yaml=yaml_for(job, best, hardware, question),
+        )
     trace = projection.trace(ROWS[names[-1]].mode, projection.first_size)
     return job, Plan(
         subject=f"{job.name}, {job.batch} x {job.seq:,} tokens, {job.describe()}",
@@ -122,7 +176,7 @@ def project(job: Job, hardware: Hardware, searched: Dimension | None, progress: 
 
 def _assumptions(job: Job, tracer: MetaTracer, trace: Trace) -> Iterator[str]:
     yield (
-        f"A projection from shapes: nothing ran on a GPU. {job.gpu.describe()} A step is one forward and one "
+        f"A projection from shapes. {job.gpu.describe()} A step is one forward and one "
         "backward pass, not compiled."
     )
     gradients = (
@@ -151,7 +205,9 @@ def _assumptions(job: Job, tracer: MetaTracer, trace: Trace) -> Iterator[str]:
         yield "The checkpoint is in mxfp4, which can't be trained through, so it is loaded in bfloat16."
     yield from tracer.family.assumptions(job.batch, job.seq)
     if job.tile:
-        yield "The rows for recompute use tiles, for any logits too. The other rows don't."
+        yield f"The rows for recompute tile {describe_tiles(job.tile, job.tile_layers)}. The others don't."
+    for name, why in tracer.untiled_layers.items():
+        yield f"{name} can't be tiled as a whole, because {why}."
     if job.gpus > 1:
         yield (
             f"FSDP2 shards each layer over {job.gpus} ranks, which share the RAM and the drives. Figures "

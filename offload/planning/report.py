@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
 
-from offload.planning.advice import Recommendation, format_days
+from offload.planning.advice import Recommendation, format_days, format_step_time
 from offload.planning.estimates import Estimate
 from offload.sizes import format_size
 
@@ -17,7 +17,7 @@ _COLUMNS: Mapping[str, Callable[[Estimate], str]] = {
     "Batch": lambda row: _NOTHING if row.batch is None else f"{row.batch:,}",
     "Peak": lambda row: format_size(row.peak_bytes),
     "Fits": lambda row: _FITS[row.short_of],
-    "Step": lambda row: f"{row.step_seconds:.{1 if row.step_seconds >= 10 else 3}f} s",
+    "Step": lambda row: format_step_time(row.step_seconds),
     "Slowdown": lambda row: f"{row.slowdown:.2f}x",
     "Keep": lambda row: _NOTHING if row.keep_bytes is None else format_size(row.keep_bytes),
     "RAM": lambda row: format_size(row.host_bytes) if row.host_bytes else _NOTHING,
@@ -39,27 +39,26 @@ class Plan:
     recommendation: Recommendation
 
     def __str__(self) -> str:
-        lines = [f"Estimates for {self.subject}", "", *self._table(), ""]
+        """Leads with the answer and its code. The other rows and the assumptions follow."""
+        advice = self.recommendation
+        answer = "\n".join(textwrap.fill(line, _WIDTH) for line in advice.reason.splitlines())
+        parts = [f"Estimates for {self.subject}", answer]
+        parts += [_indented(code)] if (code := advice.short_code or advice.code) else []
+        parts += ["All the ways that were tried:", "\n".join(self._table())]
         for row in self.estimates.values():
             if row.mix:
-                lines += [
-                    f"Layers under {row.name}: " + ", ".join(f"{n} {level}" for level, n in row.mix.items()),
-                    "",
-                ]
-        lines.append("Assumptions")
-        for assumption in self.assumptions:
-            lines += textwrap.wrap(assumption, _WIDTH, initial_indent="- ", subsequent_indent="  ")
-        lines += ["", *textwrap.wrap(self.recommendation.reason, _WIDTH)]
-        if self.recommendation.code:
-            lines += ["", textwrap.indent(self.recommendation.code, "    ")]
-        if self.recommendation.yaml:
-            lines += [
-                "",
+                mix = ", ".join(f"{count} {level}" for level, count in row.mix.items())
+                parts.append(f"Layers under {row.name}: {mix}")
+        wrapper = textwrap.TextWrapper(_WIDTH, "- ", "  ", break_on_hyphens=False)
+        parts.append("\n".join(["Assumptions", *map(wrapper.fill, self.assumptions)]))
+        if advice.short_code and advice.code:
+            parts += ["A complete program:", _indented(advice.code)]
+        if advice.yaml:
+            parts += [
                 "Or, in a trainer's YAML, for a model that is loaded the same way:",
-                "",
-                textwrap.indent(self.recommendation.yaml, "    "),
+                _indented(advice.yaml),
             ]
-        return "\n".join(lines)
+        return "\n\n".join(parts)
 
     def _table(self) -> list[str]:
         rows = self.estimates.values()
@@ -69,6 +68,10 @@ class Plan:
             if set(column[1:]) != {_NOTHING}:
                 padded.append([cell.rjust(max(map(len, column))) for cell in column])
         return ["  ".join(cells) for cells in zip(*padded, strict=True)]
+
+
+def _indented(code: str) -> str:
+    return textwrap.indent(code, "    ")
 
 
 def as_document(plan: Plan) -> dict[str, object]:

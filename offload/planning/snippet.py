@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 
-from offload.planning.advice import as_python, call_arguments, settings_of
+from offload.planning.advice import Question, as_python, call_arguments, settings_of
 from offload.planning.estimates import Estimate
 from offload.planning.hardware import Hardware
 from offload.planning.job import Job
@@ -18,8 +18,13 @@ _OPTIMIZERS = {
 _TRAINER_OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw-8bit": "adamw_8bit", "sgd": "sgd"}
 
 
-def python_for(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> str:
-    lines = [*_model(job, tracer, best, hardware), *_optimizer(job), "", *_step(job, tracer, best, hardware)]
+def python_for(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware, question: Question) -> str:
+    lines = [
+        *_model(job, tracer, best, hardware, question),
+        *_optimizer(job),
+        "",
+        *_step(job, tracer, best, hardware, question),
+    ]
     needs = {
         "bitsandbytes": job.optimizer == "adamw-8bit",
         "peft": job.lora_rank,
@@ -29,7 +34,19 @@ def python_for(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware)
     return "\n".join([f"import {', '.join(libraries)}", "", *lines])
 
 
-def yaml_for(job: Job, best: Estimate, hardware: Hardware) -> str | None:
+def with_loading(code: str, best: Estimate, hardware: Hardware, question: Question) -> str:
+    """Puts before the lines that a row needs those that load a model whose weights are streamed."""
+    if not best.streams_weights:
+        return code
+    lines = [
+        _load_to_ssd(best, hardware, question),
+        "    model = ...  # Load it as usual.",
+        "model = peft.get_peft_model(model, adapters)",
+    ]
+    return "\n".join([*lines, code])
+
+
+def yaml_for(job: Job, best: Estimate, hardware: Hardware, question: Question) -> str | None:
     """Returns the settings for a language model's trainer. Values are written as JSON, which YAML accepts."""
     if isinstance(job.config, DiffusersConfig):
         return None
@@ -43,19 +60,21 @@ def yaml_for(job: Job, best: Estimate, hardware: Hardware) -> str | None:
         settings["use_liger_kernel"] = True
     if _offloads(best):
         settings |= {
-            f"offload_{name}": value for name, value in settings_of(best, hardware, job.tile).items()
+            f"offload_{name}": value for name, value in settings_of(best, hardware, question).items()
         }
     return "\n".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
 
 
-def _model(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> Iterator[str]:
+def _model(
+    job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware, question: Question
+) -> Iterator[str]:
     yield 'device = "cuda" if torch.cuda.is_available() else "cpu"'
     if job.gpus > 1:
         yield f"torch.distributed.init_process_group()  # Start with: torchrun --nproc-per-node {job.gpus}"
         yield 'if device == "cuda":'
         yield "    torch.cuda.set_device(torch.distributed.get_node_local_rank())"
     yield from tracer.family.setup_code()
-    yield from _loading(job, tracer, best, hardware)
+    yield from _loading(job, tracer, best, hardware, question)
     if best.name.startswith("checkpoint"):
         yield tracer.family.checkpointing_code()
     if tracer.lora:
@@ -75,10 +94,12 @@ def _model(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> 
         yield "        fully_shard(module)"
         yield "fully_shard(model)"
     if best.recompute or best.streams_weights:
-        yield f"offload.attach(model, {call_arguments(best, hardware, job.tile)})"
+        yield f"offload.attach(model, {call_arguments(best, hardware, question)})"
 
 
-def _loading(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> Iterator[str]:
+def _loading(
+    job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware, question: Question
+) -> Iterator[str]:
     loader, options = tracer.family.loader_code()
     options = [as_python(pretrained_name(job.name)), *options, "dtype=torch.bfloat16"]
     if job.quantize:
@@ -94,8 +115,12 @@ def _loading(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -
         options.append("device_map=device")
     lines = [f"model = {loader}.from_pretrained(", f"    {', '.join(options)}", ").train()"]
     if best.streams_weights:
-        yield f"with offload.load_to_ssd({as_python(settings_of(best, hardware, job.tile)['dir'])}):"
+        yield _load_to_ssd(best, hardware, question)
     yield from (f"    {line}" if best.streams_weights else line for line in lines)
+
+
+def _load_to_ssd(best: Estimate, hardware: Hardware, question: Question) -> str:
+    return f"with offload.load_to_ssd({as_python(settings_of(best, hardware, question)['dir'])}):"
 
 
 def _optimizer(job: Job) -> Iterator[str]:
@@ -107,11 +132,13 @@ def _optimizer(job: Job) -> Iterator[str]:
     )
 
 
-def _step(job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware) -> Iterator[str]:
+def _step(
+    job: Job, tracer: MetaTracer, best: Estimate, hardware: Hardware, question: Question
+) -> Iterator[str]:
     yield from tracer.family.batch_code(job.batch, job.seq)
     lines = [f"loss = {tracer.family.loss_code(own_loss=not _chunks_the_loss(job, best))}"]
     if _offloads(best) and not best.recompute:
-        lines = [f"with offload.to_ssd({call_arguments(best, hardware)}):", f"    {lines[0]}"]
+        lines = [f"with offload.to_ssd({call_arguments(best, hardware, question)}):", f"    {lines[0]}"]
     if job.accumulate > 1:
         yield f"for _ in range({job.accumulate}):"
         yield from (f"    {line}" for line in [*lines, f"(loss / {job.accumulate}).backward()"])
@@ -144,4 +171,4 @@ def _offloads(best: Estimate) -> bool:
 
 def _chunks_the_loss(job: Job, best: Estimate) -> bool:
     has_logits = not isinstance(job.config, DiffusersConfig)
-    return has_logits and not (job.full_logits or (job.tile and best.recompute))
+    return has_logits and not (job.full_logits or (job.attaches_to_own_loss and best.recompute))

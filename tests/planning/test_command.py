@@ -9,7 +9,7 @@ import torch
 
 from offload.api.offloader import to_ssd
 from offload.cli import main
-from offload.options import Config
+from offload.options import Config, Level
 from offload.planning.gpus import GPUS, choose_gpu, parse_teraflops
 from offload.planning.job import Job
 from offload.planning.live import LiveStep
@@ -79,8 +79,8 @@ def test_llama_8b_at_128k_tokens(planned):
     rows = document["estimates"]
     assert document["schema"] == 1
     assert list(rows)[:5] == ["plain", "checkpoint", "offload", "checkpoint+ram", "checkpoint+offload"]
-    assert list(rows)[5:] == [f"recompute={level}" for level in ("cheap", "all_but_attention", "all", "auto")]
-    assert [row["short_of"] for row in rows.values()] == ["memory", "memory", None, "ram", *[None] * 5]
+    assert list(rows)[5:] == [f"recompute={level}" for level in (*Level, "auto")]
+    assert [row["short_of"] for row in rows.values()] == ["memory", "memory", None, "ram", *[None] * 6]
     assert document["recommendation"]["name"] == "recompute=auto"
     assert rows["recompute=auto"]["slowdown"] < rows["checkpoint+offload"]["slowdown"] - 0.05
     assert sum(rows["recompute=auto"]["mix"].values()) == 32
@@ -94,6 +94,15 @@ def test_llama_8b_at_128k_tokens(planned):
     tokens, weights = 131072, 7.5e9
     seconds = GPUS["h100"].seconds_for(2 * 2 * weights * tokens, 7 * 32 * 4096 * tokens**2, 0)
     assert rows["plain"]["step_seconds"] == pytest.approx(seconds, rel=0.15)
+
+
+@pytest.mark.slow
+def test_llama_70b_fits_a_small_card_with_no_flags_for_how(capsys):
+    assert main(command("llama-70b", "--lora", 16, "--seq", "32k", "--gpu", "rtx4090")) == 0
+    answer = " ".join(capsys.readouterr().out.partition("All the ways")[0].split())
+    assert "Yes, the step fits with auto=True" in answer
+    assert "Exact settings aren't enough" in answer
+    assert re.search(r'load_to_ssd\(("[^"]+")\).*attach\(model, \1, auto=True\)', answer)
 
 
 def test_fake_tensors_save_what_real_ones_do(tmp_path):
@@ -153,7 +162,7 @@ def test_text_and_plot(folder, tmp_path, capsys):
     text = capsys.readouterr().out
     assert text.startswith("Estimates for")
     assert "A projection" in text
-    assert "Don't use the disk: the step fits as it is" in text
+    assert text.splitlines()[2].startswith("Yes, the step fits as it is")
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -169,6 +178,8 @@ def test_text_and_plot(folder, tmp_path, capsys):
         (["--seq", "65536k", "--batch", 1 << 20, "--lora", 1 << 16], "too many to trace"),
         (["--lora", 8, "--quantize", "int8", "--gpus", 2], "can't shard weights in int8"),
         (["--lora", 8, "--stream-weights", "--gpus", 2], "can't be used with --gpus"),
+        (["--tile-layers", "--tile", "false"], "tile_layers needs tiles"),
+        (["--tile-layers", "maybe"], "expected true or false"),
         (["--plot", "plan.txt"], "--plot"),
         (["--lora-targets", "q_proj"], "--lora-targets needs --lora RANK"),
         (["--lora", 8, "--lora-targets", ","], "expected names of modules"),

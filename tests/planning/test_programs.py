@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from offload.planning.advice import Question
 from offload.planning.models import load_config
 from offload.planning.snippet import python_for
 from tests.harness.extras import require
@@ -25,7 +26,7 @@ def planned(tmp_path, monkeypatch):
         model.save_pretrained(folder)
         projection = projection_of(load_config(str(folder)), 64, folder, tmp_path / "drive", **options)
         estimate = projection.estimate(row, 64)
-        code = python_for(projection.job, projection.tracer, estimate, projection.hardware)
+        code = python_for(projection.job, projection.tracer, estimate, projection.hardware, Question())
         return code, projection.trace("plain", 64)
 
     return plan
@@ -58,6 +59,7 @@ def run_and_compare(code, trace):
         ("bamba", "offload", {"full_logits": True}),
         ("gemma3", "recompute=all", {}),
         ("llama", "recompute=all", {"stream_weights": True}),
+        pytest.param("llama", "recompute=all", {"tile": 16, "tile_layers": True}, marks=pytest.mark.slow),
         ("llama", "checkpoint", {"lora_targets": ("q_proj", "self_attn.v_proj")}),
     ],
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from offload.planning.advice import recommend
+from offload.planning.advice import Question, recommend
 from offload.planning.bandwidth import Bandwidth, Channel, Clock, SimulatedTransfer
 from offload.planning.estimates import Estimator, Traces
 from offload.planning.hardware import Drives, Hardware
@@ -38,7 +38,7 @@ def advise(memory, ram=0, speed=4 * GIB, **drives):
     traces = {"plain": chain(8 * GIB), "checkpoint": chain(backward_seconds=3.0)}
     estimator = Estimator(Traces(traces, traces.get), hardware)
     estimates = [estimator.estimate(name) for name in estimator.rows]
-    return {row.name: row for row in estimates}, recommend(estimates, hardware, "checkpoint()")
+    return {row.name: row for row in estimates}, recommend(estimates, hardware, "checkpoint()", Question())
 
 
 def test_reads_overtake_writes_and_a_demand_overtakes_reads():
@@ -114,7 +114,7 @@ def test_the_disk_is_recommended_only_when_nothing_simpler_fits(memory, ram, nam
     assert advice.name == name
     assert estimates[name].fits
     assert code in advice.code
-    assert advice.reason.startswith("Don't use the disk") == (name != "checkpoint+offload")
+    assert ("You need no drive" in advice.reason) == (name != "checkpoint+offload")
 
 
 @pytest.mark.parametrize(("gain", "name"), [(0.02, "recompute=all"), (0.06, "recompute=auto")])
@@ -125,7 +125,21 @@ def test_writing_more_has_to_gain_five_percent(gain, name, written):
     sparing = replace(row, name="recompute=all", recompute="all", bytes_written=written)
     faster = replace(row, name="recompute=auto", recompute="auto", slowdown=row.slowdown * (1 - gain))
     hardware = Hardware(memory=20 * GIB, drives=Drives(directories=["/ssd"], bandwidth=link(GIB)))
-    assert recommend([estimates["plain"], sparing, faster], hardware, None).name == name
+    assert recommend([estimates["plain"], sparing, faster], hardware, None, Question()).name == name
+
+
+@pytest.mark.parametrize(("tiled", "name"), [(False, "recompute=auto"), (True, "checkpoint+offload")])
+def test_auto_is_recommended_unless_it_tiles_where_an_exact_row_fits(tiled, name):
+    estimates, _ = advise(20 * GIB)
+    row = estimates["checkpoint+offload"]
+    auto = replace(
+        row, name="recompute=auto", recompute="auto", tile=tiled, bytes_written=row.bytes_written + 1
+    )
+    hardware = Hardware(memory=20 * GIB, drives=Drives(directories=["/ssd"], bandwidth=link(GIB)))
+    question = Question({"auto": True}, leaves_tiles_open=True)
+    advice = recommend([estimates["plain"], row, auto], hardware, None, question)
+    assert advice.name == name
+    assert (advice.code == 'offload.attach(model, "/ssd", auto=True)') is not tiled
 
 
 def test_a_small_overflow_is_cheaper_to_offload_than_to_recompute():
@@ -135,11 +149,13 @@ def test_a_small_overflow_is_cheaper_to_offload_than_to_recompute():
     assert 0 < estimates["offload"].bytes_written < LAYERS * 8 * GIB / 4
 
 
-@pytest.mark.parametrize(("memory", "room", "cause"), [(5, 1000, "even with it"), (20, 1, "scratch space")])
+@pytest.mark.parametrize(
+    ("memory", "room", "cause"), [(5, 1000, "Even with offload"), (20, 1, "scratch space")]
+)
 def test_nothing_fits(memory, room, cause):
     _, advice = advise(memory * GIB, room=room * GIB)
     assert (advice.name, advice.code) == (None, None)
-    assert advice.reason.startswith("Don't use the disk")
+    assert advice.reason.startswith("No, ")
     assert cause in advice.reason
 
 

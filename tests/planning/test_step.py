@@ -97,6 +97,20 @@ def test_a_step_that_is_too_large_never_runs_plainly(tmp_path):
     assert names["ssd"].stats.peak_resident_bytes <= report.memory_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::offload.OffloadWarning")
+def test_a_step_gets_tiles_only_if_nothing_exact_fits(tmp_path):
+    _, step = build(BuiltInTransformer(batch=1, length=1024, layers=2, width=32, words=2048))
+    exact = plan(step, tmp_path, **INSTANT)
+    assert not any(row.tile for row in exact.estimates.values())
+
+    lowest = min(row.peak_bytes for row in exact.estimates.values())
+    assert plan(step, tmp_path, memory=lowest // 2, auto=False, **INSTANT).recommendation.name is None
+    tiled = plan(step, tmp_path, memory=lowest // 2, **INSTANT)
+    assert tiled.estimates[tiled.recommendation.name].tile == "head"
+    assert "Exact settings aren't enough" in tiled.recommendation.reason
+
+
 def test_a_step_that_checkpoints_already(tmp_path):
     report = plan(build(TRANSFORMER, checkpointed=True)[1], tmp_path, **INSTANT)
     assert list(report.estimates) == ["checkpoint", "checkpoint+offload"]
@@ -122,7 +136,7 @@ def test_measures_the_drive_and_heeds_the_caps(tmp_path):
     text = str(plan(lambda: chain(x, 4), tmp_path, max_write_rate="1MB/s", tbw=600))
     assert "writes 1 MB/s" in text
     assert "in a short test" in " ".join(text.split())
-    assert "Don't use the disk" in text
+    assert "You need no drive" in text
 
 
 def test_on_cuda_there_is_a_row_for_pinned_ram(plain_cuda, tmp_path, monkeypatch):
@@ -154,6 +168,7 @@ def test_on_cuda_there_is_a_row_for_pinned_ram(plain_cuda, tmp_path, monkeypatch
         (print, {"tbw": -1}, "tbw=-1"),
         (print, {"tbw": 10**5000}, "tbw=a huge number"),
         (print, {"memory": 10**5000}, "memory=a huge number"),
+        (print, {"tile_layers": True, "recompute": "cheap"}, "tile_layers runs whole layers again"),
         (print, {"kep": 1}, "did you mean keep"),
     ],
 )

@@ -31,6 +31,7 @@ class LanguageModel:
 
     def __init__(self, job: Job, longest: float = math.inf) -> None:
         self._job, self._longest = job, longest
+        self.tiles_layers = job.tile_layers
         self._transformers = import_library("transformers")
         self._text = job.config.get_text_config()
         self._sees_images = (
@@ -49,7 +50,7 @@ class LanguageModel:
         self._scans = Scans(model)
         self._body = self._name_of_body(model)
         self._is_eager = model.config.get_text_config()._attn_implementation == "eager"
-        self._attention = self._better_attention(model)
+        self._attentions = self._better_attentions(model)
         if self._attention:
             self._transformers.AttentionInterface.register(_STAND_IN, _attend)
             model.set_attn_implementation(_STAND_IN)
@@ -111,9 +112,10 @@ class LanguageModel:
             yield "The loss is transformers' own, which makes all logits at once."
         else:
             logits = format_size(4 * batch * seq * self._text.vocab_size)
+            where = ", except in the rows for recompute" * self._job.attaches_to_own_loss
             yield (
-                f"The loss is computed in chunks. transformers' own makes several tensors of {logits}: see "
-                "--full-logits."
+                f"The loss is computed in chunks{where}. transformers' own makes several tensors of "
+                f"{logits}: see --full-logits."
             )
         if seq > (longest := getattr(self._text, "max_position_embeddings", seq)):
             yield f"The model is extended beyond the {longest:,} positions in its configuration."
@@ -167,20 +169,24 @@ class LanguageModel:
                     return str(name)
         return str(model.base_model_prefix)
 
-    def _better_attention(self, model: Any) -> str | None:
-        """Names an attention implementation for a model that SDPA would serve badly, if it supports one.
+    @property
+    def _attention(self) -> str | None:
+        """Flex attention is preferred, since it comes with torch. Tiled layers need flash attention."""
+        return self._attentions[-1 if self.tiles_layers else 0] if self._attentions else None
+
+    def _better_attentions(self, model: Any) -> list[str]:
+        """Names the attention implementations that a model supports, if SDPA would serve it badly.
 
         SDPA has no attention sinks or soft cap, and takes a sliding window only as a mask over all pairs of
         tokens.
         """
         windows = [getattr(self._text, name, None) for name in ("sliding_window", "attention_chunk_size")]
         if not (self._is_eager or any(window and window <= self._longest for window in windows)):
-            return None
+            return []
         parts = [part for part in model.modules() if isinstance(part, self._transformers.PreTrainedModel)]
-        # Flex attention is preferred, since it comes with torch.
         flags = {"flex_attention": "_supports_flex_attn", "flash_attention_2": "_supports_flash_attn"}
         usable = (name for name, flag in flags.items() if all(getattr(part, flag) for part in parts))
-        return next(usable, None) if model._can_set_attn_implementation() else None
+        return list(usable) if model._can_set_attn_implementation() else []
 
 
 def _attend(*args: Any, **options: Any) -> Any:
