@@ -7,39 +7,48 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from offload.cli import run
+from offload.cli.help import add_command, add_examples
 from offload.errors import OffloadError
 
 _COMMANDS = {
     "run": "run an unmodified training script with offloading",
+    "plan": "tell whether a model and a length fit on a GPU, and at what cost",
     "demo": "train a small language model plainly, with checkpointing and with offload",
     "doctor": "check whether this machine is ready for offloading",
     "bench": "measure the drives, or training against its alternatives",
-    "plan": "estimate what offloading would save and cost for a model",
 }
 
 _INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="offload", description="Offload PyTorch's saved activations to SSD."
-    )
+def make_parser() -> argparse.ArgumentParser:
+    description = "Fits PyTorch training into less memory, with an SSD, recomputation and tiles."
+    parser = argparse.ArgumentParser(prog="offload", description=description)
+    add_examples(parser)
     parser.add_argument("--version", action="version", version=f"offload {version('offload')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
         module = importlib.import_module(f"offload.cli.{name}")
-        subparser = commands.add_parser(name, help=summary, description=module.__doc__)
+        subparser = add_command(commands, name, summary, module.__doc__)
         subparser.set_defaults(run=module.run)
         module.configure(subparser)
+    return parser
 
-    words = list(sys.argv[1:] if argv is None else argv)
+
+def parse_command_line(words: Sequence[str]) -> argparse.Namespace:
+    if list(words[:1]) != ["run"]:
+        return make_parser().parse_args(words)
+    ours, command = run.split_command(words[1:])
+    arguments = make_parser().parse_args(["run", *ours])
+    arguments.command = command
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        if words[:1] != ["run"]:
-            arguments = parser.parse_args(words)
+        arguments = parse_command_line(sys.argv[1:] if argv is None else argv)
+        if arguments.run is not run.run:
             return int(arguments.run(arguments))
-        ours, command = run.split_command(words[1:])
-        arguments = parser.parse_args(["run", *ours])
-        arguments.command = command
         run.prepare(arguments)
     except OffloadError as error:
         print(f"offload: {error}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import argparse
 
 from offload.cli import bench_io, bench_train
+from offload.cli.help import add_command
 from offload.cli.plots import add_plot, check_plot
 
 _BENCHMARKS = {
@@ -14,11 +15,12 @@ _BENCHMARKS = {
 def configure(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
     for name, (module, summary) in _BENCHMARKS.items():
-        subparser = benchmarks.add_parser(name, help=summary, description=module.__doc__)
+        subparser = add_command(benchmarks, name, summary, module.__doc__)
         subparser.set_defaults(benchmark=module.run)
         module.configure(subparser)
-        subparser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-        add_plot(subparser)
+        output = subparser.add_argument_group("output")
+        output.add_argument("--json", action="store_true", help="print JSON instead of a table")
+        add_plot(output)
 
 
 def run(arguments: argparse.Namespace) -> int:

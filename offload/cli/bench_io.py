@@ -38,16 +38,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=positive_size,
         help=f"a tensor size; may be repeated (default: {', '.join(map(format_size, _SIZES))})",
     )
-    parser.add_argument(
+    setups = parser.add_argument_group("what is measured")
+    setups.add_argument(
         "--backend", action="append", choices=BACKENDS, help="may be repeated (default: all that can run)"
     )
-    parser.add_argument(
+    setups.add_argument(
         "--device",
         action="append",
         type=available_device,
         help="cpu, cuda or cuda:N; may be repeated (default: the CPU and the first GPU)",
     )
-    add_rounds(parser, default=9)
+    add_rounds(setups, default=9)
 
 
 def run(arguments: argparse.Namespace) -> int:

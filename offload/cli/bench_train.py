@@ -47,15 +47,13 @@ _DEFAULT_VARIANT = "recompute=all_but_attention"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options]"
     add_directories(parser)
     parser.add_argument(
         "--model",
         default="transformer",
         help="transformer (default), cnn, or the Hugging Face name or folder of a causal language model",
     )
-    for name, (meaning, limit) in _SIZES.items():
-        parser.add_argument(f"--{name}", type=count_up_to(limit), metavar="N", help=meaning)
-    parser.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
     parser.add_argument(
         "--variant",
         action="append",
@@ -64,17 +62,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
         f"{_DEFAULT_VARIANT}; may be repeated; the first is the baseline "
         "(default: all that can run, but checkpoint=N)",
     )
+    model = parser.add_argument_group("the size of the step")
+    for name, (meaning, limit) in _SIZES.items():
+        model.add_argument(f"--{name}", type=count_up_to(limit), metavar="N", help=meaning)
+    model.add_argument("--dtype", choices=_DTYPES, default="float32", help="default: float32")
+    options = parser.add_argument_group("options of attach")
     for name in ("recompute", "memory"):
-        parser.add_argument(f"--{name}", action="append", help=f"{help_for(name)}; each adds a variant")
-    add_options(parser, ("tile", "tile_layers", "stream_weights", *_SHARED_OPTIONS))
-    parser.add_argument("--backend", choices=BACKENDS, help="what carries offload's bytes (default: auto)")
-    parser.add_argument(
+        options.add_argument(f"--{name}", action="append", help=f"{help_for(name)}; each adds a variant")
+    add_options(options, ("tile", "tile_layers", "stream_weights", *_SHARED_OPTIONS))
+    options.add_argument("--backend", choices=BACKENDS, help="what carries offload's bytes (default: auto)")
+    measuring = parser.add_argument_group("measuring")
+    measuring.add_argument(
         "--device", type=available_device, help="cpu, cuda or cuda:N (default: a GPU, if any)"
     )
-    parser.add_argument(
+    measuring.add_argument(
         "--threads", type=count_up_to(_MOST_THREADS), metavar="N", help="compute threads (default: torch's)"
     )
-    add_rounds(parser, default=7)
+    add_rounds(measuring, default=7)
 
 
 def run(arguments: argparse.Namespace) -> int:

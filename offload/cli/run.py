@@ -1,4 +1,4 @@
-"""Runs an unmodified script with offloading: offload run [options] (SCRIPT | -m MODULE) [ARGUMENTS]."""
+"""Runs an unmodified script with offloading. Most scripts need only --auto and --dir."""
 
 import argparse
 import importlib.util
@@ -11,18 +11,25 @@ from offload.cli.arguments import BARE_OPTIONS, add_directories, add_options
 from offload.errors import ConfigError
 from offload.integrations._any_script import ModelFinder
 from offload.integrations._session import loading_if_streamed, wants_report
-from offload.options import ALL_OPTIONS, parse_with_model
+from offload.options import ALL_OPTIONS, MODEL_OPTIONS, OPTIONS, parse_with_model
+
+_MAIN_OPTIONS = ("auto", "memory")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENTS]"
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
+    add_options(parser, _MAIN_OPTIONS)
     add_directories(parser)
-    add_options(parser, ALL_OPTIONS)
-    parser.add_argument(
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    by_hand = parser.add_argument_group("choosing by hand what --auto would choose")
+    add_options(by_hand, (name for name in MODEL_OPTIONS if name not in _MAIN_OPTIONS))
+    storage = parser.add_argument_group("storage and diagnosis")
+    add_options(storage, (name for name in OPTIONS if name not in _MAIN_OPTIONS))
+    storage.add_argument(
         "--no-report", dest="report", action="store_const", const=False, help="print no report"
     )
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments")
 
 
 def split_command(words: Sequence[str]) -> tuple[list[str], list[str]]:
