@@ -23,7 +23,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(24)))
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-    handle = offload.attach(model, directories, enabled=directories is not None)
+    handle = offload.attach(model, directories, auto=True, enabled=directories is not None)
 
     for step in range(1, 4):
         batch = torch.randn(8192, 64, device=accelerator.device)

@@ -1,6 +1,6 @@
 """Fine-tunes a language model with LoRA in Hugging Face's Trainer, on Python's language reference.
 
-    python examples/hf_trainer.py --offload_dir /mnt/nvme --max_steps 5 --logging_steps 1
+    python examples/hf_trainer.py --offload_auto --offload_dir /mnt/nvme --max_steps 5 --logging_steps 1
     python examples/hf_trainer.py examples/hf_trainer.yaml
 
 Needs `pip install transformers accelerate peft`. The first run downloads the model.
@@ -38,7 +38,7 @@ def main() -> None:
         train_dataset=[{"input_ids": row, "labels": row} for row in rows],
     )
     trainer.train()
-    print(trainer.offload_stats or "Nothing was offloaded: there is no --offload_dir.")
+    print(trainer.offload_stats or "Nothing was offloaded: pass --offload_auto.")
 
 
 if __name__ == "__main__":

@@ -16,9 +16,8 @@ class Autoencoder(LightningModule):
     def __init__(self, width: int = 64, depth: int = 24) -> None:
         super().__init__()
         self.width = width
-        self.layers = nn.Sequential()
-        for _ in range(depth):
-            self.layers.extend([nn.Linear(width, width), nn.GELU()])
+        blocks = (nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(depth))
+        self.layers = nn.Sequential(*blocks)
 
     def training_step(self, batch: Tensor) -> Tensor:
         loss = nn.functional.mse_loss(self.layers(batch), batch)

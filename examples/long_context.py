@@ -1,4 +1,6 @@
-"""Trains SmolLM2-135M for a step at its full context, with and without tiles, and prints the peaks.
+"""Trains SmolLM2-135M for a step at its full context, with and without `tile_layers`, and prints the peaks.
+
+`auto=True` alone would tile whole layers only if the step didn't fit otherwise. Here we choose, to compare.
 
 Needs `pip install transformers`. The first run downloads the model.
 """
@@ -26,7 +28,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
 # The lower peak goes first, since only a new record can be measured exactly.
 for tiles in (True, False):
-    handle = offload.attach(model, arguments.dir, recompute="all_but_attention", tile_layers=tiles)
+    handle = offload.attach(model, arguments.dir, auto=True, tile_layers=tiles)
     loss = model(tokens, labels=tokens).loss
     loss.backward()
     optimizer.step()

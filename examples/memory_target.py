@@ -26,7 +26,8 @@ model.to(device).train()
 text = AutoTokenizer.from_pretrained(arguments.model).encode("\n".join(topics.values()), verbose=False)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
-handle = offload.attach(model, arguments.dir, memory=arguments.memory, recompute="auto")
+# Without tiles, the losses are the same at every target, bit for bit. Allow tiles to reach a lower one.
+handle = offload.attach(model, arguments.dir, auto=True, memory=arguments.memory, tile=False)
 
 for tokens in torch.tensor([text], device=device).split(arguments.length, dim=1)[: arguments.steps]:
     began = time.perf_counter()

@@ -1,6 +1,6 @@
-"""Adds `--offload_dir` to TRL's SFTTrainer, and fine-tunes on Python's language reference.
+"""Adds the `--offload_` flags to TRL's SFTTrainer, and fine-tunes on Python's language reference.
 
-    python examples/trl_sft.py --offload_dir /mnt/nvme --max_steps 5 --logging_steps 1
+    python examples/trl_sft.py --offload_auto --offload_dir /mnt/nvme --max_steps 5 --logging_steps 1
     python examples/trl_sft.py --config examples/hf_trainer.yaml
 
 Needs `pip install trl peft`. The first run downloads the model. Without a GPU, add `--use_cpu --bf16 false`.
@@ -34,7 +34,7 @@ def main() -> None:
         peft_config=LoraConfig(task_type="CAUSAL_LM"),
     )
     trainer.train()
-    print(trainer.offload_stats or "Nothing was offloaded: there is no --offload_dir.")
+    print(trainer.offload_stats or "Nothing was offloaded: pass --offload_auto.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fine-tunes a small video transformer with LoRA, with the long-context recipe, and prints the report.
+"""Fine-tunes a small video transformer with LoRA, with whole layers in tiles, and prints the report.
 
 Needs `pip install diffusers peft`. The model has Wan's shape and random weights, and learns to take the noise
 out of a clip of moving waves. For a real one, use `from_pretrained` and a VAE's latents.
@@ -32,6 +32,7 @@ time, height, width = torch.meshgrid(*map(torch.arange, (arguments.frames, 32, 3
 clip = torch.sin((time + height + width) / 4).expand(1, 16, -1, -1, -1).to(device)
 prompt = torch.randn(1, 16, 64, device=device)
 
+# For a real model, `auto=True` is enough. This one fits as it is, so the options are set by hand.
 with offload.attach(model, arguments.dir, recompute="all_but_attention", tile_layers=True) as handle:
     for step in range(arguments.steps):
         noise, share = torch.randn_like(clip), torch.rand(1, device=device)
