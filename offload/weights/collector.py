@@ -10,6 +10,7 @@ from offload.weights.candidates import (
     Candidate,
     all_tensors_in,
     find_candidates,
+    own_weights,
     reason_not_to_stream,
     tensors_of,
 )
@@ -84,6 +85,33 @@ class WeightCollector:
                 continue
             if not parameter.requires_grad and self.pool.storage_under(parameter):
                 self.pool.add(parameter, name, [index])
+
+    def follow_scales(self, replaced: Sequence[Weight]) -> bool:
+        """Streams the scales that came with these weights' new data, and returns whether there are any.
+
+        On some CPUs, bitsandbytes repacks a weight and its scales for evaluation, and again for saving.
+        """
+        has_added = False
+        for weight in (each for each in replaced if each.layers):
+            for module in self.layers[weight.layers[0]].modules():
+                if any(tensor is weight.tensor for _, tensor in own_weights(module)):
+                    has_added |= self._replace_scales(weight, module)
+        return has_added
+
+    def _replace_scales(self, weight: Weight, module: nn.Module) -> bool:
+        current = {id(each): each for each in tensors_of(Candidate(weight.tensor, weight.name, module))}
+        # A weight's scales are known to the pool by the weight's name.
+        parts = (each for each in self.pool.layers[weight.layers[0]] if each.name == weight.name)
+        self.pool.forget([each for each in parts if id(each.tensor) not in current])
+        new = [
+            each
+            for each in current.values()
+            if not (is_evicted(each) or weight_in_any_pool(each))
+            and not (reason_not_to_stream(each) or self._reason_to_keep(each))
+        ]
+        for tensor in new:
+            self.pool.add(tensor, weight.name, weight.layers)
+        return bool(new)
 
     def follow_edits(self, layers: set[int]) -> None:
         """Streams the new weights of the layers that outside code has left, as it goes on to these `layers`.

@@ -111,10 +111,15 @@ class EvictedTensor(Tensor):
         elif is_setter and name == "data" and args[0] is args[1]:
             return None
         elif name in _CHANGES_OF_LAYOUT and (is_setter or name != "data") and is_evicted(args[0]):
+            pool = _pool_of(args[0])
             make_resident(args[0])
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if is_setter:  # A `state_dict` that is taken next would otherwise keep the new data in memory.
+                pool.evict_idle()
+            return result
         elif name not in _METADATA and not (name in _CONVERSIONS and _converts_in_cpp(args[0])):
-            result = _call_with_values(func, args, kwargs, in_place=True)
+            # The weight stays evicted for `weight.data = change(weight.data)`, so that we see the assignment.
+            result = _call_with_values(func, args, kwargs, in_place=name != "data")
             return _evicted_if_kept(result, next(filter(is_evicted, leaves_of(args)), None))
         with without_subclass_overrides(), not_profiled():
             result = func(*args, **kwargs)

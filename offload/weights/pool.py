@@ -138,10 +138,15 @@ class WeightPool:
                 stored.stop_streaming()
 
     def keep_only(self, tensors: Sequence[Tensor]) -> None:
-        """Forgets all other weights, which have left the layers. They stay evicted, and can still be read."""
+        """Forgets all other weights."""
         with self.lock:
             ids = set(map(id, tensors))
             self._forget([each for key, each in self.weights.items() if key not in ids])
+
+    def forget(self, weights: Sequence[Weight]) -> None:
+        """Forgets weights that have left the layers. They stay evicted, and can still be read."""
+        with self.lock:
+            self._forget(weights)
 
     def bytes_in_memory(self, device: torch.device | None) -> int:
         in_memory = (stored for stored in list(self._in_memory) if stored.takes_memory)
@@ -184,6 +189,12 @@ class WeightPool:
         with self._locked():
             self._evict_idle()
             self._release_unwanted()
+
+    def evict_idle(self) -> None:
+        """Evicts the weights that aren't in use. Their memory is released at the next read."""
+        if not self._is_interrupted():
+            with self._locked():
+                self._evict_idle()
 
     def stop_reading_ahead(self) -> None:
         """Lets the layers that were read ahead go at the next read, to make room for merging or saving."""
@@ -348,12 +359,14 @@ class WeightPool:
             for weight in self._resident
             if weight.stored not in self._users and self._backward_layer not in weight.layers
         ]
+        replaced = []
         for weight in idle:
             if weight.is_resident and weight.has_other_data():
                 if just_ran in weight.layers and weight.has_equal_data():
                     weight.reset_data()
                 else:
                     weight.move_to(self.stream_storage(weight.tensor, weight.name))
+                    replaced.append(weight)
             weight.stored.may_have_changed |= weight.has_new_version()
             if weight.evict():
                 del self._resident[weight]
@@ -362,6 +375,8 @@ class WeightPool:
         for weight in idle:  # Whoever has an alias could write to it, and drop it before we look again.
             if weight.stored.storage is not None and not holds_alone(weight.stored):
                 weight.stored.may_have_changed = True
+        if self.collector and replaced and self.collector.follow_scales(replaced):
+            self._evict_idle()
 
     def _release_unwanted(self) -> None:
         layers = self._wanted_layers | self.placement.on_device

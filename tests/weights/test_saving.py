@@ -8,7 +8,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import offload
-from tests.harness.checkpoints import language_model, load, with_lora
+from offload.weights.evicted import is_evicted
+from tests.harness.checkpoints import language_loss, language_model, load, with_lora
 from tests.harness.parity import assert_same_bits
 from tests.harness.streaming import (
     bytes_in_memory,
@@ -140,3 +141,26 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, faults):
         with_save_model(model, tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["drive", "model.safetensors"]
     assert_has_weights_of(read_back(), frozen_tower())
+
+
+def test_a_state_dict_holds_no_weight_that_bitsandbytes_has_repacked(tmp_path):
+    """On some CPUs it repacks each weight and its scales for evaluation, and back again for a state_dict."""
+    if not pytest.importorskip("bitsandbytes.functional").has_avx512bf16():
+        pytest.skip("bitsandbytes repacks only on a CPU with AVX-512 for bfloat16")
+    language_model(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "model")
+    nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model, twin = (
+        load(tmp_path / "model", drive, device_map="cpu", quantization_config=nf4)
+        for drive in (tmp_path, None)
+    )
+    pool = offload.attach(model, tmp_path, min_bytes=0)._patch.streamer.pool
+    weight_count = len(pool.weights)
+    with torch.no_grad():
+        assert torch.equal(language_loss(model), language_loss(twin))
+    assert all(is_evicted(layer.mlp.up_proj.weight.quant_state.absmax) for layer in model.model.layers)
+
+    state, expected = model.state_dict(), twin.state_dict()
+    streamed = [name for name in state if name.endswith(("proj.weight", "absmax"))]
+    assert [name for name in streamed if not is_evicted(state[name])] == []
+    assert_same_bits([state[name].clone() for name in streamed], [expected[name] for name in streamed])
+    assert len(pool.weights) == weight_count
