@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import offload
+from tests.harness.float64 import gradients_in_float64
 from tests.harness.leaks import nothing_left_behind
 from tests.harness.tiling import assert_within_rounding
 from tests.harness.training import OperatorCounter, attach_flushing
@@ -226,6 +227,22 @@ def test_bfloat16_is_as_close_to_float32_as_untiled(tmp_path, kind, autocast):
     )
     assert (ours - expected).norm() < 1.1 * (theirs - expected).norm()
     assert "whole layer" in handle.report.coverage
+
+
+def test_a_fast_decays_gradients_are_as_close_to_float64_as_untiled(tmp_path):
+    """With transformers' own initial decay, untiled training's rounding alone exceeds our usual tolerance."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(language_model("qwen3_5_text").config).train()
+    loss_of = lambda model: model(**batch()).loss  # noqa: E731
+    exact, untiled = gradients_in_float64(model, loss_of), results(copy.deepcopy(model), loss_of)[1:]
+    handle = attach_flushing(model, tmp_path, **OPTIONS)
+    ours, theirs = (
+        max((got - wanted).norm() / wanted.norm() for got, wanted in zip(gradients, exact, strict=True))
+        for gradients in (results(model, loss_of)[1:], untiled)
+    )
+    assert theirs > 3e-5
+    assert ours < 2 * theirs
+    assert "tiled 2 whole layers" in handle.report.coverage
 
 
 def wan(diffusers):
