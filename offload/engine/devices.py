@@ -28,7 +28,8 @@ _WAIT_SLICE_SECONDS = 0.05
 _DRAIN_POLL_SECONDS = 0.001
 
 # Enough for a request from each of a drive's workers.
-_WINDOW_PER_FURTHER_DRIVE = 32 << 20
+_WORKERS_PER_DRIVE, _REQUEST_BYTES = 8, 4 << 20
+_WINDOW_PER_FURTHER_DRIVE = _WORKERS_PER_DRIVE * _REQUEST_BYTES
 
 # Torch's allocator takes a segment of this size for a tensor of 1 to 10 MiB.
 _SEGMENT_BYTES = 20 << 20
@@ -51,6 +52,14 @@ class Device:
 
     def __init__(self, drives: int = 1) -> None:
         self.window += (drives - 1) * _WINDOW_PER_FURTHER_DRIVE
+
+    @property
+    def blocks_ahead(self) -> int:
+        """The most blocks to prefetch. On a CPU, one for each of the drives' workers hides the reads.
+
+        A window full of small blocks, such as a layer's tiles, would only take memory.
+        """
+        return sys.maxsize if self.allows_bursts else max(_WORKERS_PER_DRIVE, self.window // _REQUEST_BYTES)
 
     def current_stream(self) -> int:
         return 0

@@ -9,6 +9,7 @@ a burst may be in flight as a whole, however large it is, so that it moves while
 Otherwise a hook would wait for one part of it before that layer's kernels were queued.
 """
 
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -36,10 +37,13 @@ class Policy:
     An entry yielded for pushing out counts as being written until `written`, `stuck` or `held` is called.
     """
 
-    def __init__(self, keep: int, window: int, allows_bursts: bool = False) -> None:
+    def __init__(
+        self, keep: int, window: int, allows_bursts: bool = False, blocks_ahead: int = sys.maxsize
+    ) -> None:
+        """Beyond `keep`, no more than `blocks_ahead` are prefetched, even if the window has room."""
         self.keep = keep
         self.window = window
-        self._allows_bursts = allows_bursts
+        self._allows_bursts, self._blocks_ahead = allows_bursts, blocks_ahead
         self.strict = False
         """Never exceed `keep + window`, even if that leaves no transfer to overlap with computation."""
         self.prefetches_into_keep = True
@@ -261,6 +265,8 @@ class Policy:
         if self.strict:
             is_wanted = self.prefetches_into_keep or 2 * self._ahead.nbytes <= window
             return is_wanted and self._waiting_bytes() + entry.nbytes <= self.keep + self.window
+        if len(self._ahead.entries) >= self._blocks_ahead:
+            return self._waiting_bytes() + entry.nbytes <= self.keep
         return (
             self._ahead.nbytes + entry.nbytes <= max(window, entry.burst_bytes)
             # A large block would otherwise start only when backward is about to ask for it.

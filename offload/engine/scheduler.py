@@ -55,7 +55,7 @@ class DeviceScheduler:
         self.writes_finished = 0
         self.budget = budget
         self.device = device
-        self.policy = Policy(budget.keep, device.window, device.allows_bursts)
+        self.policy = Policy(budget.keep, device.window, device.allows_bursts, device.blocks_ahead)
         # By the `id` of the weak reference to their block, which saved views own. See "No finalizers" in
         # docs/architecture.md.
         self._entries: dict[int, Entry] = {}
