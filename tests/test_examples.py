@@ -144,3 +144,17 @@ def test_video_lora(run_example):
     assert len(re.findall("^step", output, re.MULTILINE)) == 2
     assert re.search(r"stored +\d", output)
     assert "recomputed 4 of 4 layers; attention stored in 4; tiled 4 whole layers" in output
+
+
+@pytest.mark.slow
+def test_both_libraries_that_offload_the_optimizer(run_example, model_folder, plain_cuda, monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    sizes = "--model", model_folder, "--length", 32, "--steps", 3
+    outputs = [
+        run_example("optimizer_offload.py", each, *sizes, on_cuda=True) for each in ("torchao", "fsdp2")
+    ]
+    torchao, fsdp2 = ([float(each) for each in re.findall(r"^loss (.*)", text, re.M)] for text in outputs)
+    assert len(set(torchao)) == 3
+    assert torchao == pytest.approx(fsdp2, abs=1e-3)
+    assert all(re.search(r"on cuda.*\n.*optimizer state (0 B|\d\.\d KiB)", text) for text in outputs)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from offload._torch.optimizers import kept_on_device
 from offload._torch.tensors import local_part_of
 from offload.model.layers import find_layers
 from offload.tiling.logits.output_layer import output_layers_of
@@ -59,8 +60,10 @@ class Inventory:
 
     def state_to_come(self, device: torch.device) -> tuple[int, int]:
         """Returns the bytes of gradients that don't exist yet, and of two moments until the first update."""
-        trainable = _bytes_on(device, (each for each in self.weights() if each.requires_grad))
-        return max(0, trainable - self.gradient_bytes(device)), 0 if self.optimizers else 2 * trainable
+        trainable = [(each, kept_on_device(each)) for each in self.weights() if each.requires_grad]
+        gradients = _bytes_on(device, (each for each, kept in trainable if kept.gradient))
+        moment = _bytes_on(device, (each for each, kept in trainable if kept.optimizer_state))
+        return max(0, gradients - self.gradient_bytes(device)), 0 if self.optimizers else 2 * moment
 
     def optimizer_bytes(self, device: torch.device) -> int:
         states = (state for optimizer in list(self.optimizers) for state in optimizer.state.values())

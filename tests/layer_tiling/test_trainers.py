@@ -27,7 +27,7 @@ COVERAGE = (
     f"recomputed {LAYERS} of {LAYERS} layers; attention stored in {LAYERS}; tiled {LAYERS} whole layers"
 )
 ROWS = [{"input_ids": row, "labels": row} for row in batch(rows=4, length=3 * TILE)["input_ids"].tolist()]
-# SGD changes the weights in proportion to their gradients, and Adam would magnify the rounding of small ones.
+# SGD changes the weights in proportion to their gradients. Adam would magnify the rounding of small ones.
 SETTINGS = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "per_device_train_batch_size": 2}
 SETTINGS |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True, "report_to": []}
 
