@@ -51,7 +51,7 @@ def assert_trains_alike(train_tiled, train_plainly, kind="llama", prepare=lambda
 
 @pytest.mark.parametrize("given_by", ["callback", "arguments"])
 def test_hugging_faces_trainer(tmp_path, capsys, given_by):
-    settings = SETTINGS | {"gradient_checkpointing": True, "eval_strategy": "steps", "eval_steps": 1}
+    settings = SETTINGS | {"activation_checkpointing": True, "eval_strategy": "steps", "eval_steps": 1}
 
     def train(model, *callbacks):
         arguments = transformers.TrainingArguments(tmp_path, **settings)

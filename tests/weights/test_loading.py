@@ -145,6 +145,45 @@ def test_quantized_models(tmp_path, llama, method, is_saved_quantized):
     assert set(handle.report.not_streamed) == {"outside the layers", "trainable"}
 
 
+@pytest.fixture
+def fp8_checkpoint(tmp_path):
+    """Writes the format of DeepSeek's and Qwen's fp8 releases, with a scale for each block of a matrix."""
+    from safetensors.torch import save_file
+
+    model, block = language_model(), 16
+    model.config.quantization_config = transformers.FineGrainedFP8Config(weight_block_size=(block, block))
+    model.config.save_pretrained(tmp_path / "fp8")
+    state = model.state_dict()
+    for name in [name for name in state if name.endswith("proj.weight")]:
+        state[f"{name}_scale_inv"] = torch.rand([size // block for size in state[name].shape]) / 100
+        state[name] = (100 * state[name]).to(torch.float8_e4m3fn)
+    save_file(state, tmp_path / "fp8/model.safetensors")
+    return tmp_path / "fp8"
+
+
+def test_an_fp8_checkpoint_that_transformers_dequantizes_for_a_cpu(tmp_path, fp8_checkpoint, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    twin = load(fp8_checkpoint)
+    with watching_weights() as seen:
+        model = load(fp8_checkpoint, tmp_path)
+    assert seen.written == layer_bytes(twin)
+    assert seen.peak <= 2 * seen.written / 6
+    assert_trains_like(with_lora(model), with_lora(twin), tmp_path, recompute="all")
+
+
+@pytest.mark.standin
+def test_an_fp8_checkpoint_stays_in_fp8_on_a_gpu(tmp_path, fp8_checkpoint, plain_cuda):
+    """Its forward needs Triton's kernels, which the stand-in can't run."""
+    twin = load(fp8_checkpoint, device_map="cuda", use_kernels=False)
+    with watching_weights() as seen:
+        model = load(fp8_checkpoint, tmp_path, device_map="cuda", use_kernels=False)
+    assert seen.written == layer_bytes(twin)
+    assert seen.peak <= 2 * seen.written / 6
+    assert all(map(is_evicted, model.model.layers.parameters()))
+    assert model.model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
+    assert_same_bits(*([each.detach().cpu().float() for each in it.parameters()] for it in (model, twin)))
+
+
 def quantize_experts(model, name):
     from bitsandbytes.nn.parametrize import replace_parameter_4bit
 
