@@ -198,7 +198,7 @@ def assert_does_what_it_says(code, effects):
     else:
         assert effects.bytes_read > 0, "offloading did nothing"
     assert effects.recomputed or not re.search("recompute[=:]|auto(=True|: true)", code)
-    assert effects.tiled or not re.search("tile=|tiled_loss", code)
+    assert effects.tiled or not re.search("tile(_layers)?=|tiled_loss", code)
     assert effects.weight_bytes_read or not re.search("stream_weights[=:]|load_to_ssd", code)
 
 
