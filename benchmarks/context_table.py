@@ -1,4 +1,4 @@
-"""Prints the tables of docs/will-it-help.md: the planner's longest contexts for Llama 8B."""
+"""Prints the planner's longest contexts for Llama 8B, for docs/will-it-help.md and planner-accuracy.md."""
 
 from dataclasses import replace
 
@@ -31,17 +31,19 @@ def compared(published: int, found: tuple[int, Estimate]) -> str:
 
 
 def print_cards() -> None:
-    print("| Card | Weights | RAM | Checkpointing | With a chunked loss too | With offload and tiles |")
-    print("|---|---|---|---|---|---|")
+    print("| Card | Weights | RAM | Checkpointing | With a chunked loss too | `tile` | `tile_layers` |")
+    print("|---|---|---|---|---|---|---|")
     for name, quantize, ram in CARDS:
         job = replace(LORA, gpu=GPUS[name], quantize=quantize)
         hardware = Hardware(memory=job.gpu.memory, drives=DRIVE, bus=job.gpu.bus, ram=ram * GIB)
         stock = Projection(replace(job, full_logits=True), hardware, "seq")
         tiled = Projection(replace(job, tile=True), hardware, "seq")
+        whole_layers = Projection(replace(job, tile=True, tile_layers=True), hardware, "seq")
         found = (
             stock.largest("checkpoint"),
             tiled.largest("checkpoint"),
             tiled.largest("recompute=all_but_attention"),
+            whole_layers.largest("recompute=all_but_attention"),
         )
         print(f"| {job.gpu.name} | {quantize or 'bfloat16'} | {ram} GiB | {' | '.join(map(cell, found))} |")
 

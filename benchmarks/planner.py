@@ -1,6 +1,7 @@
 """Compares the planner with measured steps. Run it from the repository's root, on a quiet machine.
 
     python -m benchmarks.planner levels    # each level of `recompute`, with tiles and without
+    python -m benchmarks.planner layers    # the peak with `tile_layers`, planned without weights
     python -m benchmarks.planner drives    # three architectures, each behind three rate limits
 
 `drives` exits with 1 if a median is off by over 5% in bytes, or by over 15% in step time. To check `levels`
@@ -20,6 +21,7 @@ from dataclasses import replace
 import torch
 
 import offload
+from benchmarks.cases import LONG_ROW_LLAMA
 from benchmarks.workloads import Llama
 from offload.benchmark import measurements
 from offload.benchmark.rounds import Estimate, caption
@@ -31,12 +33,17 @@ from offload.engine.machine import describe_device, synchronize
 from offload.errors import OffloadError
 from offload.options import Config, Level, ModelConfig
 from offload.planning.advice import Question
+from offload.planning.bandwidth import Bandwidth
+from offload.planning.gpus import GPUS
 from offload.planning.hardware import measure_drives
+from offload.planning.job import Job
+from offload.planning.meta_tracer import MetaTracer
 from offload.planning.profile import StepProfile
 from offload.planning.replay import Destinations, replay
 from offload.planning.step import plan_profiled
 from offload.planning.trace import Compute, Pack, Trace
 from offload.sizes import format_size
+from offload.tiling.sizes import tokens_in_layer_tile
 from tests.harness import faults
 
 # Wide enough that an ordinary SSD keeps up with one core, so that the limit is what sets the pace.
@@ -66,7 +73,7 @@ def measure_level(task: TrainingTask, batch: torch.Tensor, rounds: int, **option
             seconds, growth = time.perf_counter() - began, open_device(device).usage().peak - before
             samples.append((growth, handle.stats.bytes_written - written, seconds))
     growths, writes, times = zip(*samples, strict=True)
-    return [max(growths), statistics.median(writes[1:]), statistics.median(times[1:])]
+    return [max(growths), statistics.median(writes[1:] or writes), statistics.median(times[1:] or times)]
 
 
 def compare_levels(model: Llama, config: Config, device: torch.device, rounds: int) -> Iterator[list[str]]:
@@ -92,6 +99,28 @@ def compare_levels(model: Llama, config: Config, device: torch.device, rounds: i
             for guess, truth, as_text in zip(planned, measured, formats, strict=True):
                 row += [as_text(truth), f"{guess / truth - 1:+.1%}"]
             yield row
+
+
+def compare_whole_layers(model: Llama, config: Config) -> Iterator[list[str]]:
+    """Compares one real step on the CPU with a trace on meta tensors, such as `offload plan` records."""
+    task, cpu = model.build(), torch.device("cpu")
+    (batch,) = task.draw_batch()
+    tile, hidden_state = tokens_in_layer_tile(model.length, cpu), 4 * model.length * model.width
+    adapters = {"lora_rank": model.lora_rank, "lora_targets": ("q_proj", "v_proj")}
+    shape = {"name": "llama", "config": task.model.config, "seq": model.length, "batch": 1}
+    tracer = MetaTracer(Job(**shape, **adapters, gpu=GPUS["h100"], tile=tile, tile_layers=True))
+    tracer.model.float()
+    for level in (Level.ALL_BUT_ATTENTION, Level.ALL):
+        trace = replace(tracer.trace(level, 1, model.length), device=cpu)
+        # Beside a CPU's long attention, any drive is as good as instant.
+        plan = replay(trace, Destinations(Bandwidth(1e15, 1e15)), 0)
+        with tempfile.TemporaryDirectory(dir=config.directories[0]) as directory:
+            options = {"path": directory, "recompute": level, "tile": tile, "tile_layers": True}
+            measure_level(task, batch[:, : 2 * tile], 0, **options)  # This pages the libraries in.
+            growth, written, _ = measure_level(task, batch, 0, **options)
+        planned = plan.peak_bytes - trace.static_bytes
+        row = [level, f"{growth / hidden_state:.2f}", f"{planned / growth - 1:+.1%}"]
+        yield [*row, format_size(written), f"{plan.bytes_written / written - 1:+.1%}"]
 
 
 def measure_offloaded(
@@ -149,20 +178,27 @@ def compare_drives(model: str, config: Config, rounds: int) -> Iterator[list[str
 
 def main() -> None:
     parser = script_parser(__doc__, rounds=7)
-    parser.add_argument("what", choices=("levels", "drives"))
+    parser.add_argument("what", choices=("levels", "layers", "drives"))
     parser.add_argument("--device", type=available_device, default="cpu", help="for levels (default: cpu)")
     parser.add_argument(
         "--rows", type=positive_count, default=8, help="of 256 tokens, for levels (default: 8)"
     )
+    parser.add_argument("--length", type=positive_count, default=16384, help="for layers (default: 16384)")
     parser.add_argument("--model", action="append", choices=WORKLOADS, help="for drives; may be repeated")
     arguments = parser.parse_args()
     config, device, rounds = Config.parse(arguments.directories, {}), arguments.device, arguments.rounds
     torch.set_num_threads(1)
 
+    # glibc then hands large blocks back at once, so that the resident size follows what tensors take.
+    if arguments.what != "drives" and device.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"})
+    if arguments.what == "layers":
+        model = replace(LONG_ROW_LLAMA, layers=3, length=arguments.length)
+        say(f"{model} on {describe_device(torch.device('cpu'))}")
+        rows = list(compare_whole_layers(model, config))
+        print_table(["recompute", "Growth in hidden states", "Plan's error", *COSTS[:2]], rows, labels=1)
+        return
     if arguments.what == "levels":
-        # glibc then hands large blocks back at once, so that the resident size follows what tensors take.
-        if device.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-            os.execve(sys.executable, sys.orig_argv, os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"})
         model = Llama(arguments.rows, 256, layers=4, width=256, intermediate=896, heads=4, vocabulary=2000)
         say(f"{model} on {describe_device(device)}")
         rows = list(compare_levels(model, config, device, rounds))

@@ -1,4 +1,4 @@
-"""Compares the planner with runs that others have published, for docs/will-it-help.md."""
+"""Compares the planner with runs that others have published, for docs/planner-accuracy.md."""
 
 from collections.abc import Iterator
 from dataclasses import replace

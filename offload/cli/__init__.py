@@ -47,7 +47,7 @@ def parse_command_line(words: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse_command_line(sys.argv[1:] if argv is None else argv)
-        if arguments.run is not run.run:
+        if "command" not in arguments:  # Only `run` has one.
             return int(arguments.run(arguments))
         run.prepare(arguments)
     except OffloadError as error:
