@@ -243,7 +243,7 @@ def _why_nothing_fits(estimates: Sequence[Estimate], hardware: Hardware) -> str:
     lowest = min(estimate.peak_bytes for estimate in estimates)
     remedies = ["use a smaller batch or shorter sequences"]
     if not any(row.streams_weights for row in estimates):
-        remedies.append("train adapters and stream the frozen weights")
+        remedies += ["train adapters and stream the frozen weights", "keep the optimizer's state in RAM"]
     return (
         f"No, the step doesn't fit. Even with offload it needs {format_size(lowest)}, and there is "
         f"{format_size(hardware.usable_memory)}. You could {', '.join(remedies)}, or shard the model."

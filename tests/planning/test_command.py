@@ -310,12 +310,14 @@ def test_the_largest_that_fits(planned, folder, what, more):
         assert planned(folder, f"--{what}", size, *flags)["estimates"]["checkpoint"]["fits"] is fits
 
 
-@pytest.mark.filterwarnings("ignore:.*deprecated", "ignore:memory=.* can't be reached")
+@pytest.mark.filterwarnings(
+    "ignore:.*deprecated", "ignore:memory=.* can't be reached", "ignore:The step wouldn't fit"
+)
 @pytest.mark.parametrize(
     "flags",
     [
         ["--memory", "1GiB"],
-        ["--memory", "14MiB", "--master-weights", "--accumulate", 2, "--lora", 4],
+        ["--memory", "14MiB", "--master-weights", "--accumulate", 2, "--lora", 4, "--auto", "false"],
         ["--memory", "10MiB", "--lora", 4, "--tile", 64, "--full-logits", "--optimizer", "sgd"],
     ],
     ids=["plain", "checkpoint", "tiles"],

@@ -8,6 +8,7 @@ from offload.options import Level
 from offload.planning import meta_tracer, sampled_layers, skipping
 from offload.planning.advice import describe_thread
 from offload.planning.largest import largest_size
+from offload.planning.models import load_config
 from offload.planning.replay import replay_plain
 from offload.planning.savings import candidates, parse_for_plan
 from tests.harness.planning import config_of, projection_of
@@ -86,14 +87,28 @@ def test_savings_come_in_the_order_of_their_cost():
 
 @pytest.mark.slow
 def test_each_smaller_card_gets_the_next_saving():
-    sizes = {"num_hidden_layers": 6, "hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 8192}
+    sizes = {"num_hidden_layers": 6, "hidden_size": 1024, "intermediate_size": 8192, "vocab_size": 32768}
     projection, found = projection_of(config_of("llama", **sizes), seq=32768, lora_rank=4, auto=True), []
-    for halvings in range(2, 10):
+    for halvings in range(10):
         projection.hardware = replace(projection.hardware, memory=(32 << 30) >> halvings)
         projection.choose_savings(parse_for_plan(None, {}))
         found.append((projection.job.tile, projection.job.tile_layers))
     assert list(dict.fromkeys(found)) == TILES
     assert projection.job.stream_weights
+
+
+@pytest.mark.slow
+def test_a_video_model_is_traced_in_tiles(tmp_path):
+    """Its attention goes both ways, and it also attends to a prompt."""
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"num_layers": 2, "num_attention_heads": 2, "text_dim": 16, "ffn_dim": 1024, "freq_dim": 16}
+    diffusers.WanTransformer3DModel(**sizes).save_config(tmp_path)
+    config, peaks = load_config(str(tmp_path)), []
+    for tile_layers in (False, True):
+        projection = projection_of(config, 1 << 17, lora_rank=4, tile=True, tile_layers=tile_layers)
+        peaks.append(projection.estimator(1 << 17).fullness("recompute=all"))
+    assert not projection.tracer.untiled_layers
+    assert peaks[1] < 0.7 * peaks[0]
 
 
 @pytest.mark.slow

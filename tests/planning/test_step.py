@@ -100,7 +100,7 @@ def test_a_step_that_is_too_large_never_runs_plainly(tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::offload.OffloadWarning")
 def test_a_step_gets_tiles_only_if_nothing_exact_fits(tmp_path):
-    _, step = build(BuiltInTransformer(batch=1, length=1024, layers=2, width=32, words=2048))
+    _, step = build(BuiltInTransformer(batch=1, length=1024, layers=2, width=64, words=4096))
     exact = plan(step, tmp_path, **INSTANT)
     assert not any(row.tile for row in exact.estimates.values())
 

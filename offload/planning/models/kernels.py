@@ -25,18 +25,19 @@ _DELTA_RULE_CHUNK = 64
 # `recompute` recognises attention by this name, and expects heads before tokens as in torch's kernels.
 @torch.library.custom_op("offload_plan::_flash_attn_scaled_dot_product_forward", mutates_args=())
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, span: int, mask: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, span: int, mask: Tensor | None, dropout_p: float
 ) -> tuple[Tensor, Tensor]:
     """Inputs are (batch, heads, tokens, width). A token attends to its last `span` tokens, or with 0 to all.
 
-    Returns the output and one float for each row of scores, and never the scores themselves.
+    Returns the output and one float for each row of scores, and never the scores themselves. A tile's
+    probe reads `dropout_p`, to learn whether attention draws random numbers.
     """
     raise NotImplementedError("only for fake tensors")
 
 
 @flash_attention.register_fake
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, span: int, mask: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, span: int, mask: Tensor | None, dropout_p: float
 ) -> tuple[Tensor, Tensor]:
     batch, heads, tokens, _ = query.shape
     output = query.new_empty(batch, tokens, heads, value.shape[-1])
@@ -61,7 +62,7 @@ def _save_for_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor,
 
 def _differentiate_attention(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
     saved = ctx.saved_tensors
-    return (*_attention_backward(*saved[:3], ctx.span)[:3], None, None)
+    return (*_attention_backward(*saved[:3], ctx.span)[:3], None, None, None)
 
 
 flash_attention.register_autograd(_differentiate_attention, setup_context=_save_for_attention)
@@ -97,7 +98,7 @@ def fused_attention() -> Iterator[None]:
 def _block_forward(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
-    output, logsumexp = flash_attention(query, key, value, _span(query, is_causal), bias)
+    output, logsumexp = flash_attention(query, key, value, _span(query, is_causal), bias, 0.0)
     return output.transpose(1, 2), logsumexp
 
 
@@ -137,7 +138,7 @@ def _fused(unfused: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return caught
         if attn_mask is not None and attn_mask.dtype is torch.bool:
             attn_mask = attn_mask.to(query.dtype)  # SDPA makes an additive mask in each call, and saves it.
-        output: Tensor = flash_attention(query, key, value, _span(query, is_causal), attn_mask)[0]
+        output: Tensor = flash_attention(query, key, value, _span(query, is_causal), attn_mask, 0.0)[0]
         return output.transpose(1, 2)
 
     return attention

@@ -52,8 +52,10 @@ class LanguageModel:
         self._is_eager = model.config.get_text_config()._attn_implementation == "eager"
         self._attentions = self._better_attentions(model)
         if self._attention:
-            self._transformers.AttentionInterface.register(_STAND_IN, _attend)
-            model.set_attn_implementation(_STAND_IN)
+            # A tiled layer can catch flash attention, but not flex attention.
+            attend = _attend_through_seam if "flash_attention_2" in self._attentions else _attend_without_mask
+            self._transformers.AttentionInterface.register(_STAND_IN + attend.__name__, attend)
+            model.set_attn_implementation(_STAND_IN + attend.__name__)
         return model
 
     @contextlib.contextmanager
@@ -189,7 +191,7 @@ class LanguageModel:
         return list(usable) if model._can_set_attn_implementation() else []
 
 
-def _attend(*args: Any, **options: Any) -> Any:
+def _attend_through_seam(*args: Any, **options: Any) -> Any:
     options.pop("position_ids", None)  # They have no values, and no sequences are packed.
     return through_seam(_attend_without_mask)(*args, **options)
 
@@ -197,7 +199,8 @@ def _attend(*args: Any, **options: Any) -> Any:
 def _attend_without_mask(
     layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
 ) -> tuple[Tensor, None]:
-    return flash_attention(query, key, value, options.get("sliding_window") or query.shape[-2], None)[0], None
+    span = options.get("sliding_window") or query.shape[-2]
+    return flash_attention(query, key, value, span, None, 0.0)[0], None
 
 
 def _cross_entropy(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
