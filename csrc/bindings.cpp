@@ -11,6 +11,7 @@
 #include "io/host_transfer.h"
 #include "io/io_queue.h"
 #include "memory/heap.h"
+#include "memory/heap_watcher.h"
 #include "memory/read_buffers.h"
 #include "python/callback_transfer.h"
 #include "python/contents.h"
@@ -111,6 +112,7 @@ void bind_host(py::module_& module) {
     return std::make_unique<TransferHandle>(std::move(read), std::move(holding));
   });
   module.def("trim_heap", &heap::trim, WithoutGil());
+  module.def("keep_heap_below", &heap::keep_below);
   module.def("resident_bytes", &heap::resident_bytes);
   module.def("allocated_bytes", &heap::allocated_bytes);
   module.def("heap_hoards_freed_memory", &heap::hoards_freed_memory);

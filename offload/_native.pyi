@@ -40,6 +40,9 @@ def packed_geometry(tensor: Tensor, /) -> bytes | None:
 
 def has_hardware_crc32c() -> bool: ...
 def heap_hoards_freed_memory() -> bool: ...
+def keep_heap_below(ceiling: int, seconds: float, /) -> bool:
+    """Has a thread trim the heap at `ceiling` for so long. Returns whether it has since the last call."""
+
 def trim_heap() -> None:
     """Hands the pages of freed blocks back to the system, if the allocator hoards them."""
 

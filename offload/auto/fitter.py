@@ -82,7 +82,7 @@ class Fitter(TilingRule, LayerListener):
         is_first_run = current.layer_call is None and current_backward() == -1
         if is_open and is_first_run and (target := self._target_for(hidden)):
             head_needs = _head_needs(hidden, _vocabulary_of(head))
-            layer = LayerNeeds(0, 0, hidden.device, lambda _: self._layer_need)
+            layer = LayerNeeds(0, 0, hidden.device, 0, lambda _: self._layer_need)
             needs = StepNeeds([layer] if _is_training() else [], head_needs)
             choice = self._choose(needs, [Tiling(), Tiling(TileScope.HEAD)], target, freed=0)
             self._use_tiling(choice.tiling, target)
@@ -123,7 +123,11 @@ class Fitter(TilingRule, LayerListener):
     def _fit(self, call: LayerCall, hidden: Tensor, target: MemoryTarget) -> None:
         config, present = self._config, self.outside_layers()
         peak = functools.partial(self._sampler.peak_of, call, hidden)
-        layer = LayerNeeds(hidden.shape[:-1].numel(), hidden.nbytes, hidden.device, functools.cache(peak))
+        gradients = sum(
+            each.nbytes for each in call.layer.parameters() if each.requires_grad and _is_training()
+        )
+        tokens = hidden.shape[:-1].numel()
+        layer = LayerNeeds(tokens, hidden.nbytes, hidden.device, gradients, functools.cache(peak))
         # The head decides for itself, but it may need streamed weights, and those have to begin here.
         head = _head_needs(hidden, self._vocabulary) if self._vocabulary and hidden.dim() == 3 else None
         needs = StepNeeds([layer], head)

@@ -13,6 +13,8 @@ import torch
 from offload.options import TileScope, Tiling
 from offload.tiling.sizes import SMALLEST_TILE, least_tile_bytes, tile_by_bytes, tokens_in_layer_tile
 
+# On a Llama, a mixture of experts, a hybrid and a video model, real peaks are up to this many times a sample's.
+_SAFETY, _SAFETY_IN_TILES = 1.04, 1.16
 # These are in hidden states. Besides its own tensors, a layer has an input that was read back for it, and
 # another that is on its way to or from the drives.
 _AROUND_LAYER = 2
@@ -28,18 +30,24 @@ class LayerNeeds(NamedTuple):
     tokens: int
     hidden_bytes: int
     device: torch.device
+    gradient_bytes: int
     peak: Callable[[bool], int]
     """Returns the peak of the layer's own tensors, with its modules in tiles or without."""
 
     def under(self, tiling: Tiling) -> int:
-        whole = self.peak(False)
+        whole = int(_SAFETY * self.peak(False))
         if tiling.scope < TileScope.MODULES or self.tokens <= (tiling.tokens or SMALLEST_TILE):
             return whole + _AROUND_LAYER * self.hidden_bytes
         # A light module's tiles are made large enough to be worth their launches.
-        own = min(whole, self.peak(True) + (0 if tiling.tokens else least_tile_bytes(self.device)))
+        own = min(
+            whole,
+            int(_SAFETY_IN_TILES * self.peak(True)) + (0 if tiling.tokens else least_tile_bytes(self.device)),
+        )
         if tiling.scope is TileScope.LAYERS:
             tile = tiling.tokens or tokens_in_layer_tile(self.tokens, self.device)
-            own = min(own, _LAYER_IN_TILES * self.hidden_bytes + whole * tile // self.tokens)
+            # The weights' gradients are summed over the tiles, and each tile's are there beside the sum.
+            fixed = _LAYER_IN_TILES * self.hidden_bytes + 2 * self.gradient_bytes
+            own = min(own, fixed + whole * tile // self.tokens)
         return own + _AROUND_LAYER * self.hidden_bytes
 
 

@@ -18,9 +18,9 @@ class Transformer(nn.Module):
         self.layers = nn.Sequential(*(_DecoderLayer(width) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary))
 
-    def forward(self, tokens: Tensor, with_head: bool = True) -> Tensor:
-        hidden: Tensor = self.layers(self.embedding(tokens) + self.positions)
-        return self.head(hidden) if with_head else hidden
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.layers(self.embedding(tokens) + self.positions))
+        return logits
 
 
 class Cnn(nn.Module):

@@ -92,9 +92,6 @@ class Trainer:
         self._task = setup.build_task()
         model = self._task.model
         self._variant.apply_checkpointing(model)
-        self._attachment = self._variant.attach_to(model, setup.config)
-        has_tiles = self._variant.model_options(setup.config).tile
-        self._loss = (self._task.loss_in_tiles if has_tiles else None) or self._task.loss
         self._optimizer = None
         if setup.learning_rate is not None:
             self._optimizer = torch.optim.AdamW(model.parameters(), setup.learning_rate)
@@ -102,7 +99,9 @@ class Trainer:
             parameter.sum()  # Weights that are mapped from a file take memory only once they are read.
         # The first checkpoint imports much of torch, which is no part of what a step needs.
         checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False).backward()
-        self._memory_before = open_device(setup.device).usage().now
+        device = open_device(setup.device)
+        self._attachment = self._variant.attach_to(model, setup.config, in_use=device.usage().now)
+        self._memory_before = device.usage().now
 
     def __call__(self) -> StepResult:
         device, model = self._setup.device, self._task.model
@@ -122,7 +121,7 @@ class Trainer:
         forward_context = self._variant.forward_context(self._setup.config, model)
         traffic_before = traffic_of(self._attachment)
         with forward_context:
-            loss = self._loss(*batch)
+            loss = self._task.loss(*batch)
         torch.autograd.backward(loss)
         if self._optimizer is not None:
             self._optimizer.step()

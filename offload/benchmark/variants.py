@@ -18,7 +18,8 @@ from offload.api.offloader import Offloader, shared_offloader
 from offload.benchmark.workloads import checkpoint_layers, enable_checkpointing
 from offload.errors import ConfigError
 from offload.model.layers import find_layers
-from offload.options import OPTIONS, Config, ModelConfig, parse_with_model
+from offload.options import OPTIONS, Config, ModelConfig, parse_named, parse_with_model
+from offload.sizes import parse_large_size
 from offload.stats import Reason
 
 ForwardContext = contextlib.AbstractContextManager[object]
@@ -123,10 +124,11 @@ class Variant(NamedTuple):
             return ModelConfig()
         return parse_with_model(config.directories, self._all_options(config))[1]
 
-    def attach_to(self, model: nn.Module, config: Config) -> Attachment | None:
-        return (
-            None if self.options is None else attach(model, config.directories, **self._all_options(config))
-        )
+    def attach_to(self, model: nn.Module, config: Config, in_use: int = 0) -> Attachment | None:
+        """A `memory` with a plus sign, such as "+2GiB", is that much more than the bytes `in_use`."""
+        if self.options is None:
+            return None
+        return attach(model, config.directories, **self._all_options(config, in_use))
 
     def apply_checkpointing(self, model: nn.Module) -> None:
         if self.checkpointed:
@@ -136,13 +138,15 @@ class Variant(NamedTuple):
             raise ConfigError(f"checkpoint={self.checkpointed_layers}: the model has {len(layers)} layers")
         checkpoint_layers(layers[: self.checkpointed_layers])
 
-    def _all_options(self, config: Config) -> dict[str, Any]:
+    def _all_options(self, config: Config, in_use: int = 0) -> dict[str, Any]:
         defaults = Config(config.directories)
         shared = {
             name: value for name in OPTIONS if (value := getattr(config, name)) != getattr(defaults, name)
         }
         # Only the variant's name decides what is done to the model, and no OFFLOAD_* variable does.
-        options = dict(self.options or {})
+        options: dict[str, Any] = dict(self.options or {})
+        if options.get("memory", "").startswith("+"):
+            options["memory"] = in_use + (parse_named("memory", options["memory"][1:], parse_large_size) or 0)
         has_tiles = options.get("tile_layers", False)
         off = {"recompute": "none", "tile": has_tiles, "tile_layers": False, "stream_weights": False}
         return {"auto": False} | ({} if "auto" in options else off) | shared | options

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from offload.api.loss import tiled_loss
 from offload.benchmark.models import CLASSES, HEAD_WIDTH, Cnn, Transformer
 from offload.errors import ConfigError, OffloadError
 from offload.model.hub_config import load_hub_config
@@ -29,8 +28,6 @@ class TrainingTask(NamedTuple):
     draw_batch: Callable[[], tuple[Tensor, ...]]
     """Returns the arguments of `loss`, drawn on the CPU from torch's global generator."""
     loss: Callable[..., Tensor]
-    loss_in_tiles: Callable[..., Tensor] | None = None
-    """Computes the same loss through `tiled_loss`, for a model whose head `tile` can't find."""
 
 
 class Workload(Protocol):
@@ -69,14 +66,7 @@ class BuiltInTransformer:
         def loss(tokens: Tensor, next_tokens: Tensor) -> Tensor:
             return cross_entropy(model(tokens).flatten(0, 1), next_tokens.flatten())
 
-        def loss_of_tile(hidden: Tensor, next_tokens: Tensor) -> Tensor:
-            return cross_entropy(model.head(hidden), next_tokens, reduction="sum")
-
-        def loss_in_tiles(tokens: Tensor, next_tokens: Tensor) -> Tensor:
-            hidden = model(tokens, with_head=False).flatten(0, 1)
-            return tiled_loss(loss_of_tile, hidden, next_tokens.flatten()) / len(hidden)
-
-        return TrainingTask(model, draw_batch, loss, loss_in_tiles)
+        return TrainingTask(model, draw_batch, loss)
 
 
 @dataclass(frozen=True)

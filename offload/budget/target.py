@@ -36,6 +36,8 @@ _TEMPORARIES = 2
 _LAYERS_IN_FLIGHT = 4
 # Scales are rounded up to a power of this, so that the tuner has few mixes to choose.
 _SCALE_UNIT = 1.05
+# A CPU's heap is watched for this long after the last sign of a step or an evaluation.
+_WATCH_SECONDS = 10
 # A step that doesn't fit whole is predicted up to this scale, which is that of sequences 40% longer.
 # If the prediction leaves no room at all, it is predicted only up to the second.
 _LARGEST_PREDICTED, _LARGEST_PREDICTED_WITHOUT_ROOM = 1.4**2, 1.25
@@ -171,6 +173,7 @@ class MemoryTarget:
 
         The exact figure may be larger, and takes a trim of a CPU's heap.
         """
+        self._watch_heap()
         if is_exact:
             self._prepare_to_limit()
         usage = self._reclaim() if is_exact else self._device.usage().now
@@ -210,6 +213,7 @@ class MemoryTarget:
         """
         now, peak = usage
         self.peak, self._highest = max(self.peak, peak), max(self._highest, peak)
+        self._watch_heap()
         temporaries = _TEMPORARIES * nbytes
         is_settled = self._is_settled(usage)
         if not is_settled and self._should_reclaim(now, now + temporaries > self._heap_ceiling):
@@ -237,8 +241,13 @@ class MemoryTarget:
             self._back_off(excess, resident, is_sampled=peak > self.target)
 
     def backward_ends(self) -> None:
+        self._watch_heap(seconds=0)
         if self.measuring:
             self._reclaim()  # The optimizer's state may be about to appear.
+
+    def _watch_heap(self, seconds: float = _WATCH_SECONDS) -> None:
+        if self._device.reclaim_in_background(self._heap_ceiling, seconds) and not self.measuring:
+            self._fragmentation.heap_trimmed()
 
     def _find_allowance(self) -> int:
         """Returns the allowance. Scaling the samples up is the same as scaling the room down."""

@@ -19,12 +19,19 @@ from offload.sizes import format_size
 
 # The vocabulary and the context are both 32 times the hidden size, about as in Llama 3.1 8B.
 _WORKLOAD = BuiltInTransformer(batch=1, length=4096, layers=4, width=128, words=4096)
-_PLAIN, _CHECKPOINTING, _EXACT, _TILED = "plain training", "checkpointing", "offload", "offload with tiles"
+_PLAIN, _CHECKPOINTING, _EXACT, _AUTO = (
+    "plain training",
+    "checkpointing",
+    "offload, exact",
+    "offload, auto=True",
+)
+# What `auto=True` may add to the process's memory. The logits alone take 64 MiB, and a loss three times that.
+_ROOM = 112 << 20
 _VARIANTS = {
     _PLAIN: "plain",
     _CHECKPOINTING: "checkpoint",
     _EXACT: "recompute=all_but_attention",
-    _TILED: "recompute=all_but_attention,tile=true",
+    _AUTO: f"auto=true,memory=+{_ROOM}",
 }
 _IDENTICAL, _ROUNDED, _DIFFERENT = "identical", "equal to rounding", "DIFFERENT"
 _TOLERANCE = 1e-4
@@ -67,9 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
 def _introduce(subject: str, setup: Setup) -> None:
     say(f"{subject}.")
     say("It learns Python's language reference in four ways, which take turns. Two of them are ours:")
-    call = f"offload.attach(model, {setup.config.directories[0]!r}, recompute='all_but_attention')"
-    say(f"  {_EXACT:<20}{call}")
-    say(f"  {_TILED:<20}the same with tile=True, and the loss through offload.tiled_loss")
+    call = f"offload.attach(model, {setup.config.directories[0]!r}"
+    say(f"  {_EXACT:<20}{call}, recompute='all_but_attention')")
+    say(f"  {_AUTO:<20}{call}, auto=True, memory=...), with {format_size(_ROOM)} to train in")
     if allocator_settings(setup):
         say("In all four, glibc is set to reuse freed blocks.")
 
@@ -94,12 +101,11 @@ def _compare(run: VariantResult, plain: VariantResult) -> str:
 def _check(runs: Mapping[str, VariantResult], results: Mapping[str, str]) -> None:
     if results[_EXACT] != _IDENTICAL:
         raise OffloadError(f"the losses or gradients of {_EXACT!r} are not those of plain training")
-    if results[_TILED] == _DIFFERENT:
-        raise OffloadError(f"the losses or gradients of {_TILED!r} differ by more than rounding")
-    if not all(
-        runs[name].traffic_per_step.bytes_written and runs[name].traffic_per_step.bytes_read
-        for name in (_EXACT, _TILED)
-    ):
+    if results[_AUTO] == _DIFFERENT:
+        raise OffloadError(f"the losses or gradients of {_AUTO!r} differ by more than rounding")
+    # After its first step, `auto=True` writes only what doesn't fit.
+    moved = runs[_EXACT].traffic_per_step, runs[_AUTO].steps[0].traffic
+    if not all((each.bytes_written and each.bytes_read) or each.bytes_to_ram for each in moved):
         raise OffloadError("nothing was offloaded: see any warning above, and check the OFFLOAD_* variables")
 
 
@@ -111,14 +117,20 @@ def _conclude(runs: Mapping[str, VariantResult], results: Mapping[str, str]) -> 
     _draw("Step time", time)
     evidence = {
         _IDENTICAL: f"Its losses and gradients are identical, bit for bit, in all {len(plain.steps)} steps.",
-        _ROUNDED: f"Its first gradients differ by {runs[_TILED].gradient_error(plain):.0e} of their norm.",
+        _ROUNDED: f"Its first gradients differ by {runs[_AUTO].gradient_error(plain):.0e} of their norm.",
     }
-    for name in _EXACT, _TILED:
+    for name in _EXACT, _AUTO:
         verdict = (
             f"{name} took {memory[name]:.0%} of checkpointing's memory and {time[name]:.0%} of its time."
         )
         say(f"{verdict}\n  {evidence[results[name]]}", style="green")
-    say("With a vocabulary this large the logits make the peak, and only tiles shrink them.")
+    verdicts = (
+        f"{name} {'fits' if runs[name].growth_bytes <= _ROOM else 'does not fit'}"
+        for name in (_CHECKPOINTING, _AUTO)
+    )
+    say(f"In {format_size(_ROOM)}, {', and '.join(verdicts)}.", style="bold")
+    if results[_AUTO] == _ROUNDED:
+        say("The logits make the peak, and only tiles shrink them. That is why auto=True turned tiles on.")
     if plain.setup.device.type == "cuda":
         say("On so small a model a GPU outruns any drive. See `offload plan` for a large one.")
 

@@ -6,7 +6,7 @@ import time
 
 import torch
 
-from offload._native import allocated_bytes, trim_heap
+from offload._native import allocated_bytes, keep_heap_below, trim_heap
 from offload._torch.runtime import current_stream_handle, profiler_range
 from offload.errors import ConfigError
 from offload.storage import Transfer
@@ -100,6 +100,10 @@ class Device:
     def reclaim_freed_memory(self) -> None:
         """Makes what has been freed available to whatever needs memory next."""
         trim_heap()
+
+    def reclaim_in_background(self, ceiling: int, seconds: float) -> bool:
+        """Does so for a while whenever `usage` passes `ceiling`. Returns whether it has since the last call."""
+        return self.hoards_freed_memory() and keep_heap_below(ceiling, seconds)
 
     def can_share_between_streams(self) -> bool:
         """Whether `share_with_current_stream` has any effect."""

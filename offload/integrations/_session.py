@@ -1,6 +1,7 @@
 """The part that all trainers share: attaching to a model, printing the report once, and detaching."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from torch import nn
 from offload.api.attachment import Attachment, still_streaming
 from offload.api.loading import engine_for_loading
 from offload.api.offloader import open_offloader
+from offload.auto.weights import fits_when_loaded
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
 from offload.model.hugging_face import entry_points
@@ -66,12 +68,16 @@ class Session:
 def loading_if_streamed(
     path: Directories, options: Mapping[str, object]
 ) -> contextlib.AbstractContextManager[None]:
-    """Returns a context that works like `load_to_ssd` if the options ask for `stream_weights`."""
+    """Returns a context that works like `load_to_ssd` if the options ask for `stream_weights`.
+
+    If they leave that to "auto", only a model that wouldn't fit goes to the drives.
+    """
     config, for_model = parse_with_model(path, options)
-    if not (config.enabled and for_model.stream_weights is True):
+    if not (config.enabled and for_model.stream_weights):
         return contextlib.nullcontext()
+    fits = functools.partial(fits_when_loaded, config=config) if for_model.stream_weights == "auto" else None
     # The drives are opened late, because the script may first choose its GPU and learn its rank.
-    return loading_to(lambda: engine_for_loading(parse_with_model(path, options)[0]), Counters())
+    return loading_to(lambda: engine_for_loading(parse_with_model(path, options)[0]), Counters(), fits)
 
 
 def wants_report(value: object) -> bool:

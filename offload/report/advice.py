@@ -6,7 +6,7 @@ that is a notable part of the peak.
 
 from typing import NamedTuple
 
-from offload.options import Config, Level, ModelConfig
+from offload.options import Config, Level, ModelConfig, TileScope
 from offload.report.report import Report
 from offload.sizes import format_size
 from offload.tiling.logits.head import READS_WHOLE_LOGITS
@@ -14,6 +14,10 @@ from offload.tiling.sizes import SMALLEST_TILE
 
 _RELEASE_ACTIVATIONS = (
     "Most activations are held by your program: pass use_cache=False, and keep no lists of them."
+)
+_MOVE_OPTIMIZER = (
+    "Train fewer weights, or move it off the GPU with torchao's CPUOffloadOptimizer or FSDP2's "
+    "CPUOffloadPolicy."
 )
 
 
@@ -44,7 +48,11 @@ def advise(report: Report, situation: Situation) -> str:
     def use(option: str) -> str:
         return f"pass {option}" + ("" if situation.for_model else ", with offload.attach(model, path, ...)")
 
-    use_auto = use('recompute="auto"') if situation.has_layers else 'pass memory="auto"'
+    # `auto=True` leaves a level that is given as it is, and refuses `keep`.
+    rivals = ["recompute"] * (settings.recompute not in (Level.NONE, "auto")) + ["keep"] * bool(config.keep)
+    auto = "auto=True" + (f" in place of {' and '.join(rivals)}" if rivals else "")
+    use_auto = use(auto) if situation.has_layers else 'pass memory="auto"'
+    scope = settings.least_tiling.scope
     spared = (report.streamed, report.stored, report.recomputed, report.tiled)
     moved = sum(sum(sizes.values()) for sizes in spared)
     is_long = situation.tokens is None or situation.tokens >= 2 * SMALLEST_TILE
@@ -58,7 +66,7 @@ def advise(report: Report, situation: Situation) -> str:
             return "The whole logits make the peak. A note names the line that reads them."
         if situation.head_is_tiled:
             return "The loss head makes the peak although it is tiled: pass fewer tokens as `tile`."
-        if situation.has_output_layer and not settings.tile:
+        if situation.has_output_layer and not scope:
             return f"The loss head makes the peak: {use('tile=True')}."
         # A model whose output layer is never called has a loss in chunks, which is often a trainer's own.
         if not situation.has_output_layer:
@@ -79,6 +87,11 @@ def advise(report: Report, situation: Situation) -> str:
     ):
         return f"Frozen weights make the peak: {use('stream_weights=True')}."
     if report.peak_phase == "optimizer" or situation.working_bytes < report.peak_bytes / 4:
+        # An optimizer that fails in its first step hasn't been seen yet, and so has no state in the report.
+        if parts["optimizer_state"] > report.peak_bytes / 4 or (
+            report.peak_phase == "optimizer" and not fits
+        ):
+            return f"Activations don't make the peak, but the optimizer's state does. {_MOVE_OPTIMIZER}"
         if (others := parts["rest"] - situation.working_bytes) > report.peak_bytes / 2:
             return (
                 f"Activations don't make the peak. The rest of the program takes {format_size(others)} of it."
@@ -90,8 +103,12 @@ def advise(report: Report, situation: Situation) -> str:
         if has_target or config.keep:
             return f"Saved activations fill the memory: lower `{'memory' if has_target else 'keep'}`."
         return _RELEASE_ACTIVATIONS
-    if situation.layers_have_mlps and is_long and not settings.tile:
+    if fits and settings.auto:
+        return "Nothing needs changing: auto=True turns on whatever else a larger step needs."
+    if situation.layers_have_mlps and is_long and scope < TileScope.MODULES:
         return f"For a lower peak, {use('tile=True')}."
     if not fits and situation.has_layers and settings.recompute not in (Level.ALL, "auto"):
         return f"For a lower peak, {use_auto}."
+    if not fits and situation.layers_have_mlps and is_long and scope is TileScope.MODULES:
+        return f"For a lower peak, {use('tile_layers=True')}."
     return "No setting would help much." + ("" if fits else " Use a smaller batch or shorter sequences.")

@@ -43,6 +43,11 @@ def failing_modules(error: BaseException) -> list[nn.Module]:
     return calling_modules(frames[-1] if frames else None)
 
 
+def is_in_optimizer(error: BaseException) -> bool:
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals.get("__name__") == torch.optim.Optimizer.__module__ for frame in frames)
+
+
 def add_note(error: BaseException, report: Report, modules: list[nn.Module]) -> None:
     """`report` describes the moment of the error, with the failed allocation as part of its peak."""
     names = {module: name for name, module in modules[-1].named_modules()} if modules else {}

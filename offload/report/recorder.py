@@ -175,7 +175,7 @@ class Recorder:
     def out_of_memory(self, totals: Totals, nbytes: int, modules: list[nn.Module], phase: Phase) -> Report:
         """Returns a report on the moment when the step failed for want of `nbytes` in all, inside `modules`.
 
-        `phase` is "forward" or "backward". The modules or the recorded step may narrow it down to the loss.
+        The modules or the recorded step may narrow a `phase` of forward or backward down to the loss.
         """
         inventory, step, device = self._inventory, self._step, self.device()
         if modules:
@@ -183,9 +183,8 @@ class Recorder:
         if phase == "backward":
             is_in_loss = self.active and step.phase != "backward"
         else:  # The embedding is outside the layers too, but nothing has been saved by then.
-            is_in_loss = bool(self._engine.live_bytes() or totals.bytes_kept) and inventory.layers.isdisjoint(
-                modules
-            )
+            has_saved = bool(self._engine.live_bytes() or totals.bytes_kept)
+            is_in_loss = phase == "forward" and has_saved and inventory.layers.isdisjoint(modules)
         gradients, state = inventory.gradient_bytes(device), inventory.optimizer_bytes(device)
         peak = _Peak(
             nbytes,

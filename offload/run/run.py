@@ -5,21 +5,18 @@ step begins and ends, and when to sample memory. It passes that on to the memory
 report's recorder, and to the alerts. Those parts know nothing of one another.
 """
 
-import functools
 import os
-import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
-from types import FrameType, TracebackType
+from types import FrameType
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from offload._torch.autograd import after_backward, current_backward, keeps_graph, observe_backward_errors
+from offload._torch.autograd import after_backward, current_backward, keeps_graph
 from offload._torch.dispatch import never_compiled
 from offload.autograd.deferred import DeferredTensors
 from offload.budget.target import MemoryTarget
@@ -29,7 +26,7 @@ from offload.engine.counters import BlockStats, Counters
 from offload.engine.devices import open_device
 from offload.engine.engine import Engine, shared_engine
 from offload.errors import PendingWarnings
-from offload.model.layer_call import LayerCall, current
+from offload.model.layer_call import LayerCall
 from offload.model.listener import ModelListener, Technique
 from offload.options import Config, ModelConfig
 from offload.report import out_of_memory
@@ -37,6 +34,7 @@ from offload.report.alerts import Alerts
 from offload.report.inventory import Inventory
 from offload.report.recorder import BYTES_PER_SAMPLE, Recorder
 from offload.report.report import Phase, Report
+from offload.run import watchers
 from offload.run.sampler import MemorySampler
 from offload.run.step import Step
 from offload.weights.streamer import Streamer
@@ -128,9 +126,7 @@ class Run(ModelListener):
         for device in self.inventory.streamed.devices() if self._config.memory else ():
             self._target_on(device)  # It must see the memory before the first weights are read.
         self._step.count_in(counters)
-        _watch_errors()
-        _awaiting_backward.clear()
-        _awaiting_backward.add(self)
+        watchers.await_backward(self)
         self._alerts.forward_begins(self._step.totals)
         self._update_watching()
 
@@ -142,21 +138,21 @@ class Run(ModelListener):
         self._between_passes()
 
     def step_failed(self, error: BaseException, phase: Phase) -> None:
-        """Hears of an error in forward or backward, and explains it if memory has run out."""
-        _awaiting_backward.discard(self)
+        """Hears of an error in a step, and explains it if memory has run out."""
+        watchers.awaiting_backward.discard(self)
         self.engine.release_finished()
         if out_of_memory.needs_note(error):
             modules = out_of_memory.failing_modules(error)
             in_use = open_device(self._recorder.device()).usage().now
             needed = in_use + out_of_memory.requested_bytes(error)
-            phase = "backward" if self._step.backward_began else phase
+            phase = "backward" if self._step.backward_began and phase == "forward" else phase
             report = self._recorder.out_of_memory(self._step.totals(), needed, modules, phase)
             out_of_memory.add_note(error, report, modules)
 
     def _begin_step(self, step: Step) -> None:
         last_step, self._step = self._step, step
         if last_step.optimized_weights:  # Otherwise gradients are being accumulated.
-            _awaiting_optimizer.discard(self)
+            watchers.awaiting_optimizer.discard(self)
         self.deferred.hand_over()
         self._recorder.step_begins()
         if self._recorder.active:
@@ -189,7 +185,7 @@ class Run(ModelListener):
 
     @never_compiled
     def _backward_ends(self) -> None:
-        _awaiting_backward.discard(self)
+        watchers.awaiting_backward.discard(self)
         self.engine.release_finished()
         for device in self._watched_devices():
             self._sample(device, 0)
@@ -201,13 +197,12 @@ class Run(ModelListener):
         if self._recorder.active:
             is_measuring = any(target and target.measuring for target in self._targets.values())
             self._recorder.backward_ends(totals, is_typical=not is_measuring)
-            _watch_optimizers()
-            _awaiting_optimizer.add(self)
+            watchers.await_optimizer(self)
         self._update_watching()
         self._alerts.backward_ends(totals)
         self._between_passes()
 
-    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
         """Records the first optimizer to step, and any other that updates further weights of the model."""
         weights = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         done = self._step.optimized_weights
@@ -386,9 +381,6 @@ class Run(ModelListener):
 _lock = threading.Lock()
 _shared_runs: weakref.WeakValueDictionary[Config, Run] = weakref.WeakValueDictionary()
 _recent: deque[Run] = deque(maxlen=_SHARED_RUNS_KEPT)
-_awaiting_backward: weakref.WeakSet[Run] = weakref.WeakSet()
-"""The run of the latest forward pass, until its backward ends."""
-_awaiting_optimizer: weakref.WeakSet[Run] = weakref.WeakSet()
 
 
 def shared_run(config: Config) -> Run:
@@ -399,38 +391,6 @@ def shared_run(config: Config) -> Run:
             _recent.remove(run)
         _recent.append(run)
         return run
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    @never_compiled
-    def after_step(optimizer: Optimizer, *_: object) -> None:
-        for run in list(_awaiting_optimizer):
-            run._optimizer_stepped(optimizer)
-
-    register_optimizer_step_post_hook(after_step)
-
-
-@functools.cache
-def _watch_errors() -> None:
-    """Tells the latest forward's run of an error in backward, or of an uncaught one before backward."""
-
-    def backward_failed(error: BaseException) -> None:
-        # A backward inside a layer or inside another backward leaves the error to the outer pass.
-        if current_backward() == -1 and current.layer_call is None:
-            for run in list(_awaiting_backward):
-                run.step_failed(error, "backward")
-
-    def print_uncaught(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        # None of our code is on the stack of a loss outside the model, so its error is seen only here.
-        for run in list(_awaiting_backward) if out_of_memory.needs_note(error) else ():
-            run.step_failed(error, "forward")
-        previous_hook(kind, error, traceback)
-
-    observe_backward_errors(backward_failed)
-    previous_hook, sys.excepthook = sys.excepthook, print_uncaught
 
 
 def _forget_parents_runs() -> None:

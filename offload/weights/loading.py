@@ -10,6 +10,7 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,13 +43,38 @@ Function = Callable[..., Any]
 # https://github.com/huggingface/transformers/pull/42632
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
-_destinations: list[tuple[Callable[[], Engine], Counters]] = []
+# The bytes that an element takes once bitsandbytes has quantized it, with its share of the scales.
+_QUANTIZED_BYTES = {"Params4bit": 0.5625, "Int8Params": 1}
+
+
+class _Destination:
+    def __init__(
+        self, open_engine: Callable[[], Engine], counters: Counters, fits: Callable[[int], bool] | None
+    ) -> None:
+        self.open_engine, self.counters, self._fits = open_engine, counters, fits
+        self._decisions: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+
+    def takes(self, model: nn.Module) -> bool:
+        """Decides once for each model, while it is still on the meta device, whether it is streamed."""
+        if model not in self._decisions:
+            sizes = (
+                each.numel() * _QUANTIZED_BYTES.get(type(each).__name__, each.itemsize)
+                for each in model.parameters()
+            )
+            fits = self._fits is not None and self._fits(int(sum(sizes)))
+            self._decisions[model] = not fits and bool(find_layers(model))
+        return self._decisions[model]
+
+
+_destinations: list[_Destination] = []
 """There is one for each `loading_to` block that is open. The innermost gets the weights."""
 
 
 @contextlib.contextmanager
-def loading_to(open_engine: Callable[[], Engine], counters: Counters) -> Iterator[None]:
-    """Streams the weights of the models that are loaded inside the block.
+def loading_to(
+    open_engine: Callable[[], Engine], counters: Counters, fits: Callable[[int], bool] | None = None
+) -> Iterator[None]:
+    """Streams the weights of the models that are loaded inside the block, unless `fits` accepts their bytes.
 
     It imports neither library, since a script may set their variables first. They are patched when a module
     is first built after their import, which is early enough for that very model.
@@ -64,8 +90,8 @@ def loading_to(open_engine: Callable[[], Engine], counters: Counters) -> Iterato
                     if name in vars(owner):
                         undo.enter_context(patched(owner, name, wrap))
 
-        _destinations.append((open_engine, counters))
-        undo.callback(_destinations.remove, (open_engine, counters))
+        _destinations.append(destination := _Destination(open_engine, counters, fits))
+        undo.callback(_destinations.remove, destination)
         undo.enter_context(register_module_module_registration_hook(patch_imported_libraries))
         yield
 
@@ -132,11 +158,10 @@ def _writing_weights(original: Any) -> Any:
 
     def load(*args: Any, **kwargs: Any) -> Any:
         model = next(each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module))
-        if not (layers := find_layers(model)):
+        if not (destination := _destinations[-1]).takes(model):
             return original(*args, **kwargs)
         refuse_sharding(model)
-        open_engine, counters = _destinations[-1]
-        writer = _LayerWriter(model, layers, open_engine(), counters)
+        writer = _LayerWriter(model, find_layers(model), destination.open_engine(), destination.counters)
         total = sum(len(own_weights(module)) for module in writer.layer_of)
         # transformers shows a bar of its own.
         with (
@@ -172,19 +197,24 @@ def _variable_set(name: str) -> Iterator[None]:
         os.environ.update({} if before is None else {name: before})
 
 
-def _without_warm_up(_: Function) -> Function:
+def _without_warm_up(original: Function) -> Function:
     """The loaders warm up the GPU's allocator by reserving as much memory as the whole model takes.
 
     See https://github.com/huggingface/transformers/issues/37436.
     """
-    return lambda *args, **kwargs: None
+
+    def warm_up(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if not _destinations[-1].takes(model):
+            original(model, *args, **kwargs)
+
+    return warm_up
 
 
 def _without_offloading(original: Function) -> Function:
     """Wraps the function that resolves a `device_map`, so that accelerate has nothing to offload."""
 
     def resolve(model: nn.Module, device_map: Any, *args: Any, **kwargs: Any) -> Any:
-        if device_map is not None and find_layers(model):
+        if device_map is not None and _destinations[-1].takes(model):
             device_map = _on_compute_devices(device_map)
         return original(model, device_map, *args, **kwargs)
 
