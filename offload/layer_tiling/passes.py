@@ -104,6 +104,7 @@ class LayerPasses:
                         )
                     output, self.last_cache, result = runner.run(record, index, inputs, attention)
             if self._cut.recurrence:
+                self._expect_use_of(inputs.state, output)
                 context = CallContext(self.last_cache)
                 state = context.take_tensors()
             self._find_captured([*output.leaves, *state], [*inputs.arguments, *inputs.state])
@@ -115,6 +116,12 @@ class LayerPasses:
             rows.keys_and_values = SavedTensors(*attention.keys_and_values)
         rows.looks_ahead = attention.looks_ahead
         return rows
+
+    def _expect_use_of(self, state: Sequence[Tensor], output: LayerOutput) -> None:
+        """Mamba 1 starts its scan from zero in each tile. With a weak state, that can pass for rounding."""
+        used = set(map(id, self._runner.graphs.inputs_of(*output.leaves)))
+        if any(each.requires_grad and id(each) not in used for each in state):
+            raise CannotTile("it ignores its cached state when it gets more than one token")
 
     def _find_captured(self, results: Sequence[Any], leaves: Sequence[Tensor]) -> None:
         if any(map(gradient_hooks_of, leaves)):

@@ -186,6 +186,14 @@ def test_a_scan_that_ignores_its_cached_state_is_refused_though_the_state_fades(
         model(**batch(length=400))
 
 
+def test_a_scan_that_ignores_its_cached_state_is_refused_though_the_state_is_weak(tmp_path):
+    model = language_model("mamba", state_size=4)
+    model.backbone.layers[0].mixer.x_proj.weight.data.mul_(1e-3)
+    offload.attach(model, tmp_path, **OPTIONS)
+    with pytest.warns(offload.OffloadWarning, match="not tiled as a whole, because it ignores its cached"):
+        model(**batch())
+
+
 REFUSED = {
     "a soft cap": ("gemma2", {"head_dim": 8}, {}),
     "its attention has dropout": ("llama", {"attention_dropout": 1e-12}, {}),
