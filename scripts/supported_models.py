@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import copy
 import logging
+import math
 import re
 import sys
 import tempfile
@@ -25,8 +26,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import offload
 from offload.model.contents import leaves_of
 from scripts.small_models import FAMILIES, SmallModel
+from tests.harness.float64 import gradients_in_float64
 
 TILE = 96
+# A third of a language model's row, so that attention and recurrent states have to cross from tile to tile.
+LAYER_TILE = 32
 # Counters and checksums take a few kilobytes, which shows in models this small.
 MOST_MEMORY = 1.02
 MOST_DISTANCE = 1e-3
@@ -77,6 +81,11 @@ class Result(NamedTuple):
     """The peak over that of its own checkpointing, if it has any, without attention's output."""
     tiled: str
     tiles_distance: float
+    whole_layers: int
+    """How many layers `tile_layers` runs in tiles."""
+    refusals: tuple[str, ...]
+    """The reasons that the report gives for the other layers."""
+    whole_layers_agree: bool
 
     @property
     def faults(self) -> list[str]:
@@ -86,17 +95,20 @@ class Result(NamedTuple):
             "not all recomputed": recomputed == layers,
             "more memory": (self.memory or 0) <= MOST_MEMORY,
             "tiles differ": self.tiles_distance <= MOST_DISTANCE,
+            "whole layers differ": self.whole_layers_agree,
         }
         return [fault for fault, passed in checks.items() if not passed]
 
     def cells(self) -> list[str]:
         recomputed, layers, attention = re.findall(r"\d+", self.coverage)[:3]
         memory = "no checkpointing" if self.memory is None else f"{self.memory:.2f}"
+        why = f": {'; '.join(self.refusals)}" if self.refusals else ""
         return [
             f"{recomputed} of {layers}",
             attention,
             memory,
             self.tiled,
+            f"{self.whole_layers} of {layers}{why}",
             ", ".join(self.faults) or "passes",
         ]
 
@@ -120,6 +132,7 @@ def check(build: Callable[[], SmallModel], directory: str) -> Result:
     try:
         torch.manual_seed(0)
         small = build()
+        without_checkpointing = copy.deepcopy(small.model)
         if small.turn_on_checkpointing:
             small.turn_on_checkpointing(small.model)
         own = step(small, counts_bytes=True)
@@ -137,13 +150,28 @@ def check(build: Callable[[], SmallModel], directory: str) -> Result:
             for level in ("all_but_attention", "all")
         )
         memory = (kept.peak_bytes - (kept.saved_bytes - frugal.saved_bytes)) / own.peak_bytes
-    for part in small.model.modules():  # A tile draws another mask.
+    for part in (*small.model.modules(), *without_checkpointing.modules()):  # A tile draws another mask.
         for name, value in vars(part).items():
             if isinstance(value, float) and (name == "p" or "drop" in name):
                 setattr(part, name, 0.0)
+    untiled = step(small)
     tiled = step(small, directory, recompute="all", tile=TILE)
-    what_is_tiled = tiled.handle.report.coverage.partition("tiled ")[2] or "nothing"
-    return Result(is_exact, ours.handle.report.coverage, memory, what_is_tiled, _distance(tiled, step(small)))
+    whole = step(small, directory, recompute="all_but_attention", tile=LAYER_TILE, tile_layers=True)
+    return Result(
+        is_exact=is_exact,
+        coverage=ours.handle.report.coverage,
+        memory=memory,
+        tiled=tiled.handle.report.coverage.partition("tiled ")[2] or "nothing",
+        tiles_distance=_distance(tiled.gradients, untiled.gradients),
+        whole_layers=sum(map(int, re.findall(r"(\d+) whole layer", whole.handle.report.coverage))),
+        refusals=_refusals_in(whole.handle.report.notes),
+        whole_layers_agree=_is_within_rounding(whole, untiled, small._replace(model=without_checkpointing)),
+    )
+
+
+def _refusals_in(notes: Iterable[str]) -> tuple[str, ...]:
+    reasons = (note.partition("not tiled as a whole, because ")[2].rstrip(".") for note in notes)
+    return tuple(dict.fromkeys(filter(None, reasons)))
 
 
 def _are_equal(ours: Step, reference: Step) -> bool:
@@ -151,9 +179,17 @@ def _are_equal(ours: Step, reference: Step) -> bool:
     return same_count and all(map(torch.equal, ours.gradients, reference.gradients))
 
 
-def _distance(ours: Step, reference: Step) -> float:
-    got, wanted = (torch.cat([each.flatten() for each in run.gradients]) for run in (ours, reference))
-    return float((got - wanted).norm() / wanted.norm()) if got.shape == wanted.shape else float("inf")
+def _is_within_rounding(ours: Step, untiled: Step, small: SmallModel) -> bool:
+    """A few recurrent models magnify rounding, so that even untiled training is far from the exact result."""
+    if _distance(ours.gradients, untiled.gradients) <= MOST_DISTANCE:
+        return True
+    exact = gradients_in_float64(small.model, small.loss_of)
+    return _distance(ours.gradients, exact) <= 2 * _distance(untiled.gradients, exact) < math.inf
+
+
+def _distance(ours: list[Tensor], reference: list[Tensor]) -> float:
+    got, wanted = (torch.cat([each.flatten() for each in gradients]) for gradients in (ours, reference))
+    return float((got - wanted).norm() / wanted.norm()) if got.shape == wanted.shape else math.inf
 
 
 def table(rows: Iterable[list[str]]) -> str:
@@ -163,6 +199,7 @@ def table(rows: Iterable[list[str]]) -> str:
         "With attention stored",
         "Peak over checkpointing",
         "Tiled",
+        "Whole layers in tiles",
         "Result",
     ]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
@@ -195,7 +232,7 @@ def main() -> int:
                 print(f"{name}: can't be built small: {str(error)[:100]!r}", flush=True)
                 continue
             except Exception as error:  # One model's failure shouldn't hide the rest.
-                cells = ["", "", "", "", f"raises {type(error).__name__}"]
+                cells = ["", "", "", "", "", f"raises {type(error).__name__}"]
                 print(f"{name}: {error}")
             print(f"{name}: {' | '.join(cells)}", flush=True)
             has_failed |= cells[-1] != "passes"
