@@ -6,6 +6,7 @@ python -m benchmarks.whole_job standin    # the job on a stand-in GPU of a quart
 python -m benchmarks.whole_job load       # time to load, over a plain load and one write of the weights
 
 A job loads, trains LoRA with evaluation and checkpoints, loads again, resumes, merges and saves in shards.
+Whatever the depth, it takes about 1 GiB, so the model for nf4 is large: it needs 25 GB of the drive.
 """
 
 import functools
@@ -41,7 +42,7 @@ from offload.weights.candidates import all_tensors_in
 
 MOST_PEAK = {"experts": 0.25, "nf4": 0.35}
 MOST_LOADING_TIME = 1.25
-SHAPES = {"experts": (384, 80, 8), "nf4": (512, 160, 0), "standin": (128, 48, 2), "load": (1024, 4, 8)}
+SHAPES = {"experts": (384, 80, 8), "nf4": (1536, 256, 0), "standin": (128, 48, 2), "load": (1024, 4, 8)}
 """The width, the layers and the experts."""
 
 
