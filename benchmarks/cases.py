@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from benchmarks.workloads import Llama, LlamaWithDeepSpeed, Mixtral, Qwen35, ResNet50, Wan
+from benchmarks.workloads import Llama, LlamaWithDeepSpeed, LlamaWithInductor, Mixtral, Qwen35, ResNet50, Wan
 from offload.benchmark.workloads import BuiltInTransformer, Workload
 
 
@@ -32,6 +32,7 @@ IN_RAM = "host=enough"  # The runner puts in a size that holds all that the mode
 # Short rows keep attention's time down. A fused attention's memory depends only on the number of tokens.
 NARROW_LLAMA_8B = {"batch": 256, "length": 256, "layers": 32, "width": 128, "intermediate": 448, "heads": 4}
 NARROW_LLAMA_8B |= {"key_value_heads": 1}
+FOUR_NARROW_LAYERS = NARROW_LLAMA_8B | {"layers": 4, "vocabulary": 4000}
 # Llama 8B's proportions at half its width and depth, so that six variants fit on one 80 GB card at once.
 LONG_LLAMA = Llama(1, 32768, layers=16, width=2048, intermediate=7168, heads=16, key_value_heads=4)
 ONE_LONG_ROW = {"batch": 1, "length": 16384, "layers": 4, "width": 512, "lora_rank": 8}
@@ -76,6 +77,9 @@ CASES = {
     ),
     "layers-video": peak_of(Wan(**ONE_LONG_ROW), TILED, WHOLE_LAYERS),
     "layers-time": Case(LONG_ROW_LLAMA, ("checkpoint", WHOLE_LAYERS), rounds=3, most_time=0.95),
+    # The target for each variant is a growth of at most 1.1 times that in "tiles-uncompiled".
+    "tiles-compiled": peak_of(LlamaWithInductor(**FOUR_NARROW_LAYERS), TILED, WHOLE_LAYERS),
+    "tiles-uncompiled": peak_of(LlamaWithInductor(**FOUR_NARROW_LAYERS, compile=False), TILED, WHOLE_LAYERS),
     "weights": Case(LORA_LLAMA, ("recompute=all", STREAMED), 9, "glibc", threads=1, most_time=1.10),
     "gpu-ram": on_gpu(
         LONG_LLAMA,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from offload.benchmark.workloads import TrainingTask, classification_task
+from offload.model.layers import find_layers
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,26 @@ class LlamaWithDeepSpeed(Llama):
                 layer.mlp.forward = functools.partial(forward, layer.mlp)
 
         task.model.activation_checkpointing_enable = enable_checkpointing_and_tiles
+        return task
+
+
+@dataclass(frozen=True)
+class LlamaWithInductor(Llama):
+    """Its layers are compiled if `compile` is set. Either way the compiler is loaded before the first step.
+
+    On a CPU, the compiler's own memory would otherwise count as that of the step.
+    """
+
+    compile: bool = True
+
+    def build(self) -> TrainingTask:
+        warm_up = Llama(batch=2, length=16, layers=1, vocabulary=16).build()
+        warm_up.model.compile()
+        warm_up.loss(*warm_up.draw_batch()).backward()
+        torch.compiler.reset()
+        task = super().build()
+        for layer in find_layers(task.model) if self.compile else ():
+            layer.compile()
         return task
 
 

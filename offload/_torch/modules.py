@@ -71,17 +71,12 @@ def module_hooks(module: torch.nn.Module | None) -> list[Any]:
 
 
 def call_attribute(module: torch.nn.Module) -> str:
-    """The attribute to wrap: `forward`, or after `module.compile()` the compiled call that replaces it."""
+    """The attribute that a call goes to: `forward`, or after `module.compile()` the compiled call."""
     return "forward" if module._compiled_call_impl is None else "_compiled_call_impl"
 
 
 OUTSIDE_HOOKS = "_call_impl"
 """The attribute to wrap for a call of the module before it has run its hooks and looked `forward` up."""
-
-
-def is_compiled(module: torch.nn.Module) -> bool:
-    """By `module.compile()` or `torch.compile(module)`."""
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:

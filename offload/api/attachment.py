@@ -65,10 +65,12 @@ class Attachment:
         self._offloader = offloader
         self._nesting = _Nesting()
         self._patch = ModelPatch(module, layers, for_model, run, streamer, counters) if patches else None
-        self._wrappings = [Wrapping(entry, self._around_forward) for entry in entries]
+        self._wrappings = [Wrapping(entry, self._around_forward, is_idle=self._is_idle) for entry in entries]
         self._bypass_alarm = BypassAlarm(module, run) if run and entries else None
         self._first_call: Wrapping | None = (
-            Wrapping(module, self._around_first_call, OUTSIDE_HOOKS) if run and entries else None
+            Wrapping(module, self._around_first_call, OUTSIDE_HOOKS, is_idle=lambda: True)
+            if run and entries
+            else None
         )
         if run:
             run.inventory.add_model(module, layers)
@@ -145,13 +147,17 @@ class Attachment:
 
     def _around_first_call(self, module: nn.Module, call: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         """A trainer may assign new `forward`s between `attach` and its first step, as it does for Liger."""
-        if not torch.compiler.is_compiling():
-            for wrapping in (*(self._patch.wrappings if self._patch else ()), *self._wrappings):
-                wrapping.reinstall_if_replaced()
+        for wrapping in (*(self._patch.wrappings if self._patch else ()), *self._wrappings):
+            wrapping.reinstall_if_replaced()
+        if self._patch:
+            self._patch.follow_compiled_parts()
         return call(*args, **kwargs)
 
+    def _is_idle(self) -> bool:
+        return self._nesting.inside or not torch.is_grad_enabled()
+
     def _around_forward(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._nesting.inside or not torch.is_grad_enabled():
+        if self._is_idle():
             return forward(*args, **kwargs)
         self._disarm_alarm()
         self._nesting.inside = True

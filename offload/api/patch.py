@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from offload._torch.dispatch import outside_inference_mode
-from offload._torch.modules import call_attribute
 from offload.auto.fitter import Fitter
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
@@ -18,8 +17,8 @@ from offload.model.hugging_face import entry_points, own_checkpointing_off
 from offload.model.layer_call import LayerWrapper, Runner, listening_to, run_plainly
 from offload.model.layers import choose_layers
 from offload.model.listener import ModelListener
-from offload.model.model_call import ModelCall, refuse_compiling
-from offload.model.wrapping import Forward, Wrapping
+from offload.model.model_call import ModelCall
+from offload.model.wrapping import CompiledCallWrapping, Forward, Wrapping
 from offload.options import Level, ModelConfig
 from offload.recompute.checkpoints import watching_checkpoints
 from offload.recompute.levels import frugal_level
@@ -70,12 +69,28 @@ class ModelPatch:
         listeners = [each for each in (streamer, fitter, listener) if each]
         places = {module: name for name, module in model.named_modules()}
         self.wrappings: list[Wrapping] = [
-            LayerWrapper(layer, places[layer], listeners, runner, tiled.pop(layer, None), inference_runner)
+            LayerWrapper(
+                layer,
+                places[layer],
+                listeners,
+                runner,
+                tiled.pop(layer, None),
+                inference_runner,
+                self._may_tile,
+            )
             for layer in layers
         ]
-        self.wrappings += [Wrapping(part, around, call_attribute(part)) for part, around in tiled.items()]
+        self.wrappings += [self._tiler.wrap(*each) for each in tiled.items()] if self._tiler else []
         self.wrappings += streamer.wrap_encoders() if streamer else []
-        self.wrappings += [Wrapping(entry, self._around_entry) for entry in entry_points(model)]
+        self.wrappings += [
+            Wrapping(entry, self._around_entry, is_idle=self._is_idle) for entry in entry_points(model)
+        ]
+        self.follow_compiled_parts()
+
+    def follow_compiled_parts(self) -> None:
+        """Wraps the call of each of the model's parts that has been compiled by hand by now."""
+        parts = (each for each in self._model.modules() if each is not self._model)
+        self.wrappings += map(CompiledCallWrapping, filter(CompiledCallWrapping.is_missing_on, parts))
 
     def start_streaming(self) -> Streamer:
         """Streams the weights from now on. The layers' calls that have begun don't hear of that."""
@@ -120,10 +135,13 @@ class ModelPatch:
             with listening_to(self.layers if empties else (), CacheEmptier(self._call)):
                 yield
 
+    def _may_tile(self) -> bool:
+        return self._tiler is not None and self._tiler.may_tile()
+
+    def _is_idle(self) -> bool:
+        return not (torch.is_grad_enabled() or self.streamer or self._may_tile())
+
     def _around_entry(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() and not (torch.is_grad_enabled() or self.streamer):
-            return forward(*args, **kwargs)
-        refuse_compiling()
         with (
             self.streamer.around_model() if self.streamer else contextlib.nullcontext(),
             (self.calling if torch.is_grad_enabled() else self._evaluating)(module, args, kwargs),

@@ -13,7 +13,7 @@ import torch
 from offload.options import TileScope, Tiling
 from offload.tiling.sizes import SMALLEST_TILE, least_tile_bytes, tile_by_bytes, tokens_in_layer_tile
 
-# On a Llama, a mixture of experts, a hybrid and a video model, real peaks are up to this many times a sample's.
+# Real peaks are up to this many times a sample's, on a Llama, a mixture of experts, a hybrid and Wan.
 _SAFETY, _SAFETY_IN_TILES = 1.04, 1.16
 # These are in hidden states. Besides its own tensors, a layer has an input that was read back for it, and
 # another that is on its way to or from the drives.

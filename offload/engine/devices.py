@@ -102,7 +102,7 @@ class Device:
         trim_heap()
 
     def reclaim_in_background(self, ceiling: int, seconds: float) -> bool:
-        """Does so for a while whenever `usage` passes `ceiling`. Returns whether it has since the last call."""
+        """Does so for a while, whenever `usage` passes `ceiling`. Returns whether it lately has."""
         return self.hoards_freed_memory() and keep_heap_below(ceiling, seconds)
 
     def can_share_between_streams(self) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,11 +10,13 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from offload._torch.compiler import only_inlined
 from offload._torch.dispatch import never_compiled
 from offload._torch.modules import keywords_of_module_call
 from offload.api.attachment import Attachment
 from offload.errors import ConfigError
 from offload.integrations._session import Session
+from offload.model.compilation import is_traced_inside_wrapper
 from offload.model.hugging_face import entry_points
 from offload.model.layers import choose_layers
 from offload.model.wrapping import Forward
@@ -37,6 +39,17 @@ class _TrainingOnly(Attachment):
         return super()._around_forward(module, forward, args, kwargs)
 
 
+def _outside_graphs(hook: Callable[..., None]) -> Callable[..., None]:
+    """Keeps a hook out of an attached model's graphs, which it would break at each module."""
+
+    @only_inlined
+    def call_unless_traced(*args: Any) -> None:
+        if not is_traced_inside_wrapper():
+            hook(*args)
+
+    return call_unless_traced
+
+
 class ModelFinder:
     """Watches all modules' calls, and attaches to the outermost ones that run with gradients enabled."""
 
@@ -49,8 +62,8 @@ class ModelFinder:
         self._has_patched = False
         self._steps = 0
         self._module_hooks = [
-            register_module_forward_pre_hook(self._before_forward),
-            register_module_forward_hook(self._after_forward, always_call=True),
+            register_module_forward_pre_hook(_outside_graphs(self._before_forward)),
+            register_module_forward_hook(_outside_graphs(self._after_forward), always_call=True),
         ]
         self._optimizer_hook = register_optimizer_step_post_hook(self._after_optimizer_step)
 

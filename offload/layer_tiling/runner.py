@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from offload._torch.autograd import is_in_custom_forward
+from offload._torch.dispatch import never_compiled
 from offload._torch.runtime import is_function_transform_active
 from offload.layer_tiling.arguments import LayerArguments, lists_in_context
 from offload.layer_tiling.costs import costs_in_tiles
@@ -27,6 +28,7 @@ from offload.layer_tiling.plan import (
 )
 from offload.layer_tiling.proof import SHORTEST_PROOF, TILES_IN_SAMPLE, prove
 from offload.layer_tiling.recurrence import CACHE_KEYWORDS
+from offload.layer_tiling.seam import _flash_attention, _Seam
 from offload.layer_tiling.tiled_layer import TiledLayer
 from offload.model.caches import empty_new_entries
 from offload.model.contents import leaves_of
@@ -49,6 +51,10 @@ from offload.tiling.tiler import Tiler
 _FEWEST_LONG_ROWS = 4
 # Transformers leaves these hooks on a model's parts. They append to lists in a context variable.
 _COLLECTING_HOOKS = ("offload.", "transformers.utils.output_capturing")
+
+# The graph of a compiled layer breaks at its attention call, which depends on the other tiles.
+never_compiled(_Seam.answer)
+never_compiled(_flash_attention)
 
 
 class LayerTiler:

@@ -34,9 +34,8 @@ from offload._torch.autograd import (
     sequence_number_of,
 )
 from offload._torch.dispatch import never_compiled
-from offload._torch.modules import call_attribute
+from offload.model.compilation import CompiledForward, prepare_to_repeat
 from offload.model.contents import leaves_of
-from offload.model.model_call import refuse_compiling
 from offload.model.wrapping import Around, Forward, Wrapping, wrappings_on
 from offload.options import Level, Tiling
 
@@ -107,8 +106,9 @@ class LayerCall:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         listeners: Sequence[LayerListener],
+        is_compiled: bool = False,
     ) -> None:
-        self.layer = layer
+        self.layer, self.is_compiled = layer, is_compiled
         self.name = name
         """The layer's class and its place in the model, for messages."""
         self.args, self.kwargs = args, kwargs
@@ -215,30 +215,42 @@ class LayerWrapper(Wrapping):
         runner: Runner = run_plainly,
         around_forward: Around | None = None,
         inference_runner: Runner = run_plainly,
+        may_tile: Callable[[], bool] = lambda: False,
     ) -> None:
         """`place` is the layer's name in the model. `around_forward` counts as the layer's own code."""
-        super().__init__(layer, self._call, call_attribute(layer))
+        super().__init__(layer, self._call, is_idle=self._is_idle)
         self.listeners = tuple(listeners)
         self._name = f"{type(layer).__name__} {place!r}" if place else type(layer).__name__
         self._runner, self._inference_runner = runner, inference_runner
         self._around_forward = around_forward
+        self._may_tile = may_tile
 
     def remove_listener(self, listener: LayerListener) -> None:
         self.listeners = tuple(each for each in self.listeners if each is not listener)
 
+    def _is_idle(self) -> bool:
+        """Whether a call would only run the layer's code, whole and once."""
+        return not (
+            torch.is_grad_enabled()
+            or any(each.follows_inference for each in self.listeners)
+            or self._may_tile()
+        )
+
     def _call(self, layer: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_compiled = isinstance(forward, CompiledForward)
+        if is_compiled and not self._is_idle():
+            prepare_to_repeat(layer, forward, leaves_of((args, kwargs)))
         if self._around_forward:
             forward = functools.partial(_call_through, self._around_forward, layer, forward)
         listeners, runner = self.listeners, self._runner
         if not torch.is_grad_enabled():
             listeners = tuple([each for each in listeners if each.follows_inference])
             runner = self._inference_runner
-            if not listeners and (runner is run_plainly or torch.compiler.is_compiling()):
+            if not listeners and runner is run_plainly:
                 return forward(*args, **kwargs)
-        refuse_compiling()
         # A deep copy of the model shares its wrappers.
         name = self._name if layer is self.module else type(layer).__name__
-        return LayerCall(layer, name, forward, args, kwargs, listeners).run_forward(runner)
+        return LayerCall(layer, name, forward, args, kwargs, listeners, is_compiled).run_forward(runner)
 
 
 def _call_through(around: Around, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

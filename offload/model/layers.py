@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
+from offload._torch.compiler import original_module
 from offload.errors import ConfigError
 from offload.model.hugging_face import is_checkpointable_layer
 
@@ -21,7 +22,7 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     A member that is itself little but a list of such blocks, as a stage of a U-Net is, gives way to those.
     """
     listed = Counter(type(member) for module in model.modules() for member in _listed_in(module))
-    return list(dict.fromkeys(_blocks_in(model, {kind for kind, count in listed.items() if count > 1})))
+    return _originals(_blocks_in(model, {kind for kind, count in listed.items() if count > 1}))
 
 
 def choose_layers(
@@ -46,7 +47,7 @@ def choose_layers(
                 f"layers: {name} has no such module as {label!r}. Expected modules of the model, their "
                 "classes or the classes' names"
             )
-    return list(dict.fromkeys(_outermost(model, wanted)))
+    return _originals(_outermost(model, wanted))
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -55,9 +56,14 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 
 def parts_of(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the module's children. A list, which is never called itself, is replaced by its members."""
-    for child in module.children():
+    """Yields the children, with a list's members for the list, and a compiled module's original for it."""
+    for child in map(original_module, module.children()):
         yield from parts_of(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
+
+
+def _originals(layers: Iterator[nn.Module]) -> list[nn.Module]:
+    """Returns each layer once. For the result of `torch.compile`, the layer is the module inside it."""
+    return list(dict.fromkeys(map(original_module, layers)))
 
 
 def _listed_in(module: nn.Module) -> list[nn.Module]:

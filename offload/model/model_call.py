@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload._torch.dispatch import never_compiled
-from offload.errors import OffloadError
 from offload.model.contents import leaves_of
 from offload.model.hugging_face import is_cache, is_inside_generate, is_pretrained_model
 
@@ -48,17 +46,3 @@ class ModelCall(threading.local):
             self.has_labels, self._inside_transformers = had_labels, was_inside
             if is_outermost:
                 self.discards_cache = self.is_generating = False
-
-
-def refuse_compiling() -> None:
-    """Raises if `torch.compile` is tracing the caller."""
-    if torch.compiler.is_compiling():
-        _raise_outside_the_graph()
-
-
-@never_compiled
-def _raise_outside_the_graph() -> None:
-    raise OffloadError(
-        "recompute and tile can't run inside torch.compile, which would trace them away, and nor can "
-        "stream_weights. Compile each layer by itself, before attach; or leave them out."
-    )

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
+from offload._torch.compiler import only_inlined, original_module, own_compilation
 from offload._torch.modules import call_attribute
-
-Forward = Callable[..., Any]
-Around = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
-"""Gets the module, its own forward, and the call's arguments."""
+from offload.model.compilation import Around as Around
+from offload.model.compilation import Forward as Forward
+from offload.model.compilation import deferred_to, is_uncompiled, outside_compiler
 
 _wrappings: weakref.WeakKeyDictionary[Forward, "weakref.ref[Wrapping]"] = weakref.WeakKeyDictionary()
 
@@ -24,11 +25,26 @@ class Wrapping:
     Module hooks wouldn't do: they miss a Ctrl-C, and can't run a forward twice.
     """
 
-    def __init__(self, module: nn.Module, around: Around, attribute: str = "forward") -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        around: Around,
+        attribute: str = "forward",
+        is_idle: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """While `is_idle`, `torch.compile` traces past the wrapper. Dynamo must be able to trace it too."""
         self.around: Around | None = around
-        self.module = module
+        self.module, self.is_idle = module, is_idle
         self._attribute = attribute
         self._install()
+
+    @only_inlined
+    def call(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.around is None or (
+            torch.compiler.is_compiling() and (torch.compiler.is_exporting() or self.is_idle())
+        ):
+            return forward(*args, **kwargs)
+        return outside_compiler(self.around, module, forward, args, kwargs)
 
     def reinstall_if_replaced(self) -> None:
         """Wraps the new `forward`, if someone has assigned one that doesn't lead to this wrapper."""
@@ -55,6 +71,33 @@ class Wrapping:
         else:
             self._wrapper = _Wrapper(forward, self, module)
         setattr(module, attribute, self._wrapper)
+
+
+class CompiledCallWrapping(Wrapping):
+    """Takes the call of a module that is compiled by hand to our wrappers on its `forward`, with Dynamo off.
+
+    They then compile the module's code. If Dynamo came upon them as it traced the module's `__call__`, it
+    would have to break the graph, which `fullgraph=True` forbids.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, self._around, call_attribute(module))
+
+    @staticmethod
+    def is_missing_on(module: nn.Module) -> bool:
+        is_wrapped = any(
+            isinstance(each, CompiledCallWrapping) and each.around for each in wrappings_on(module)
+        )
+        return not is_wrapped and own_compilation(module) is not None
+
+    def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
+        original, compilation = original_module(module), own_compilation(module)
+        outermost = wrapping_of(vars(original).get("forward"))
+        if compilation is None or not (is_uncompiled() or (outermost and outermost.around)):
+            return forward(*args, **kwargs)
+        compiler, plain_call = compilation
+        with deferred_to(original, compiler):
+            return plain_call(*args, **kwargs)
 
 
 def wrapping_of(forward: object) -> Wrapping | None:
@@ -88,10 +131,9 @@ def unwrap_copy(module: nn.Module) -> None:
 
 def _wrap_method(method: Forward, wrapping: Wrapping, attribute: str) -> Forward:
     @functools.wraps(method, updated=())  # Trainers read the signature.
+    @only_inlined
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if wrapping.around is None:
-            return method(module, *args, **kwargs)
-        return wrapping.around(module, functools.partial(method, module), args, kwargs)
+        return wrapping.call(module, functools.partial(method, module), args, kwargs)
 
     forward.__name__ = attribute
     _wrappings[forward] = weakref.ref(wrapping)
@@ -108,10 +150,9 @@ class _Wrapper:
         self.wrapping = wrapping
         self._module = module
 
+    @only_inlined
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapping.around is None:
-            return self.__wrapped__(*args, **kwargs)
-        return self.wrapping.around(self._module, self.__wrapped__, args, kwargs)
+        return self.wrapping.call(self._module, self.__wrapped__, args, kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Wrapper":
         return _Wrapper(

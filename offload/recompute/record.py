@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from offload._torch.autograd import innermost_hooks
-from offload._torch.modules import is_compiled
 from offload.model.call_snapshot import CallSnapshot
 from offload.model.layer_call import LayerCall
 from offload.options import Level
@@ -34,7 +33,7 @@ class CallRecord:
         self.watch = OperatorWatch(profile, self.is_inspected or level is Level.CHEAP)
         self.check = RunCheck(profile, is_on_cpu=not self.snapshot.gpus)
         # Compiled code reuses its buffers as it likes, so each of its results has to be copied.
-        hooks, copies_results = innermost_hooks() or stays_in_memory(), is_compiled(call.layer)
+        hooks, copies_results = innermost_hooks() or stays_in_memory(), call.is_compiled
         self.results = StoredResults(level, hooks, copies_results, self.check)
         self.placeholders: dict[int, weakref.ref[Placeholder]] = {}
         """The placeholders that the graph needed when the first run ended, by their index."""

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload._torch.modules import is_compiled, module_hooks
+from offload._torch.compiler import original_module
+from offload._torch.modules import module_hooks
 from offload.model.hugging_face import is_pretrained_model
 from offload.model.layers import is_fsdp_unit, parts_of
 
@@ -34,11 +35,7 @@ def candidates_in(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Modu
 def _with_parts(module: nn.Module) -> Iterator[nn.Module]:
     yield module
     # An adapter changes what it wraps for the length of its call, so only the two together can run again.
-    if not (
-        is_compiled(module)
-        or isinstance(module, torch.jit.ScriptModule)
-        or without_adapters(module) is not module
-    ):
+    if not (isinstance(module, torch.jit.ScriptModule) or without_adapters(module) is not module):
         for part in parts_of(module):
             yield from _with_parts(part)
 
@@ -61,7 +58,7 @@ def output_layers(model: nn.Module) -> list[nn.Module]:
     """Returns the output layers of the transformers models in `model`."""
     models: list[Any] = list(filter(is_pretrained_model, model.modules()))
     heads = (each.get_output_embeddings() for each in models)
-    return list(dict.fromkeys(head for head in heads if isinstance(head, nn.Module)))
+    return list(dict.fromkeys(original_module(head) for head in heads if isinstance(head, nn.Module)))
 
 
 def other_heads(model: nn.Module, layers: Sequence[nn.Module]) -> list[nn.Module]:
@@ -85,8 +82,6 @@ def has_inline_mlp(layer: nn.Module) -> bool:
 def obstacle_in(module: nn.Module, harmless_hooks: tuple[str, ...] = _OUR_HOOKS) -> str | None:
     """Returns the reason that rules the module out, if there is one."""
     parts = list(module.modules())[1:]
-    if any(map(is_compiled, (module, *parts))):
-        return "it is compiled"
     if any(map(_is_sharded, module.parameters())) or any(map(is_fsdp_unit, parts)) or _is_fsdp1(module):
         return "its weights are sharded, and ranks may have different numbers of tiles"
     if any(each.is_inference() for each in (*module.parameters(), *module.buffers())):

@@ -33,8 +33,10 @@ from offload._torch.autograd import (
     run_backward,
     sequence_number_of,
 )
+from offload._torch.dispatch import never_compiled
 from offload._torch.runtime import is_any_autocast_enabled
 from offload.errors import OffloadError
+from offload.model.compilation import compiling_in_copied_context
 from offload.model.layer_call import current
 from offload.tiling.obstacles import CannotTile
 
@@ -161,6 +163,7 @@ class TileGraphs:
             raise CannotTile("it gives a custom autograd function a tensor that was computed outside it")
         return tensor
 
+    @never_compiled
     def _leaf_for(self, tensor: Tensor) -> Tensor:
         """Returns the leaf that replaces a tensor of the outer graph, and any other tensor as it is."""
         if (node := tensor.grad_fn) is None or (
@@ -200,7 +203,11 @@ def running_tiles() -> Iterator[None]:
         # Autocast's cached copy of a weight would join one tile's graph to the next.
         torch.set_autocast_cache_enabled(False)
         # On a GPU's own autograd thread, a tile's backward would pass for the program's.
-        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        with (
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            compiling_in_copied_context(),
+        ):
             yield
     finally:
         current.in_tile = was_in_tile

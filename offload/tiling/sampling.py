@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from offload._torch.dispatch import dispatch_modes_off
+from offload.model.compilation import uncompiled
 from offload.model.side_effects import SideEffects
 from offload.model.state import ModuleState
 from offload.model.tensor_values import TensorValues
@@ -38,6 +39,7 @@ def leaving_no_trace(state: ModuleState, variables: NamedVariables) -> Iterator[
             TensorValues(state.small_buffers).rewound(),
             torch.autograd.set_detect_anomaly(False),
             running_tiles(),
+            uncompiled(),
         ):
             yield effects
     except CannotTile:

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from offload._torch.autograd import current_backward
 from offload._torch.dispatch import never_compiled, outside_inference_mode
-from offload._torch.modules import is_compiled
 from offload._torch.runtime import is_function_transform_active, is_jit_tracing
 from offload.model.call_snapshot import CallSnapshot
+from offload.model.compilation import prepare_to_repeat
 from offload.model.layer_call import current
 from offload.model.listener import ModelListener
 from offload.model.model_call import ModelCall
 from offload.model.state import ModuleState
-from offload.model.wrapping import Around, Forward
+from offload.model.wrapping import Around, Forward, Wrapping
 from offload.options import TileScope
 from offload.tiling import candidates
 from offload.tiling.graphs import UsesOuterGraph
@@ -61,9 +61,6 @@ class Tiler:
             candidates.candidates_in(model, layers), self._around
         )
         arounds |= OutputLayers(self, self._call, self._listener).wrappers(model, layers)
-        for module in filter(is_compiled, list(arounds)):
-            self.skip(module, "it is compiled", warn=module in self._layers)
-            del arounds[module]
         self._wrapped = set(arounds)
         return arounds
 
@@ -76,11 +73,21 @@ class Tiler:
 
     def may_tile(self) -> bool:
         """Whether this thread is outside of tiles, of generation, and of tracing that would record them."""
-        is_traced = torch.compiler.is_compiling() or is_jit_tracing()
+        # Dynamo can't trace the test for `torch.jit.trace`, and the two never run together.
+        is_traced = not torch.compiler.is_compiling() and is_jit_tracing()
         return not (is_traced or current.in_tile or self._call.is_generating)
 
+    def leaves_modules_whole(self) -> bool:
+        """Whether the wrappers on MLPs and norms now only pass calls on."""
+        return not self.may_tile() or self.rule.now().scope < TileScope.MODULES
+
+    def wrap(self, module: nn.Module, around: Around) -> Wrapping:
+        """Installs one of the results of `wrappers_for`."""
+        is_idle = self.leaves_modules_whole if around == self._around else lambda: not self.may_tile()
+        return Wrapping(module, around, is_idle=is_idle)
+
     def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self.may_tile() or self.rule.now().scope < TileScope.MODULES:
+        if self.leaves_modules_whole():
             return forward(*args, **kwargs)
         output = self._try_tiles(module, forward, TokenCall((args, kwargs)))
         return forward(*args, **kwargs) if output is None else output
@@ -168,6 +175,7 @@ class Tiler:
         if call.count <= tokens:
             raise CannotTile(TOO_SHORT)
 
+        prepare_to_repeat(module, forward, call.tensors)
         profile.side_effects.draws_on_cpu |= result.has_dropout and call.tensors[0].is_cpu
         profile.side_effects.bumped_versions |= result.bumped_versions
         uses_outer_graph = result.uses_outer_graph or profile.uses_outer_graph

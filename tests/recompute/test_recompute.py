@@ -371,16 +371,6 @@ def test_layers_that_were_compiled_before(tmp_path, how, backend, level):
     assert handle.stats.bytes_read > 0
 
 
-@pytest.mark.parametrize("part", [lambda model: model, lambda model: model[1]], ids=["model", "layer"])
-def test_compiling_afterwards_is_refused(tmp_path, part):
-    torch.compiler.reset()
-    model = tower()
-    offload.attach(model, tmp_path, recompute="all")
-    part(model).compile(backend="aot_eager")
-    with pytest.raises(offload.OffloadError, match="Compile each layer by itself, before attach"):
-        LOSS(model)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from offload._torch.autograd import is_in_custom_forward
 from offload._torch.dispatch import never_compiled, outside_inference_mode
 from offload._torch.modules import is_managed_by_fsdp
 from offload.model.listener import ModelListener
-from offload.model.model_call import ModelCall, refuse_compiling
+from offload.model.model_call import ModelCall
 from offload.model.wrapping import Around, Forward
 from offload.tiling import candidates
 from offload.tiling.logits.head import Head
@@ -64,8 +63,6 @@ class OutputLayers:
         return dict.fromkeys(output_layers_of(model, layers), self._around_head)
 
     def _around_head(self, head: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if torch.is_grad_enabled() and self._call.has_labels:
-            refuse_compiling()
         if not self._tiler.may_tile():
             return forward(*args, **kwargs)
         logits = self._try_lazy_logits(head, forward, args, kwargs)

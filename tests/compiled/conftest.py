@@ -1,0 +1,31 @@
+"""A backend for `torch.compile` that shows what was compiled, and that it ran."""
+
+import pytest
+import torch
+
+
+class CountingBackend:
+    def __init__(self):
+        self.graphs = []
+        self.runs = 0
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+    def graphs_with(self, name):
+        """Counts the graphs that call a function of this name."""
+        return sum(any(name in str(node.target) for node in each.graph.nodes) for each in self.graphs)
+
+
+@pytest.fixture
+def backend():
+    torch.compiler.reset()
+    yield CountingBackend()
+    torch.compiler.reset()
