@@ -33,6 +33,8 @@ class Setup:
     """Whether the layers' matrices are frozen, as under LoRA."""
     keeps_first_gradients: bool = False
     """Whether the first step returns its gradients' values, so that they can be compared up to rounding."""
+    evaluates: bool = False
+    """Whether each untimed step ends with an evaluation, which counts in its peak."""
 
     @property
     def warm_up_steps(self) -> int:
@@ -127,6 +129,9 @@ class Trainer:
             self._optimizer.step()
         synchronize(device)
         seconds = time.perf_counter() - began
+        if self._setup.evaluates and self._steps_done <= self._setup.warm_up_steps:
+            with torch.no_grad():
+                self._task.loss(*batch)
 
         peak, disk = open_device(device).usage().peak, measurements.disk_traffic()
         return StepResult(

@@ -49,7 +49,8 @@ class OffloadArgumentsMixin(_Arguments):
     List it before `TrainingArguments` or its subclass, and make the new class a dataclass.
     """
 
-    # `HfArgumentParser` reads a flag as the second type of its union, so the order matters.
+    # `HfArgumentParser` reads a flag as the second type of its union, so the order matters. It fails on
+    # `bool | str`, so an option that takes True or "auto" is declared with `int`, which includes `bool`.
     offload_dir: list[str] | str | None = field(
         default=None,
         kw_only=True,
@@ -68,9 +69,9 @@ class OffloadArgumentsMixin(_Arguments):
     offload_memory: int | str | None = _flag("memory")
     offload_recompute: str | None = _flag("recompute")
     offload_tile: int | str | None = _flag("tile", nargs="?", const="true")
-    offload_tile_layers: bool | str | None = _flag("tile_layers", nargs="?", const="true")
+    offload_tile_layers: int | str | None = _flag("tile_layers", nargs="?", const="true")
     offload_layers: list[str] | str | None = _flag("layers")  # noqa: RUF009
-    offload_stream_weights: bool | str | None = _flag("stream_weights", nargs="?", const="true")
+    offload_stream_weights: int | str | None = _flag("stream_weights", nargs="?", const="true")
     offload_report: bool | None = _flag("report", nargs="?", const=True)
 
     def __post_init__(self) -> None:

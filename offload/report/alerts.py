@@ -161,7 +161,8 @@ class Alerts:
             self._warnings.add(
                 "compiled",
                 f"One compiled graph saved {format_size(at_once)} and wanted all of it back at once, so "
-                "offloading can't lower the peak. Compile each block of the model by itself instead.",
+                "offloading can't lower the peak. Compile each block of the model by itself instead, or use "
+                "offload.attach(model, auto=True), which does that.",
             )
         elif self._writes_before == writes_before and not totals.bytes_written:
             self._explain_nothing_offloaded(totals.bytes_kept)

@@ -16,6 +16,7 @@ def train(gaps_beside, steps=10):
     scheduler, weights = mock.Mock(), mock.Mock(**{"keep.return_value": 0, "bytes_in_memory.return_value": 0})
     heap, policy = scheduler.device, scheduler.policy
     heap.allocated_bytes.return_value, heap.usage_limit.return_value = 0, UNLIMITED
+    heap.reclaim_in_background.return_value = False
     heap.window, policy.movable_bytes = 0, SAVED
     target, outcomes = MemoryTarget(scheduler, TARGET, weights, torch.device("cpu")), []
     for _ in range(1 + steps):

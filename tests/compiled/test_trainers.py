@@ -34,7 +34,7 @@ def test_training_and_evaluation_in_tiles(tmp_path, backend, options):
     assert_within_rounding(train(model, loss_of, steps=3), train(twin, loss_of, steps=3))
     assert backend.graphs_with("silu") == 1
     assert {"Linear", "LlamaDecoderLayer" if len(options) > 1 else "LlamaMLP"} <= set(handle.report.tiled)
-    backend.runs = 0
+    backend.forget_runs()
     with torch.no_grad():
         torch.testing.assert_close(loss_of(model), loss_of(twin))
     assert backend.graphs_with("silu") == 2
@@ -57,7 +57,8 @@ def test_auto_turns_tiles_on_in_layers_that_have_run_without(tmp_path, backend, 
     model = torch.compile(model, backend=backend)
     loss_of(model).backward()
     model.zero_grad()
-    runs, backend.runs = backend.runs, 0
+    runs = backend.runs
+    backend.forget_runs()
     monkeypatch.setattr(handle._patch.tiling_rule, "in_training", Tiling(TileScope.MODULES, 32))
     assert_within_rounding(train(model, loss_of, steps=1), train(twin, loss_of, steps=1))
     assert backend.runs >= runs + 4 * 6 * 2

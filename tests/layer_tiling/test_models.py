@@ -376,7 +376,7 @@ def test_verify_compares_with_the_same_tiles_despite_dropout(tmp_path):
     ("options", "message"),
     [
         ({}, "got recompute='none'"),
-        ({"recompute": "auto"}, "got recompute='auto'"),
+        ({"recompute": "cheap"}, "got recompute='cheap'"),
         (OPTIONS | {"tile": False}, "tile=False"),
     ],
 )

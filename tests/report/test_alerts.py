@@ -69,7 +69,7 @@ def test_a_step_that_mostly_waits(tmp_path, monkeypatch):
     x = leaf(256 * KIB)
     (message,) = warnings_of(lambda: chain(x, 8), x, tmp_path, max_write_rate="2MiB")
     assert "waiting for the drive" in message
-    assert "`keep`" in message
+    assert "auto=True" in message
 
 
 def test_a_directory_in_ram():

@@ -1,0 +1,98 @@
+"""Times each feature through each way in, beside checkpointing. It runs on the CPU:
+
+    python -m benchmarks.ways_in small
+    python -m benchmarks.ways_in large
+
+Each combination has a process, and they take turns, a step at a time. `attach` and `offload run` are compared
+with checkpointing in the same loop, and the trainer's flags with `gradient_checkpointing` in the same trainer.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from offload.benchmark.rounds import Estimate, caption, take_turns
+from offload.benchmark.training import REUSING_ALLOCATOR
+from offload.cli.arguments import run_script, script_parser
+from offload.cli.output import print_table, say
+from offload.errors import OffloadError
+from offload.paths import resolve_directories
+from offload.sizes import format_size
+
+PROGRAM = str(Path(__file__).with_name("ways_in_program.py"))
+SIZES = {
+    "small": {"batch": 3, "length": 200, "layers": 6, "width": 320, "vocabulary": 3000},
+    "large": {"batch": 1, "length": 6000, "layers": 4, "width": 320, "vocabulary": 10000},
+}
+WAYS = ("attach", "trainer", "offload run")
+STORED = {"recompute": "all_but_attention"}
+FEATURES: dict[str, dict[str, object]] = {
+    "auto": {"auto": True},
+    "recompute": STORED,
+    "tile": STORED | {"tile": True},
+    "tile_layers": STORED | {"tile_layers": True},
+    "stream_weights": STORED | {"stream_weights": True},
+}
+WARM_UP_STEPS = 4  # The report watches the first steps.
+
+
+def command_for(way: str, options: Mapping[str, object], size: str, directory: str) -> list[str]:
+    """Without options, the program uses checkpointing."""
+    settings = SIZES[size] | {"trainer": way == "trainer", "checkpointing": not options, "dir": directory}
+    if way != "offload run":
+        return [sys.executable, PROGRAM, json.dumps(settings | {"options": options})]
+    flags = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in options.items()]
+    runner = [sys.executable, "-m", "offload", "run", "--no-report", "--dir", directory, *flags]
+    return [*runner, PROGRAM, json.dumps(settings | {"options": {}})]
+
+
+def one_step(process: "subprocess.Popen[str]") -> tuple[float, int]:
+    """Returns the step's seconds, and the growth of the peak."""
+    assert process.stdin
+    assert process.stdout
+    print(file=process.stdin, flush=True)
+    if not (line := process.stdout.readline()):
+        raise OffloadError(f"{process.args!r} ended with status {process.wait()}")
+    seconds, growth = json.loads(line)
+    return seconds, growth
+
+
+def main() -> None:
+    parser = script_parser(__doc__, rounds=9)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("--feature", action="append", choices=FEATURES)
+    arguments = parser.parse_args()
+    directory, features = resolve_directories(arguments.directories)[0], arguments.feature or FEATURES
+    rows = [("checkpointing", way) for way in WAYS[:2]] + [(name, way) for name in features for way in WAYS]
+    steps: dict[tuple[str, str], list[tuple[float, int]]] = {row: [] for row in rows}
+    with contextlib.ExitStack() as stack:
+        processes = {}
+        for name, way in rows:
+            command = command_for(way, FEATURES.get(name, {}), arguments.size, directory)
+            environment = {"GLIBC_TUNABLES": REUSING_ALLOCATOR} | os.environ
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+            )
+            processes[name, way] = stack.enter_context(process)
+            stack.callback(process.kill)
+        for row in take_turns(rows, WARM_UP_STEPS + arguments.rounds):
+            steps[row].append(one_step(processes[row]))
+
+    def cell(name: str, way: str) -> str:
+        ours, theirs = steps[name, way], steps["checkpointing", way if way == "trainer" else "attach"]
+        times = ([seconds for seconds, _ in each[WARM_UP_STEPS:]] for each in (ours, theirs))
+        growth, their_growth = (max(nbytes for _, nbytes in each) for each in (ours, theirs))
+        return f"{Estimate.of_ratios(*times).format()}, {growth / their_growth:.2f}"
+
+    seconds, growth = steps["checkpointing", "attach"][-1]
+    say(f"Step time and growth of the peak, over checkpointing's {seconds:.2f} s and {format_size(growth)}")
+    say(caption(arguments.rounds))
+    print_table(["", *WAYS], [[name, *(cell(name, way) for way in WAYS)] for name in features])
+
+
+if __name__ == "__main__":
+    run_script(main)
