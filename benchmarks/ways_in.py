@@ -3,8 +3,8 @@
     python -m benchmarks.ways_in small
     python -m benchmarks.ways_in large
 
-Each combination has a process, and they take turns, a step at a time. `attach` and `offload run` are compared
-with checkpointing in the same loop, and the trainer's flags with `gradient_checkpointing` in the same trainer.
+Each combination has a process, and they take turns, a step at a time. `attach` and `offload run` are
+compared with checkpointing in the same loop, and the trainer's flags with checkpointing in the same trainer.
 """
 
 import contextlib
@@ -45,7 +45,9 @@ def command_for(way: str, options: Mapping[str, object], size: str, directory: s
     settings = SIZES[size] | {"trainer": way == "trainer", "checkpointing": not options, "dir": directory}
     if way != "offload run":
         return [sys.executable, PROGRAM, json.dumps(settings | {"options": options})]
-    flags = [f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in options.items()]
+    flags = [
+        f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in options.items()
+    ]
     runner = [sys.executable, "-m", "offload", "run", "--no-report", "--dir", directory, *flags]
     return [*runner, PROGRAM, json.dumps(settings | {"options": {}})]
 

@@ -5,8 +5,8 @@ Later steps may hold whatever that leaves, as `headroom.py` explains. They watch
 activations out at once when it nears the target.
 
 A step with larger inputs is predicted by scaling the samples up. That overestimates, since gradients don't
-grow and attention may not be quadratic. So a step is measured again where the prediction would waste much
-memory.
+grow, and at first attention is assumed to be quadratic. So a step is measured again where the prediction
+would waste much memory.
 """
 
 import math
@@ -39,8 +39,11 @@ _SCALE_UNIT = 1.05
 # A CPU's heap is watched for this long after the last sign of a step or an evaluation.
 _WATCH_SECONDS = 10
 # A step that doesn't fit whole is predicted up to this scale, which is that of sequences 40% longer.
-# If the prediction leaves no room at all, it is predicted only up to the second.
-_LARGEST_PREDICTED, _LARGEST_PREDICTED_WITHOUT_ROOM = 1.4**2, 1.25
+_LARGEST_PREDICTED = 1.4**2
+# A prediction that follows two measurements wastes little, so it reaches further.
+_LARGEST_CLOSELY_PREDICTED = 16
+# A prediction that leaves no room at all is no faster than measuring, which may find some.
+_LARGEST_PREDICTED_WITHOUT_ROOM = 1.25
 
 
 class Weights(Protocol):
@@ -141,9 +144,10 @@ class MemoryTarget:
                 self.allowance or self._kept_weights or growth.movable[-1] or growth.unmovable[-1]
             )
 
-    def step_is_larger(self, scale: float) -> None:
-        """Prepares for a step that needs up to `scale` times the measured memory, or measures
-        the rest of it.
+    def step_is_larger(self, scale: float, is_close: bool = False) -> None:
+        """Prepares for a step that needs up to `scale` times the measured memory, or measures the rest of it.
+
+        `is_close` says that the scale is likely to be near the truth, and is no mere upper bound.
         """
         if scale < math.inf:
             self.scale = _SCALE_UNIT ** math.ceil(math.log(scale, _SCALE_UNIT))
@@ -151,7 +155,8 @@ class MemoryTarget:
                 return
         unmovable = max((sample.unmovable for sample in self.samples), default=0)
         has_room = self.scale * unmovable < self.room + self._kept_weights
-        if scale > (_LARGEST_PREDICTED if has_room else _LARGEST_PREDICTED_WITHOUT_ROOM):
+        largest = _LARGEST_CLOSELY_PREDICTED if is_close else _LARGEST_PREDICTED
+        if scale > (largest if has_room else _LARGEST_PREDICTED_WITHOUT_ROOM):
             # The samples of earlier measuring steps stay valid.
             self.measuring, self._growth, self.scale = True, NO_GROWTH, 1.0
         self._keep_weights(0 if self.measuring else self._room_for_weights())

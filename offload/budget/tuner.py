@@ -11,12 +11,12 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
 from offload.budget.drive_trust import DriveTrust
 from offload.budget.headroom import NO_GROWTH, UNLIMITED
+from offload.budget.input_size import InputSize, MeasuredSizes
 from offload.budget.mix import Transport, choose_mix, growth_of
 from offload.budget.target import MemoryTarget
 from offload.engine.engine import Engine
@@ -34,31 +34,11 @@ _ASSUMED_BUS_SPEED = 20e9
 _TOLERATED_STALL = 0.03
 
 
-class InputSize(NamedTuple):
-    elements: int
-    length: int
-    """The longest dimension but the last, which is taken for the length of a sequence."""
-
-    @staticmethod
-    def of(call: LayerCall) -> "InputSize":
-        shapes = [tensor.shape for tensor in call.input_tensors() if not tensor.is_nested]
-        lengths = (length for shape in shapes for length in shape[:-1])
-        return InputSize(max(1, sum(shape.numel() for shape in shapes)), max([1, *lengths]))
-
-    def scale_over(self, other: "InputSize") -> float:
-        """Returns a bound on how many times the other's memory a layer needs for this input.
-
-        Attention's scores grow with the square of the length, so twice the batch gives 2, and twice the
-        length 4.
-        """
-        return self.elements / other.elements * max(1, self.length / other.length)
-
-
 @dataclass
 class _CallHistory:
     """What measuring steps have shown of the n-th layer call in a step."""
 
-    sizes: list[InputSize] = field(default_factory=list)
+    sizes: MeasuredSizes = field(default_factory=MeasuredSizes)
     kind: Hashable = None
     costs: LayerCosts | None = None
     """The costs for the input that saved most, which bound those of the others."""
@@ -67,16 +47,13 @@ class _CallHistory:
     """Reading a GPU's timers waits for it, so the costs are asked for only when the step is over."""
 
     def accept_measurement(self) -> None:
-        if self.new_size and all(self.new_size.scale_over(size) > 1 for size in self.sizes):
-            self.sizes.append(self.new_size)
-        if self.new_costs:
-            costs, old = self.new_costs(), self.costs
-            if (
-                old is None
-                or old.levels.keys() != costs.levels.keys()
-                or _most_bytes(costs) >= _most_bytes(old)
-            ):
-                self.costs = costs
+        costs, old = self.new_costs() if self.new_costs else None, self.costs
+        if self.new_size:
+            self.sizes.add(self.new_size, _most_bytes(costs) if costs else 0)
+        if costs and (
+            old is None or old.levels.keys() != costs.levels.keys() or _most_bytes(costs) >= _most_bytes(old)
+        ):
+            self.costs = costs
         self.new_size = self.new_costs = None
 
 
@@ -138,11 +115,8 @@ class Tuner(LayerListener):
         if index == len(self._calls):
             self._calls.append(_CallHistory())
         history = self._calls[index]
-        if (
-            not target.measuring
-            and (scale := min(map(size.scale_over, history.sizes), default=math.inf)) > target.scale
-        ):
-            target.step_is_larger(scale)
+        if not target.measuring and (scale := history.sizes.scale_of(size)) > target.scale:
+            target.step_is_larger(scale, is_close=history.sizes.knows_trend)
             self._follow_best_mix()
         self._next_call += 1
         if target.measuring:
@@ -159,7 +133,8 @@ class Tuner(LayerListener):
         self._target.layers = self._next_call
 
     def pre_backward(self, call: LayerCall) -> None:
-        self._target.layers = self._indices[call]
+        # Untiled, what a layer saves replaces what it would recompute. In tiles it comes on top.
+        self._target.layers = self._indices[call] + call.runs_in_tiles
 
     def _follow_best_mix(self) -> None:
         """Chooses the levels of this step's remaining calls, and tells the target what they will save."""

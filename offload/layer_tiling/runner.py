@@ -130,6 +130,7 @@ class LayerTiler:
         stopwatch = Stopwatch(tensors[hidden].device) if call.on_measured else None
         with _taking_over_checkpoint(layer):
             output = TiledLayer(call, passes).run(cut_call, tiles, profile, result)
+        call.runs_in_tiles = True
         if call.on_measured and stopwatch:
             call.on_measured(costs_in_tiles(cut_call, plan, stopwatch.stop()))
         last_cache, passes.last_cache = passes.last_cache, None

@@ -122,6 +122,8 @@ class LayerCall:
         """How much is recomputed, if a listener has chosen that in `pre_forward`."""
         self.tiling: Tiling | None = current.layer_call.tiling if current.layer_call else None
         """What runs in tiles, if that was chosen for this call. Its second run then gets the same tiles."""
+        self.runs_in_tiles = False
+        """Whether the layer as a whole runs in tiles. It is known after forward."""
         self.on_measured: Callable[..., None] | None = None
         """A listener sets this in `pre_forward` to be told what each level would cost."""
         self.cleanup: contextlib.ExitStack | None = None

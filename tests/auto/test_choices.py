@@ -33,11 +33,11 @@ def test_no_bit_changes_where_the_step_fits_without_tiles(tmp_path, model):
     tokens = tokens_for(model)
     plain_peak, expected = step(model, tokens)
     handle, target = attach(model, tmp_path, 11)
-    for _ in range(2):
+    for is_first in (True, False):
         peak, results = step(model, tokens)
         assert peak <= target < plain_peak
         assert_same_bits(results, expected)
-    assert handle.report.recomputed
+        assert handle.report.recomputed or not is_first  # Later steps may find the drive to be faster.
     assert not handle.report.tiled
     assert not handle.report.streamed
 
@@ -46,7 +46,7 @@ def test_no_bit_changes_where_the_step_fits_without_tiles(tmp_path, model):
     ("words", "rows", "room", "phrase", "explicit"),
     [
         (16384, 4, 44, "the loss head runs in tiles", {"tile": "head", "tile_layers": False}),
-        (256, 8, 4, "whole layers and the loss head run in tiles", {"tile": 128, "tile_layers": True}),
+        (256, 8, 4, "whole layers and the loss head run in tiles", {"tile": 512, "tile_layers": True}),
     ],
 )
 def test_the_first_step_fits_and_says_once_how_to_repeat_it(
@@ -74,7 +74,7 @@ def test_streaming_comes_before_tiles(tmp_path, plain_cuda, room):
     model = LanguageModel(words=64, depth=16, width=128).to(plain_cuda)  # A layer has 0.75 MiB of weights.
     tokens = tokens_for(model, 2)
     _, expected = step(model, tokens)
-    handle, target = attach(model, tmp_path, room + 0.5)
+    handle, target = attach(model, tmp_path, room + 0.5, host=0)
     assert (handle.stats.weight_bytes_written > 0) == (room < 0)
     for _ in range(3):
         peak, results = step(model, tokens)

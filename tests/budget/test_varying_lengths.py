@@ -115,9 +115,22 @@ def test_the_report_does_not_end_on_a_measuring_step(tmp_path, plain_cuda, measu
     assert not handle.report.recomputed
 
 
+@pytest.mark.parametrize("block", [Block, WithScores])
+def test_two_lengths_predict_the_others(tmp_path, plain_cuda, measured, block):
+    model = tower(block, depth=6).to(plain_cuda)
+    target = share_of_plain(model, 0.7, 2, 320)
+    handle = offload.attach(model, tmp_path, recompute="auto", memory=target, min_bytes=0)
+    peaks = [peak_of(model, 2, length) for length in (32, 140, 210, 320)]
+
+    assert measured == [True, True, False, False]
+    assert 0.7 * target < max(peaks) <= target
+    assert handle.stats.bytes_read > 0
+
+
 @pytest.mark.slow
-def test_fifty_random_lengths(tmp_path, plain_cuda, measured):
-    model, lengths = tower().to(plain_cuda), random.Random(0).choices(range(32, 257), k=50)
+@pytest.mark.parametrize("seed", range(3))
+def test_fifty_random_lengths(tmp_path, plain_cuda, measured, seed):
+    model, lengths = tower().to(plain_cuda), random.Random(seed).choices(range(32, 257), k=50)
     target = share_of_plain(model, 0.8, 2, 256)
     offload.attach(model, tmp_path, recompute="auto", memory=target, min_bytes=0)
     assert max(peak_of(model, 2, length) for length in lengths) <= target

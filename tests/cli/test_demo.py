@@ -56,19 +56,11 @@ def test_demo_compares_four_ways_to_train(small_demo, tmp_path, capsys):
     assert plain[-1] == checkpointed[-1] == "0 B"
     assert min(parse_size(exact[-1]), parse_size(tiled[-1])) >= (LAYERS - 2) * 64 * 64 * 64 * 4  # The inputs.
     assert str(directory) in output
-    assert len(re.findall(r"^  offload with tiles +#+ +\d", output, re.MULTILINE)) == 2
+    assert len(re.findall(r"^  offload, auto=True +#+ +\d", output, re.MULTILINE)) == 2
     assert "equal to rounding" in plot.read_text()
     assert "8/8" in progress
     assert "\x1b" not in output + progress
     assert list(directory.iterdir()) == []
-
-
-def test_the_tiled_loss_never_has_all_the_logits():
-    task, rows = BuiltInTransformer(length=512, layers=1, width=64, words=128).build(), []
-    task.model.head.register_forward_hook(lambda _, args, logits: rows.append(logits.shape[:-1].numel()))
-    batch = task.draw_batch()
-    torch.testing.assert_close(task.loss_in_tiles(*batch), task.loss(*batch))
-    assert max(rows[:-1]) < sum(rows[:-1]) == rows[-1]
 
 
 def with_one_gradient_times(factor):

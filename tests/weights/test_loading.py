@@ -1,6 +1,7 @@
 """`load_to_ssd` gives the plain model, and never holds more than two of its layers."""
 
 import errno
+import gc
 import os
 
 import pytest
@@ -44,6 +45,7 @@ def assert_trains_like(model, twin, drive, loss_of=language_loss, **options):
     "settings", [{}, {"dtype": torch.float32, "device_map": "auto"}, {"device_map": on_disk("cpu")}]
 )
 def test_each_weight_is_written_once(tmp_path, checkpoint, settings):
+    gc.collect()  # The models of earlier tests map the same checkpoint.
     twin = load(checkpoint, dtype=settings.get("dtype", "auto"))
     with watching_weights() as seen:
         model = load(checkpoint, tmp_path, **settings)
