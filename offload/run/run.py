@@ -123,8 +123,10 @@ class Run(ModelListener):
             return
         if self._step.backward_began or not self._step.has_forward or not self._has_graph():
             self._begin_step(Step())
-        for device in self.inventory.streamed.devices() if self._config.memory else ():
-            self._target_on(device)  # It must see the memory before the first weights are read.
+        if self._config.memory:
+            # A target must see the memory before the embeddings are computed or the first weights are read.
+            for device in self.inventory.streamed.devices() or self._known_devices():
+                self._target_on(device)
         self._step.count_in(counters)
         watchers.await_backward(self)
         self._alerts.forward_begins(self._step.totals)
@@ -320,6 +322,11 @@ class Run(ModelListener):
     def _watched_devices(self) -> set[torch.device]:
         with_target = {device for device, target in self._targets.items() if target}
         return with_target | {self._recorder.device()} if self._recorder.active else with_target
+
+    def _known_devices(self) -> set[torch.device]:
+        """Returns the devices that the first step is sure to run on. Weights in RAM may be meant for a GPU."""
+        devices = set() if self._targets else {weight.device for weight in self.inventory.weights()}
+        return {each for each in devices if each.type == "cuda" or not torch.cuda.is_initialized()}
 
     def _target_on(self, device: torch.device) -> MemoryTarget | None:
         """Returns the device's memory target, if it has one, and creates it at first use."""
