@@ -26,7 +26,7 @@ _PLAIN, _CHECKPOINTING, _EXACT, _AUTO = (
     "offload, auto=True",
 )
 # What `auto=True` may add to the process's memory. The logits alone take 64 MiB, and a loss three times that.
-_ROOM = 112 << 20
+_ROOM = 160 << 20
 _VARIANTS = {
     _PLAIN: "plain",
     _CHECKPOINTING: "checkpoint",

@@ -324,7 +324,7 @@ class Run(ModelListener):
         return with_target | {self._recorder.device()} if self._recorder.active else with_target
 
     def _known_devices(self) -> set[torch.device]:
-        """Returns the devices that the first step is sure to run on. Weights in RAM may be meant for a GPU."""
+        """Returns the devices that the first step is sure to run on. Weights in RAM may be for a GPU."""
         devices = set() if self._targets else {weight.device for weight in self.inventory.weights()}
         return {each for each in devices if each.type == "cuda" or not torch.cuda.is_initialized()}
 

@@ -15,6 +15,7 @@ from offload._torch.autograd import current_backward, next_sequence_number
 from offload._torch.dispatch import never_compiled
 from offload._torch.modules import is_in_functional_call, own_buffers, own_parameters
 from offload.engine.counters import Counters
+from offload.engine.devices import open_device
 from offload.engine.engine import Engine
 from offload.errors import ConfigError, PendingWarnings
 from offload.model.layer_call import LayerCall, LayerListener, LayerPhase, LayerWrapper
@@ -80,6 +81,7 @@ class Streamer(LayerListener):
         bring_back_tensors([each for each in all_tensors_in(model) if id(each) not in self.pool.weights])
         device_map.finish()
         unmap_checkpoint(model, but=self.pool.weights)
+        open_device(torch.device("cpu")).reclaim_freed_memory()  # The heap would keep the weights' pages.
         patch_savers()
         self._give_warnings()
 
