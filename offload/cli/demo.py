@@ -31,7 +31,7 @@ _VARIANTS = {
     _PLAIN: "plain",
     _CHECKPOINTING: "checkpoint",
     _EXACT: "recompute=all_but_attention",
-    _AUTO: f"auto=true,memory=+{_ROOM}",
+    _AUTO: f"auto=true,memory=+{_ROOM >> 20}MiB",
 }
 _IDENTICAL, _ROUNDED, _DIFFERENT = "identical", "equal to rounding", "DIFFERENT"
 _TOLERANCE = 1e-4

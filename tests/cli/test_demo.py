@@ -20,6 +20,8 @@ def small_demo():
         patch.setattr(
             demo, "_WORKLOAD", BuiltInTransformer(batch=64, length=64, layers=LAYERS, width=64, words=512)
         )
+        # This target forces tiles on so small a model too.
+        patch.setitem(demo._VARIANTS, demo._AUTO, "auto=true,tile_layers=false,memory=+1MiB")
         patch.setattr(demo, "best_device", lambda: torch.device("cpu"))
         patch.setenv("OMP_NUM_THREADS", "1")
         # The first run is real. Later ones replay it, so that a test can spoil the result cheaply.

@@ -196,8 +196,8 @@ for _name, _wrap in (("ddp", nn.parallel.DistributedDataParallel), ("fsdp2", sha
     CASES[f"{_name}_tiles"] = functools.partial(attached, _wrap, recompute="all", tile=100)
 
 
-def tiled_language_model(parallelism, path, tile_layers=False):
-    """Gradients with tiles and without, and the report, for a model with tied embeddings."""
+def tiled_language_model(parallelism, path, length=45, **options):
+    """Gradients with the options and without, and the report, for a model with tied embeddings."""
     import transformers
 
     def gradients(**options):
@@ -213,13 +213,13 @@ def tiled_language_model(parallelism, path, tile_layers=False):
         else:
             for module in [*model.model.layers, model]:
                 fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)))
-        handle = offload.attach(model, path, keep="1GiB", **options)
-        tokens = torch.randint(211, (2, 45 + 30 * distributed.get_rank()))
+        handle = offload.attach(model, path, **options)
+        tokens = torch.randint(211, (2, length + 30 * distributed.get_rank()))
         for _ in range(2):
             wrapped(tokens, labels=tokens).loss.backward()
         return [local(weight.grad) for weight in wrapped.parameters()], handle.report
 
-    return *gradients(tile=16, tile_layers=tile_layers, recompute="all_but_attention"), gradients()[0]
+    return *gradients(**options), gradients(keep="1GiB")[0]
 
 
 def record_writes():
@@ -276,12 +276,20 @@ def main(folder):
         expected, _ = case(None, enabled=False)
         results[name] = {"tensors": tensors, "expected": expected, "stats": stats, "sizes": set(sizes)}
 
+    tiles = {"tile": 16, "recompute": "all_but_attention", "keep": "1GiB"}
     results["language_model"] = {
-        name: tiled_language_model(name, folder / "shared") for name in ("ddp", "fsdp1", "fsdp2")
+        name: tiled_language_model(name, folder / "shared", **tiles) for name in ("ddp", "fsdp1", "fsdp2")
     }
 
     results["whole_layers"] = {
-        name: tiled_language_model(name, folder / "shared", tile_layers=True) for name in ("ddp", "fsdp2")
+        name: tiled_language_model(name, folder / "shared", tile_layers=True, **tiles)
+        for name in ("ddp", "fsdp2")
+    }
+
+    # Only the first rank is short of memory, so the ranks make different choices.
+    auto = {"auto": True, "memory": "1MiB" if distributed.get_rank() == 0 else "auto", "length": 1000}
+    results["auto"] = {
+        name: tiled_language_model(name, folder / "shared", **auto) for name in ("ddp", "fsdp2")
     }
 
     results["streamed"] = streamed_weights(folder / "shared")

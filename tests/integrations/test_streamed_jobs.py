@@ -139,7 +139,13 @@ def test_lightning_validates_checkpoints_and_resumes(tmp_path, checkpoint):
     assert max(seen.peak, resumed.peak) <= size / 2
 
 
-def test_offload_run_loads_an_unmodified_script_to_the_drive(tmp_path, checkpoint, monkeypatch, capsys):
+@pytest.mark.filterwarnings("ignore:.*(can't be reached|went .* over)")
+@pytest.mark.parametrize(
+    ("options", "streams"), [("--stream-weights", True), ("--auto --memory 1MiB", True), ("--auto", False)]
+)
+def test_offload_run_loads_an_unmodified_script_to_the_drive(
+    tmp_path, checkpoint, monkeypatch, capsys, options, streams
+):
     (tmp_path / "train.py").write_text(
         "import sys, transformers\n"
         "from tests.harness.checkpoints import language_loss, with_lora\n"
@@ -151,11 +157,11 @@ def test_offload_run_loads_an_unmodified_script_to_the_drive(tmp_path, checkpoin
     monkeypatch.setattr(sys, "path", list(sys.path))
     runpy.run_path(str(tmp_path / "train.py"))
     expected, size = capsys.readouterr().out, layer_bytes(load(checkpoint))
-    flags = ["--dir", tmp_path, "--min-bytes", "0", "--stream-weights", tmp_path / "train.py", checkpoint]
+    flags = ["--dir", tmp_path, "--min-bytes", "0", *options.split(), tmp_path / "train.py", checkpoint]
     with watching_weights() as seen:
         assert main(["run", *map(str, flags)]) == 0
     assert capsys.readouterr().out == expected
-    assert seen.written == size
+    assert seen.written == size * streams
     assert seen.peak <= 3 * size / 8
 
 

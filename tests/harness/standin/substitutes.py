@@ -43,7 +43,13 @@ def _mm(self, mat2):
     return (self.float() @ mat2.float()).to(self.dtype) if is_half else aten.mm(self, mat2)
 
 
+def _histc(self, bins=100, min=0, max=0):
+    """Only CUDA counts integers, as transformers has it do for the tokens of each expert."""
+    return aten.histc(self.double(), bins, min, max).to(self.dtype)
+
+
 SUBSTITUTES = {
+    aten.histc.default: _histc,
     aten.mm.default: _mm,
     aten.native_dropout.default: _dropout,
     aten._softmax.default: _widening(aten._softmax),
