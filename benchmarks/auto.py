@@ -35,13 +35,13 @@ BY_HAND = (
 )
 
 
-def workloads(width: int) -> dict[str, Workload]:
+def workloads(width: int, batch: int) -> dict[str, Workload]:
     """Each is deep enough that streaming frees more than a step in tiles needs."""
-    sizes = {"batch": 4, "length": 256, "layers": 16, "width": width, "lora_rank": 8}
+    sizes = {"batch": batch, "length": 256, "layers": 16, "width": width, "lora_rank": 8}
     language = {"heads": 8, "key_value_heads": 2, "vocabulary": 4 * width, **sizes}
     return {
         "dense": Llama(intermediate=width * 7 // 2, **language),
-        "experts": Mixtral(batch=4, length=256, layers=8, width=width * 3 // 4),
+        "experts": Mixtral(batch=batch, length=256, layers=8, width=width * 3 // 4),
         "hybrid": Qwen35(intermediate=width * 3, **language),
         "video": Wan(**sizes | {"layers": 12}),
     }
@@ -95,7 +95,7 @@ def check(name: str, setup: Setup, rounds: int, is_timed: bool) -> bool:
 
 def main() -> int:
     parser = script_parser(__doc__, rounds=7)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(workloads(8)))
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=", ".join(workloads(8, 1)))
     parser.add_argument("--only-fit", action="store_true", help="leave out the settings by hand")
     parser.add_argument("--standin", action="store_true")
     arguments = parser.parse_args()
@@ -104,7 +104,7 @@ def main() -> int:
 
         replace_process([sys.executable, *sys.orig_argv[1:]])
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    chosen = workloads(128 if arguments.standin else 512)
+    chosen = workloads(256, batch=2) if arguments.standin else workloads(512, batch=4)
     if unknown := set(arguments.models) - set(chosen):
         parser.error(f"no such model: {', '.join(unknown)}")
     config = Config.parse(arguments.directories, {"min_bytes": "16KiB" if arguments.standin else None})

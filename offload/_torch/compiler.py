@@ -21,6 +21,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _EVAL_FRAME = "torch._dynamo.eval_frame"
 _NEEDS_BREAK = "offload recomputes, tiles or streams this module, which takes a graph break"
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 
 set_callback: Callable[[object], object] = _frames.set_eval_frame
@@ -49,6 +50,12 @@ def breaks_graph(function: _Function) -> _Function:
 def is_refused_break(error: Exception) -> bool:
     """Whether this is Dynamo's error for a call of a `breaks_graph` function under `fullgraph=True`."""
     return type(error).__module__ == "torch._dynamo.exc" and _NEEDS_BREAK in str(error)
+
+
+@only_inlined
+def is_exporting() -> bool:
+    """Whether `torch.export` is running. Torch 2.11's Dynamo takes the public function to be always true."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
 
 
 class Compiler:

@@ -38,7 +38,8 @@ from offload.weights.pool import all_pools, bring_back_tensors, weight_in_any_po
 
 
 class _Nesting(threading.local):
-    inside = False
+    def __init__(self) -> None:
+        self.inside = False  # Torch 2.11's Dynamo would read a default on the class in place of this.
 
 
 class Attachment:

@@ -43,12 +43,14 @@ Around = Callable[[nn.Module, Forward, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _Thread(threading.local):
-    is_uncompiled = False
-    copies_context = False
-    users_limits: list[int] | None = None
-    """The recompile limits as the program has set them. It is `None` outside of any `CompiledForward`."""
-    deferred: tuple[nn.Module, Compiler] | None = None
-    """A module that is compiled by hand, and whose call is on its way to our wrapper."""
+    def __init__(self) -> None:
+        # These have no defaults on the class, which torch 2.11's Dynamo would read in place of the thread's.
+        self.is_uncompiled = False
+        self.copies_context = False
+        self.users_limits: list[int] | None = None
+        """The recompile limits as the program has set them. It is `None` outside of any `CompiledForward`."""
+        self.deferred: tuple[nn.Module, Compiler] | None = None
+        """A module that is compiled by hand, and whose call is on its way to our wrapper."""
 
     @contextlib.contextmanager
     def setting(self, name: str, value: object) -> Iterator[None]:

@@ -59,7 +59,9 @@ def is_plain_object(value: object) -> bool:
 @functools.lru_cache(maxsize=1024)
 def slots_of(kind: type) -> tuple[str, ...]:
     """Returns the names of the `__slots__` of a class whose objects are nothing but their attributes."""
-    members = (item for base in kind.__mro__ for item in vars(base).items()) if _is_ordinary(kind) else ()
+    # The members of a class that is written in C look like slots too, but may be read-only.
+    bases = [base for base in kind.__mro__ if "__slots__" in vars(base)] if _is_ordinary(kind) else []
+    members = (item for base in bases for item in vars(base).items())
     return tuple(name for name, member in members if type(member) is MemberDescriptorType)
 
 

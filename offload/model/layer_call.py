@@ -54,14 +54,14 @@ class LayerPhase(Enum):
 class _Current(threading.local):
     """What this thread is doing, for code that a layer calls and that gets no arguments from us."""
 
-    layer_call: "LayerCall | None" = None
-    """The innermost call whose layer's code is running."""
-    backward_call: "weakref.ref[LayerCall] | None" = None
-    """The call that backward has reached last."""
-    in_tile = False
-    """Whether a tile is being computed. Tiles also run outside of layers, as for the loss."""
-
     def __init__(self) -> None:
+        # These have no defaults on the class, which torch 2.11's Dynamo would read in place of the thread's.
+        self.layer_call: LayerCall | None = None
+        """The innermost call whose layer's code is running."""
+        self.backward_call: weakref.ref[LayerCall] | None = None
+        """The call that backward has reached last."""
+        self.in_tile = False
+        """Whether a tile is being computed. Tiles also run outside of layers, as for the loss."""
         self.visit_tiles: Callable[[range], Iterable[int]] = iter
         """The planner replaces this, to simulate a few tiles in place of all."""
 

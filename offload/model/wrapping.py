@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from offload._torch.compiler import only_inlined, original_module, own_compilation
+from offload._torch.compiler import is_exporting, only_inlined, original_module, own_compilation
 from offload._torch.modules import call_attribute
 from offload.model.compilation import Around as Around
 from offload.model.compilation import Forward as Forward
@@ -40,9 +40,7 @@ class Wrapping:
 
     @only_inlined
     def call(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.around is None or (
-            torch.compiler.is_compiling() and (torch.compiler.is_exporting() or self.is_idle())
-        ):
+        if self.around is None or (torch.compiler.is_compiling() and (is_exporting() or self.is_idle())):
             return forward(*args, **kwargs)
         return outside_compiler(self.around, module, forward, args, kwargs)
 

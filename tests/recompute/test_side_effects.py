@@ -302,3 +302,12 @@ def test_arguments_in_a_container_with_rules_of_its_own(tmp_path, container):
     model.is_on, pair = True, container(torch.randn(24, 32), 3.0)
     model.register_forward_pre_hook(lambda module, _: setattr(module, "argument", pair))
     assert assert_trains_alike(model, loss_on(2, 24, 32), tmp_path, {"recompute": "all"}).report.recomputed
+
+
+def test_the_members_of_an_extensions_object_are_left_alone(tmp_path):
+    """Each read of a pattern's `flags` gives a new integer, and it can't be assigned."""
+    regex = pytest.importorskip("regex")
+    model = tower()
+    for layer in model[1:]:
+        layer.pattern = regex.compile("a")
+    assert_trains_alike(model, loss_on(4, 128, 32), tmp_path, {"recompute": "all"})
