@@ -126,8 +126,8 @@ class Fitter(TilingRule, LayerListener):
         gradients = sum(
             each.nbytes for each in call.layer.parameters() if each.requires_grad and _is_training()
         )
-        tokens = hidden.shape[:-1].numel()
-        layer = LayerNeeds(tokens, hidden.nbytes, hidden.device, gradients, functools.cache(peak))
+        tokens, rows = hidden.shape[:-1].numel(), len(hidden)
+        layer = LayerNeeds(tokens, hidden.nbytes, hidden.device, gradients, functools.cache(peak), rows)
         # The head decides for itself, but it may need streamed weights, and those have to begin here.
         head = _head_needs(hidden, self._vocabulary) if self._vocabulary and hidden.dim() == 3 else None
         needs = StepNeeds([layer], head)

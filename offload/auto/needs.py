@@ -11,10 +11,16 @@ from typing import NamedTuple
 import torch
 
 from offload.options import TileScope, Tiling
-from offload.tiling.sizes import SMALLEST_TILE, least_tile_bytes, tile_by_bytes, tokens_in_layer_tile
+from offload.tiling.sizes import (
+    SMALLEST_TILE,
+    least_tile_bytes,
+    longest_measured,
+    tile_by_bytes,
+    tokens_in_layer_tile,
+)
 
 # Real peaks are up to this many times a sample's, on a Llama, a mixture of experts, a hybrid and Wan.
-_SAFETY, _SAFETY_IN_TILES = 1.04, 1.16
+_SAFETY, _SAFETY_IN_TILES, _SAFETY_IN_PROOF = 1.04, 1.16, 1.3
 # These are in hidden states. Besides its own tensors, a layer has an input that was read back for it, and
 # another that is on its way to or from the drives.
 _AROUND_LAYER = 2
@@ -33,6 +39,7 @@ class LayerNeeds(NamedTuple):
     gradient_bytes: int
     peak: Callable[[bool], int]
     """Returns the peak of the layer's own tensors, with its modules in tiles or without."""
+    rows: int = 1
 
     def under(self, tiling: Tiling) -> int:
         whole = int(_SAFETY * self.peak(False))
@@ -47,8 +54,15 @@ class LayerNeeds(NamedTuple):
             tile = tiling.tokens or tokens_in_layer_tile(self.tokens, self.device)
             # The weights' gradients are summed over the tiles, and each tile's are there beside the sum.
             fixed = _LAYER_IN_TILES * self.hidden_bytes + 2 * self.gradient_bytes
-            own = min(own, fixed + whole * tile // self.tokens)
+            in_tiles = fixed + whole * tile // self.tokens
+            in_proof = int(_SAFETY_IN_PROOF * whole) * self._tokens_in_proof(tile) // self.tokens
+            own = min(own, max(in_tiles, in_proof))
         return own + _AROUND_LAYER * self.hidden_bytes
+
+    def _tokens_in_proof(self, tile: int) -> int:
+        """A layer's first call runs a sample of two rows untiled, which can be more than a tile."""
+        length = self.tokens // self.rows
+        return min(self.rows, 2) * (length if length <= tile else min(tile, longest_measured(self.device)))
 
 
 class HeadNeeds(NamedTuple):
