@@ -56,7 +56,7 @@ class LayerNeeds(NamedTuple):
             fixed = _LAYER_IN_TILES * self.hidden_bytes + 2 * self.gradient_bytes
             in_tiles = fixed + whole * tile // self.tokens
             in_proof = int(_SAFETY_IN_PROOF * whole) * self._tokens_in_proof(tile) // self.tokens
-            own = min(own, max(in_tiles, in_proof))
+            own = max(min(own, in_tiles), in_proof if self.tokens > tile else 0)
         return own + _AROUND_LAYER * self.hidden_bytes
 
     def _tokens_in_proof(self, tile: int) -> int:
