@@ -26,7 +26,7 @@ from offload.sizes import format_size
 PROGRAM = str(Path(__file__).with_name("ways_in_program.py"))
 SIZES = {
     "small": {"batch": 3, "length": 200, "layers": 6, "width": 320, "vocabulary": 3000},
-    "large": {"batch": 1, "length": 6000, "layers": 4, "width": 320, "vocabulary": 10000},
+    "large": {"batch": 1, "length": 3500, "layers": 3, "width": 320, "vocabulary": 5000},
 }
 WAYS = ("attach", "trainer", "offload run")
 STORED = {"recompute": "all_but_attention"}
@@ -63,37 +63,45 @@ def one_step(process: "subprocess.Popen[str]") -> tuple[float, int]:
     return seconds, growth
 
 
-def main() -> None:
-    parser = script_parser(__doc__, rounds=9)
-    parser.add_argument("size", choices=SIZES)
-    parser.add_argument("--feature", action="append", choices=FEATURES)
-    arguments = parser.parse_args()
-    directory, features = resolve_directories(arguments.directories)[0], arguments.feature or FEATURES
-    rows = [("checkpointing", way) for way in WAYS[:2]] + [(name, way) for name in features for way in WAYS]
-    steps: dict[tuple[str, str], list[tuple[float, int]]] = {row: [] for row in rows}
+def compare(options: Mapping[str, object], size: str, directory: str, rounds: int) -> list[str]:
+    """Returns the step time and the growth of the peak through each way in, over checkpointing's."""
+    commands = {way: command_for(way, options, size, directory) for way in WAYS}
+    commands |= {f"{way}, checkpointing": command_for(way, {}, size, directory) for way in WAYS[:2]}
+    steps: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
+    environment = {"GLIBC_TUNABLES": REUSING_ALLOCATOR} | os.environ
     with contextlib.ExitStack() as stack:
         processes = {}
-        for name, way in rows:
-            command = command_for(way, FEATURES.get(name, {}), arguments.size, directory)
-            environment = {"GLIBC_TUNABLES": REUSING_ALLOCATOR} | os.environ
+        for name, command in commands.items():
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
             )
-            processes[name, way] = stack.enter_context(process)
+            processes[name] = stack.enter_context(process)
             stack.callback(process.kill)
-        for row in take_turns(rows, WARM_UP_STEPS + arguments.rounds):
-            steps[row].append(one_step(processes[row]))
+        for name in take_turns(list(commands), WARM_UP_STEPS + rounds):
+            steps[name].append(one_step(processes[name]))
 
-    def cell(name: str, way: str) -> str:
-        ours, theirs = steps[name, way], steps["checkpointing", way if way == "trainer" else "attach"]
+    def cell(way: str) -> str:
+        ours, theirs = steps[way], steps.get(f"{way}, checkpointing", steps["attach, checkpointing"])
         times = ([seconds for seconds, _ in each[WARM_UP_STEPS:]] for each in (ours, theirs))
         growth, their_growth = (max(nbytes for _, nbytes in each) for each in (ours, theirs))
         return f"{Estimate.of_ratios(*times).format()}, {growth / their_growth:.2f}"
 
-    seconds, growth = steps["checkpointing", "attach"][-1]
-    say(f"Step time and growth of the peak, over checkpointing's {seconds:.2f} s and {format_size(growth)}")
-    say(caption(arguments.rounds))
-    print_table(["", *WAYS], [[name, *(cell(name, way) for way in WAYS)] for name in features])
+    seconds, growth = steps["attach, checkpointing"][-1]
+    return [*map(cell, WAYS), f"{seconds:.2f} s, {format_size(growth)}"]
+
+
+def main() -> None:
+    parser = script_parser(__doc__, rounds=7)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("--feature", action="append", choices=FEATURES)
+    arguments = parser.parse_args()
+    directory = resolve_directories(arguments.directories)[0]
+    rows = [
+        [name, *compare(FEATURES[name], arguments.size, directory, arguments.rounds)]
+        for name in arguments.feature or FEATURES
+    ]
+    say(f"Step time and growth of the peak, over checkpointing's: {caption(arguments.rounds)}")
+    print_table(["", *WAYS, "Checkpointing"], rows)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import transformers
 
 import offload
 from offload.benchmark.measurements import reset_peak_memory
+from offload.benchmark.variants import enable_checkpointing
 from offload.engine.devices import open_device
 from offload.integrations.transformers import OffloadTrainer, OffloadTrainingArguments
 
@@ -45,7 +46,7 @@ def build_model(settings: SimpleNamespace) -> Any:
     )
     model = transformers.Qwen3ForCausalLM(config)
     if settings.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable_checkpointing(model)
     return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
 
 

@@ -11,7 +11,9 @@ FULL_SIZE_FROM = 32768
 _FEWEST_TILES = 8
 _LARGEST_LOSS_TILE = 1024
 _LONGEST_MEASURED = 1024
-_LAYER_TILES, _SMALLEST_LAYER_TILE_ON_GPU = 32, 1024
+_LAYER_TILES = 32
+# A layer's tile launches all of its operators twice, so smaller ones would spend their time in Python.
+_SMALLEST_LAYER_TILE_ON_CPU, _SMALLEST_LAYER_TILE_ON_GPU = 256, 1024
 _MIB = 1 << 20
 # The least and the most that a tile's temporaries should take. Each tile costs launches, which a GPU hides
 # only behind larger kernels, while a CPU gains from tiles that stay in its cache.
@@ -51,7 +53,7 @@ def tokens_in_layer_tile(tokens: int, device: torch.device) -> int:
 
     A layer's temporaries come to about 30 times its input, so 32 tiles leave about one input's worth of them.
     """
-    smallest = SMALLEST_TILE if device.type == "cpu" else _SMALLEST_LAYER_TILE_ON_GPU
+    smallest = _SMALLEST_LAYER_TILE_ON_CPU if device.type == "cpu" else _SMALLEST_LAYER_TILE_ON_GPU
     return min(
         max(1 << (tokens // _LAYER_TILES).bit_length() >> 1, smallest), FULL_SIZE_FROM // _FEWEST_TILES
     )
