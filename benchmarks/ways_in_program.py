@@ -12,7 +12,7 @@ import transformers
 
 import offload
 from offload.benchmark.measurements import reset_peak_memory
-from offload.benchmark.variants import enable_checkpointing
+from offload.benchmark.workloads import enable_checkpointing
 from offload.engine.devices import open_device
 from offload.integrations.transformers import OffloadTrainer, OffloadTrainingArguments
 

@@ -78,16 +78,24 @@ class HeadNeeds(NamedTuple):
     trains: bool
 
     def under(self, tiling: Tiling) -> int:
-        per_token, tokens = self.vocabulary * (self.logit_bytes + self.loss_bytes), self.tokens
-        if tiling.scope >= TileScope.HEAD:
-            weight_bytes = self.vocabulary * self.hidden_bytes // self.tokens
-            tokens = min(tokens, tiling.tokens or tile_by_bytes(tokens, per_token, weight_bytes, self.device))
-        return tokens * per_token + (_AROUND_HEAD if self.trains else 2) * self.hidden_bytes
+        around = (_AROUND_HEAD if self.trains else 2) * self.hidden_bytes
+        return self._tokens_at_once(tiling) * self._bytes_per_token + around
 
     def left_behind(self, tiling: Tiling) -> int:
         """Returns the bytes of whole logits, which a program often holds through the layers' backward."""
-        is_held = self.trains and tiling.scope is TileScope.NONE
+        is_held = self.trains and self._tokens_at_once(tiling) == self.tokens
         return self.tokens * self.vocabulary * self.logit_bytes if is_held else 0
+
+    @property
+    def _bytes_per_token(self) -> int:
+        return self.vocabulary * (self.logit_bytes + self.loss_bytes)
+
+    def _tokens_at_once(self, tiling: Tiling) -> int:
+        if tiling.scope is TileScope.NONE:
+            return self.tokens
+        weight_bytes = self.vocabulary * self.hidden_bytes // self.tokens
+        tile = tiling.tokens or tile_by_bytes(self.tokens, self._bytes_per_token, weight_bytes, self.device)
+        return min(self.tokens, tile)
 
 
 class StepNeeds(NamedTuple):

@@ -62,7 +62,8 @@ class Session:
             return
         if (training_ended or run.report_is_final) and (report := run.report):
             self._prints_report = False
-            print(f"offload: report of the first steps\n{report}", file=sys.stderr, flush=True)
+            # A trainer's progress bar leaves the cursor at the end of its line.
+            print(f"\noffload: report of the first steps\n{report}", file=sys.stderr, flush=True)
 
 
 def loading_if_streamed(

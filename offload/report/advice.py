@@ -15,6 +15,7 @@ from offload.tiling.sizes import SMALLEST_TILE
 _RELEASE_ACTIVATIONS = (
     "Most activations are held by your program: pass use_cache=False, and keep no lists of them."
 )
+_NOTHING_TO_CHANGE = "Nothing needs changing: auto=True turns on whatever else a larger step needs."
 _MOVE_OPTIMIZER = (
     "Train fewer weights, or move it off the GPU with torchao's CPUOffloadOptimizer or FSDP2's "
     "CPUOffloadPolicy."
@@ -44,6 +45,8 @@ def advise(report: Report, situation: Situation) -> str:
     """Returns the advice of the first rule that applies. After running out of memory, speed is no concern."""
     settings, config, parts = situation.for_model or ModelConfig(), situation.config, report.peak_parts
     fits, has_target = not situation.ran_out_of_memory, config.memory is not None
+    limit = config.memory if isinstance(config.memory, int) else situation.device_bytes
+    is_solved = fits and settings.auto and report.peak_bytes <= limit
 
     def use(option: str) -> str:
         return f"pass {option}" + ("" if situation.for_model else ", with offload.attach(model, path, ...)")
@@ -92,9 +95,12 @@ def advise(report: Report, situation: Situation) -> str:
             report.peak_phase == "optimizer" and not fits
         ):
             return f"Activations don't make the peak, but the optimizer's state does. {_MOVE_OPTIMIZER}"
+        if is_solved:
+            return _NOTHING_TO_CHANGE
         if (others := parts["rest"] - situation.working_bytes) > report.peak_bytes / 2:
             return (
-                f"Activations don't make the peak. The rest of the program takes {format_size(others)} of it."
+                f"Activations don't make the peak. Python, libraries and your own data take "
+                f"{format_size(others)} of it, which no setting can move."
             )
         return "Activations don't make the peak. Train fewer weights, use a leaner optimizer, or shard."
     if fits and not has_target:
@@ -103,8 +109,8 @@ def advise(report: Report, situation: Situation) -> str:
         if has_target or config.keep:
             return f"Saved activations fill the memory: lower `{'memory' if has_target else 'keep'}`."
         return _RELEASE_ACTIVATIONS
-    if fits and settings.auto:
-        return "Nothing needs changing: auto=True turns on whatever else a larger step needs."
+    if is_solved:
+        return _NOTHING_TO_CHANGE
     if situation.layers_have_mlps and is_long and scope < TileScope.MODULES:
         return f"For a lower peak, {use('tile=True')}."
     if not fits and situation.has_layers and settings.recompute not in (Level.ALL, "auto"):

@@ -176,7 +176,7 @@ class Alerts:
         overshoot.
         """
         if is_frugal and peak > target:
-            weights = format_size(self._inventory.weight_bytes())
+            weights = format_size(min(self._inventory.weight_bytes(), baseline))  # Streamed ones come later.
             self._warnings.add(
                 "unreachable",
                 f"memory={format_size(target)!r} can't be reached. Training goes on as frugally as it can, "
@@ -249,4 +249,4 @@ def _warnings_about(config: Config) -> Iterator[str]:
     yield from misspelt_variables()
     yield from filter(None, map(location_warning, config.directories))
     if config.host not in (0, "auto") and not torch.cuda.is_available():
-        yield "`host` has no effect without a GPU. For CPU training, use `keep`."
+        yield "`host` has no effect without a GPU. On a CPU, `memory` or `keep` limits what stays in RAM."

@@ -96,7 +96,7 @@ class Report:
             *self._rows_on_streaming(),
             ("held by others", _by_module(self.held_by_others)),
             ("stalled", f"{self.stall_seconds:.3f} s of a {self.step_seconds:.3f} s step"),
-            ("drive wear", f"{self.terabytes_per_day:.1f} TB written in a day"),
+            ("drive wear", f"{self.terabytes_per_day:.1f} TB a day, if training goes on like this"),
             *([("covered", self.coverage)] if self.coverage else []),
             *(("note", note) for note in self.notes),
             ("advice", self.advice),
@@ -111,7 +111,7 @@ class Report:
             cure = f"memory={_rounded_up(_HEADROOM * (self.peak_bytes + all_waiting))!r}"
             cure += "" if self.device == "cpu" else f" or host={_rounded_up(all_waiting)!r}"
             cost = f"{format_size(on_drives)} from the drives, in about {self.read_seconds_per_token:.2g} s"
-            rows.append(("generation", f"each token reads {cost}; {cure} would end that"))
+            rows.append(("generation", f"each token would read {cost}; with {cure} it would read nothing"))
         return rows
 
 
@@ -127,4 +127,5 @@ def describe_parts(parts: Mapping[str, int]) -> str:
 def _by_module(sizes: Mapping[str, int], named: int = _NAMED_MODULES) -> str:
     largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:named]
     names = ", ".join(f"{name} {format_size(sizes[name])}" for name in largest)
+    names += " and others" if len(sizes) > named else ""
     return f"{format_size(sum(sizes.values()))} ({names})" if sizes else "nothing"

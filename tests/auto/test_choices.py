@@ -216,3 +216,20 @@ def test_verify_checks_the_tiles_that_were_chosen(tmp_path, search_only_tests):
         result = offload.verify(lambda: cross_entropy(model, tokens)[0], tmp_path, auto=True, memory="1MiB")
     assert result, str(result)
     assert 0 < result.distance_from_untiled < 1e-4
+
+
+def test_too_few_tokens_get_no_tiles_and_no_warning_about_them(tmp_path):
+    model = LanguageModel(words=8192, depth=2)
+    handle = offload.attach(model, tmp_path, auto=True, memory="1MiB", stream_weights=False)
+    with collecting_warnings() as texts:
+        for _ in range(2):
+            step(model, tokens_for(model, 1, 128))
+    assert ["can't be reached" in text for text in texts] == [True]
+    assert "Nothing needs changing" not in handle.report.advice
+
+
+def test_a_small_step_that_fits_needs_no_change(tmp_path):
+    model = LanguageModel()
+    handle = offload.attach(model, tmp_path, auto=True)
+    step(model, tokens_for(model, 1, 8))
+    assert handle.report.advice.startswith("Nothing needs changing")

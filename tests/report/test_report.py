@@ -226,4 +226,4 @@ def test_sixteen_tokens_get_no_advice_to_tile(tmp_path, recompute):
     model, tokens = llama_with_a_large_vocabulary("cpu"), torch.randint(512, (1, 16))
     handle = offload.attach(model, tmp_path, recompute=recompute, memory="auto")
     model(tokens, labels=tokens).loss.backward()
-    assert handle.report.advice.startswith("Activations don't make the peak. The rest of the program takes")
+    assert handle.report.advice.startswith("Activations don't make the peak. Python, libraries and your")

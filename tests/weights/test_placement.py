@@ -131,7 +131,7 @@ def test_the_report_says_what_would_end_generations_reads(tmp_path, plain_cuda, 
     model, loss = frozen_tower(Light, DEPTH, WIDTH).to(plain_cuda), loss_on(1, 2, WIDTH, device=plain_cuda)
     handle = stream(model, tmp_path)
     train(model, loss, steps=1)
-    line = re.search(r"generation +each token reads 2.5 MiB from the drives.*", str(handle.report))[0]
+    line = re.search(r"generation +each token would read 2.5 MiB from the drives.*", str(handle.report))[0]
     assert handle.report.read_seconds_per_token > 0
     handle = stream(model, tmp_path, **{option: re.search(f"{option}='(.*?)'", line)[1]})
     train(model, loss, steps=3)
