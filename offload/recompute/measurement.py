@@ -10,6 +10,10 @@ from offload.model.operators import Kind
 from offload.options import Level
 from offload.recompute.levels import Cost, LayerCosts
 
+# A product after the last save may outlast all the rest, but a second run is never free. It takes at least
+# this share of the time, or else a layer would be recomputed although everything fits.
+_LEAST_RECOMPUTED = 0.05
+
 
 class Stopwatch:
     """Times work on a device without waiting for it. It starts when it is made."""
@@ -74,7 +78,8 @@ class Measurement:
 
         def storing(results: Sequence[CostlyResult]) -> Cost:
             spared = sum(result.stopwatch.seconds() for result in results)
-            return Cost(sum(result.nbytes for result in results), max(0.0, everything - spared))
+            seconds = max(_LEAST_RECOMPUTED * everything, everything - spared)
+            return Cost(sum(result.nbytes for result in results), seconds)
 
         levels = {
             Level.ALL: storing([]),

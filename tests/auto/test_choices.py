@@ -70,6 +70,7 @@ def test_the_first_step_fits_and_says_once_how_to_repeat_it(
 
 
 @pytest.mark.parametrize("room", [1, -2], ids=["at the first layer", "at attach"])
+@pytest.mark.slow
 def test_streaming_comes_before_tiles(tmp_path, plain_cuda, room):
     model = LanguageModel(words=64, depth=16, width=128).to(plain_cuda)  # A layer has 0.75 MiB of weights.
     tokens = tokens_for(model, 2)
@@ -84,6 +85,7 @@ def test_streaming_comes_before_tiles(tmp_path, plain_cuda, room):
     assert not handle.report.tiled
 
 
+@pytest.mark.slow
 def test_a_longer_step_gets_tiles_when_it_comes(tmp_path, plain_cuda):
     model = LanguageModel(words=128).to(plain_cuda)
     short, long = tokens_for(model, 2), tokens_for(model, 8)
@@ -98,6 +100,7 @@ def test_a_longer_step_gets_tiles_when_it_comes(tmp_path, plain_cuda):
     assert handle.stats.bytes_read > 0 or handle.stats.bytes_kept["host"]
 
 
+@pytest.mark.slow
 def test_a_graph_keeps_its_tiles_when_a_later_forward_gets_more(tmp_path, plain_cuda):
     model = LanguageModel(words=128).to(plain_cuda)
 
@@ -124,6 +127,7 @@ def test_a_large_evaluation_gets_tiles_that_training_does_not(tmp_path, plain_cu
     assert not handle.report.tiled
 
 
+@pytest.mark.slow
 def test_work_on_the_logits_is_learnt_for_the_second_step(tmp_path, plain_cuda):
     model = LanguageModel(words=8192, depth=2).to(plain_cuda)
 
@@ -233,3 +237,22 @@ def test_a_small_step_that_fits_needs_no_change(tmp_path):
     handle = offload.attach(model, tmp_path, auto=True)
     step(model, tokens_for(model, 1, 8))
     assert handle.report.advice.startswith("Nothing needs changing")
+
+
+class EndsInALongProduct(nn.Module):
+    """Its last saved tensors are the inputs of a product that takes nearly all of its time."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, hidden):
+        return self.linear(hidden[:, :1].tanh().expand_as(hidden).contiguous())
+
+
+def test_nothing_is_recomputed_where_everything_fits(tmp_path):
+    model = tower(EndsInALongProduct, width=1024)
+    handle = offload.attach(model, tmp_path, auto=True)
+    for _ in range(3):
+        loss_on(1, 512, 1024)(model).backward()
+    assert not handle.report.recomputed

@@ -11,6 +11,8 @@ from offload.benchmark.workloads import BuiltInTransformer
 from offload.cli import demo, main
 from offload.sizes import format_size, parse_size
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 8
 
 
@@ -44,7 +46,6 @@ def row(output, name):
     return re.split(r"\s{2,}", re.search(rf"^ {name}  +(.*)", output, re.MULTILINE)[1].strip())
 
 
-@pytest.mark.slow
 def test_demo_compares_four_ways_to_train(small_demo, tmp_path, capsys):
     directory, plot = tmp_path / "[red] drive", tmp_path / "demo.svg"
     assert demo_in(directory, "--plot", plot) == 0

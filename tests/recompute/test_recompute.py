@@ -345,7 +345,11 @@ def test_copies_are_recomputed_and_pickles_are_plain(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backend", "level"), [*(("aot_eager", level) for level in LEVELS), ("inductor", "all_but_attention")]
+    ("backend", "level"),
+    [
+        *(("aot_eager", level) for level in LEVELS),
+        pytest.param("inductor", "all_but_attention", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("how", ["method", "function"])
 def test_layers_that_were_compiled_before(tmp_path, how, backend, level):
