@@ -10,8 +10,8 @@ from offload.model.operators import Kind
 from offload.options import Level
 from offload.recompute.levels import Cost, LayerCosts
 
-# A product after the last save may outlast all the rest, but a second run is never free. It takes at least
-# this share of the time, or else a layer would be recomputed although everything fits.
+# Products are timed in the first run, where they can outlast the whole rehearsal. A second run still takes at
+# least this share of the time. If it seemed free, layers would be recomputed although everything fits.
 _LEAST_RECOMPUTED = 0.05
 
 

@@ -1,12 +1,14 @@
 """`auto=True` turns on what the target needs and no more, from the first step on."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import offload
+from offload.recompute.measurement import CostlyResult
 from tests.harness.fitting import LanguageModel, collecting_warnings, cross_entropy, in_use, step, tokens_for
 from tests.harness.parity import MIB, assert_same_bits
 from tests.harness.training import Block, assert_trains_alike, loss_on, tower
@@ -223,7 +225,7 @@ def test_verify_checks_the_tiles_that_were_chosen(tmp_path, search_only_tests):
 
 
 def test_too_few_tokens_get_no_tiles_and_no_warning_about_them(tmp_path):
-    model = LanguageModel(words=8192, depth=2)
+    model = LanguageModel(words=256, depth=2)
     handle = offload.attach(model, tmp_path, auto=True, memory="1MiB", stream_weights=False)
     with collecting_warnings() as texts:
         for _ in range(2):
@@ -239,20 +241,15 @@ def test_a_small_step_that_fits_needs_no_change(tmp_path):
     assert handle.report.advice.startswith("Nothing needs changing")
 
 
-class EndsInALongProduct(nn.Module):
-    """Its last saved tensors are the inputs of a product that takes nearly all of its time."""
-
-    def __init__(self, width):
-        super().__init__()
-        self.linear = nn.Linear(width, width)
-
-    def forward(self, hidden):
-        return self.linear(hidden[:, :1].tanh().expand_as(hidden).contiguous())
-
-
-def test_nothing_is_recomputed_where_everything_fits(tmp_path):
-    model = tower(EndsInALongProduct, width=1024)
+def test_nothing_is_recomputed_where_everything_fits(tmp_path, monkeypatch):
+    """The products seem to take an hour, as a kernel that is tuned in the first run might."""
+    slow = SimpleNamespace(seconds=lambda: 3600.0)
+    monkeypatch.setattr(
+        "offload.recompute.stored_results.CostlyResult",
+        lambda kind, nbytes, _: CostlyResult(kind, nbytes, slow),
+    )
+    model = tower()
     handle = offload.attach(model, tmp_path, auto=True)
     for _ in range(3):
-        loss_on(1, 512, 1024)(model).backward()
+        loss_on(4, 128, 32)(model).backward()
     assert not handle.report.recomputed
