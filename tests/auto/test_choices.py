@@ -225,7 +225,7 @@ def test_verify_checks_the_tiles_that_were_chosen(tmp_path, search_only_tests):
 
 
 def test_too_few_tokens_get_no_tiles_and_no_warning_about_them(tmp_path):
-    model = LanguageModel(words=256, depth=2)
+    model = LanguageModel(words=384, depth=2)
     handle = offload.attach(model, tmp_path, auto=True, memory="1MiB", stream_weights=False)
     with collecting_warnings() as texts:
         for _ in range(2):
