@@ -288,9 +288,12 @@ def main(folder):
 
     # Only the first rank is short of memory, so the ranks make different choices.
     auto = {"auto": True, "memory": "1MiB" if distributed.get_rank() == 0 else "auto", "length": 1000}
-    results["auto"] = {
-        name: tiled_language_model(name, folder / "shared", **auto) for name in ("ddp", "fsdp2")
-    }
+    results["auto"] = {}
+    for name in ("ddp", "fsdp2"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", offload.OffloadWarning)
+            outcome = tiled_language_model(name, folder / "shared", **auto)
+        results["auto"][name] = (*outcome, [str(warning.message) for warning in caught])
 
     results["streamed"] = streamed_weights(folder / "shared")
 

@@ -82,8 +82,9 @@ def test_placeholders_give_each_rank_its_own_directory(folder, ranks):
 @pytest.mark.parametrize("parallelism", ["ddp", "fsdp2"])
 def test_auto_may_tile_on_one_rank_alone(ranks, parallelism):
     for rank, results in enumerate(ranks):
-        gradients, report, plain = results["auto"][parallelism]
+        gradients, report, plain, warnings = results["auto"][parallelism]
         assert bool(report.tiled) == (rank == 0)
+        assert sum("in tiles from now on" in warning for warning in warnings) == (rank == 0)
         for actual, expected in zip(gradients, plain, strict=True):
             assert (actual - expected).norm() <= 1e-5 * expected.norm()
 
