@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
-from offload._torch.dispatch import not_intercepted, unobserved, without_torch_function
+from offload._torch.dispatch import never_compiled, not_intercepted, unobserved, without_torch_function
 
 _C: Any = torch._C
 
@@ -65,22 +65,29 @@ def holds_alone(holder: StorageHolder) -> bool:
     )
 
 
+@never_compiled
 def is_sole_user(tensor: torch.Tensor, foreign: bool = False) -> bool:
     """Whether this tensor is all of a torch storage that no other tensor and no Python code has.
 
     With `foreign`, of a storage that torch didn't allocate, such as part of a mapped file.
     """
+    return _fills_private_storage(tensor, foreign) and _storage_references(tensor) == _references_when_alone()
+
+
+def _fills_private_storage(tensor: torch.Tensor, foreign: bool) -> bool:
     storage = tensor.untyped_storage()
-    is_shared = tensor.is_cpu and storage.is_shared()
-    if is_shared or not (
-        storage.resizable() != foreign and tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
-    ):
+    if (tensor.is_cpu and storage.is_shared()) or storage.resizable() == foreign:
         return False
-    return _references_to(storage) == _references_when_alone()
+    return tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
 
 
-def _references_to(storage: torch.UntypedStorage) -> tuple[int, int]:
-    return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+def _storage_references(tensor: torch.Tensor) -> tuple[int, int]:
+    """Counts the references to the storage, from C++ and from Python.
+
+    The storage is never a variable or an argument here. Those count once or twice, depending on whether
+    Dynamo or a debugger is watching frames, and one holder more would then go unnoticed.
+    """
+    return _C._storage_Use_Count(tensor.untyped_storage()._cdata), sys.getrefcount(tensor.untyped_storage())
 
 
 @functools.cache
@@ -88,8 +95,7 @@ def _references_when_alone() -> tuple[int, int]:
     """Whether a tensor also counts as a Python reference differs between versions of torch."""
     with not_intercepted():
         tensor = torch.empty(1, device="cpu")
-    storage = tensor.untyped_storage()
-    return _references_to(storage)
+    return _storage_references(tensor)
 
 
 def holders_of(tensor: torch.Tensor) -> tuple[int, int]:

@@ -48,7 +48,6 @@ class TiledLayer:
         except UsesOuterGraph:
             raise CannotTile(USES_OUTER_GRAPH) from None
         self._snapshot.first_run_ended()
-        self._alone = _holders_of_unshared_gradient() if trains else None
         self._versions = WeightVersions(self._passes.captured, profile.side_effects)
         leaves = _TiledLayer.apply(
             self, output.leaves, requires_grad, *cut_call.tensors, *self._passes.captured
@@ -60,10 +59,8 @@ class TiledLayer:
         self._versions.check()
         self._is_released = not keeps_graph()
         self._call.enter_backward()
-        pairs = zip(incoming, holders, strict=True)
-        reusable = [
-            type(each) is Tensor and count == self._alone and is_sole_user(each) for each, count in pairs
-        ]
+        alone, pairs = _holders_of_unshared_gradient(), zip(incoming, holders, strict=True)
+        reusable = [type(each) is Tensor and count == alone and is_sole_user(each) for each, count in pairs]
         try:
             with self._snapshot.restored(), running_tiles():
                 return self._call.run_with(
@@ -91,11 +88,11 @@ class _TiledLayer(torch.autograd.Function):
         return None, None, None, *ctx.tiled.backward(incoming, holders)
 
 
-@functools.cache
 def _holders_of_unshared_gradient() -> object:
     """Finds by trial how many references a gradient has in `_TiledLayer.backward` if only autograd holds it.
 
     Any more are a hook's that has kept it, or another node's: an addition gives both inputs one gradient.
+    The count is higher while Dynamo watches frames, so each backward needs a trial of its own.
     """
     found: list[object] = []
 
@@ -104,7 +101,7 @@ def _holders_of_unshared_gradient() -> object:
         return [None]
 
     recorder = SimpleNamespace(backward=record)
-    with dispatch_modes_off(), saving_in_memory():
+    with dispatch_modes_off(), saving_in_memory(), torch.enable_grad():
         leaf = torch.zeros(1, device="cpu", requires_grad=True)
         (output,) = _TiledLayer.apply(recorder, [torch.zeros_like(leaf)], [True], leaf)
         gradients_of(output.neg(), {0: leaf}, torch.zeros_like(leaf))

@@ -250,7 +250,10 @@ def test_a_mask_that_only_a_later_tile_shows_to_be_unfit_is_refused_in_time(tmp_
 
 
 @pytest.mark.parametrize("holder", ["nobody", "a hook", "a view", "an addition", "the caller"])
-def test_the_incoming_gradient_is_overwritten_only_if_nobody_else_holds_it(tmp_path, holder):
+@pytest.mark.parametrize("under_dynamo", [False, True])
+def test_the_incoming_gradient_is_overwritten_only_if_nobody_else_holds_it(tmp_path, holder, under_dynamo):
+    backward = torch._dynamo.run(torch.Tensor.backward) if under_dynamo else torch.Tensor.backward
+
     def run(layer):
         (leaf, *others), kept, addresses = inputs_for(2, 50), [], []
         other, hidden = leaf.cos(), leaf * 1
@@ -259,7 +262,7 @@ def test_the_incoming_gradient_is_overwritten_only_if_nobody_else_holds_it(tmp_p
         keep = {"a hook": kept.append, "a view": lambda gradient: kept.append(gradient[0])}.get(holder, id)
         output.register_hook(lambda gradient: (keep(gradient), addresses.append(gradient.data_ptr()))[1])
         output = output + other if holder == "an addition" else output
-        (output if holder == "the caller" else output * 2).backward(given)
+        backward(output if holder == "the caller" else output * 2, given)
         return [leaf.grad, given, *kept], addresses[0] == addresses[1]
 
     layer = Layer(SEAMS["both ways"][0])
