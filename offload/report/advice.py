@@ -68,7 +68,11 @@ def advise(report: Report, situation: Situation) -> str:
         if any(READS_WHOLE_LOGITS in note for note in report.notes):
             return "The whole logits make the peak. A note names the line that reads them."
         if situation.head_is_tiled:
-            return "The loss head makes the peak although it is tiled: pass fewer tokens as `tile`."
+            # Some trainers run a chunked loss of their own beside the head, which no tile size changes.
+            return (
+                "The loss makes the peak although the head is tiled. If your trainer chunks its own loss, "
+                "make those chunks smaller. Otherwise, pass fewer tokens as `tile`."
+            )
         if situation.has_output_layer and not scope:
             return f"The loss head makes the peak: {use('tile=True')}."
         # A model whose output layer is never called has a loss in chunks, which is often a trainer's own.

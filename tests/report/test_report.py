@@ -217,7 +217,7 @@ def test_a_tiled_head_gets_no_advice_to_tile_it(tmp_path, plain_cuda):
     torch.cuda.reset_peak_memory_stats()
     model(tokens, labels=tokens).loss.backward()
     assert (handle.report.peak_phase, "the head" in handle.report.coverage) == ("loss", True)
-    assert "although it is tiled" in handle.report.advice
+    assert "although the head is tiled" in handle.report.advice
 
 
 @pytest.mark.parametrize("recompute", ["none", "all"])
