@@ -143,9 +143,9 @@ def test_the_overlap_is_measured(words, tmp_path):
 
 
 @commands_that("plans")
-def test_a_plan_is_what_the_docs_quote(words, run):
-    output = " ".join(run(words).split())
-    if "--stream-weights" in words:
+def test_a_plan_is_what_the_docs_quote(words, run, tmp_path):
+    output = " ".join(run(words).replace(f"{tmp_path}/", "/mnt/").split())
+    if "llama-70b" in words:
         slowdown = re.search(r"at\s\*\*([\d.]+).\*\* the time", (ROOT / "docs/performance.md").read_text())[1]
         assert re.search(rf"recompute=auto [\d.]+ GiB yes [\d.]+ s {slowdown}x", output)
     else:
