@@ -227,10 +227,10 @@ DIFFUSERS = {
     "LTX-Video": _diffusion(
         "LTXVideoTransformer3DModel",
         _denoising(
-            192,
+            256,
             4,
             encoder_attention_mask=lambda: torch.ones(1, 8),
-            num_frames=lambda: 3,
+            num_frames=lambda: 4,
             height=lambda: 8,
             width=lambda: 8,
         ),

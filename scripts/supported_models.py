@@ -216,6 +216,8 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - {name for models in FAMILIES.values() for name in models}:
         parser.error(f"there is no model named {', '.join(sorted(unknown))}")
+    # Read now, so that a wrong path doesn't cost the whole run.
+    introduction = arguments.write.read_text().partition(TABLE_BEGINS)[0] if arguments.write else ""
     torch.set_num_threads(1)
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
@@ -243,9 +245,7 @@ def main() -> int:
             * bool(unbuilt)
         )
     if arguments.write:
-        arguments.write.write_text(
-            arguments.write.read_text().partition(TABLE_BEGINS)[0] + TABLE_BEGINS + text
-        )
+        arguments.write.write_text(introduction + TABLE_BEGINS + text)
     return int(has_failed)
 
 
