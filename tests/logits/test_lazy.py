@@ -272,6 +272,7 @@ def test_a_side_effect_that_only_evaluation_has_happens_once(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
 def test_a_trace_records_no_tiles(tmp_path):
     with torch.no_grad():
         traced = torch.jit.trace(attached(Gpt(), tmp_path), words(), check_trace=False)

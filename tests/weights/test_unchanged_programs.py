@@ -64,6 +64,7 @@ def test_weights_that_the_profiler_has_seen_evicted_still_train(tmp_path):
 @pytest.mark.filterwarnings(
     "ignore::torch.jit.TracerWarning", "ignore:.*can't leave memory", "ignore:.*torch.jit"
 )
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no torch.jit.trace")
 def test_tracing_loses_no_weight(tmp_path):
     model, batch = frozen_tower(Light), torch.randn(2, 32)
     twin, handle = copy.deepcopy(model), stream(model, tmp_path)
