@@ -148,6 +148,18 @@ class EvictedTensor(Tensor):
             return _identity_of(self)  # type: ignore[no-any-return]
         return _exposed(self).untyped_storage()
 
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A tensor of the weight's own shape starts out with its values.
+
+        Code that copies a subclass with no storage makes one, and expects attributes to hold the values.
+        `async_save` does so since torch 2.16, and would write whatever the new memory had in it.
+        """
+        values = read_only_values(self)
+        result = values.new_empty(*args, **kwargs)
+        if result.shape == values.shape:
+            result.detach().copy_(values)
+        return result
+
     def is_pinned(self, device: object = None) -> bool:
         return False
 

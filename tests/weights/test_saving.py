@@ -131,6 +131,16 @@ def test_async_save(tmp_path):
     assert handle.stats.weight_bytes_read > 0
 
 
+def test_a_copy_that_takes_a_weight_for_a_wrapper_has_its_values(tmp_path):
+    """`async_save` copies like this since torch 2.16."""
+    model = frozen_tower()
+    twin, handle = copy.deepcopy(model), stream(model, tmp_path)
+    copies = {name: each.new_empty(each.size()) for name, each in model.state_dict().items()}
+    streamed = [name for name, each in model.state_dict().items() if is_evicted(each)]
+    assert_same_bits([copies[name] for name in streamed], [twin.state_dict()[name] for name in streamed])
+    assert handle.stats.weight_bytes_read > 0
+
+
 def test_a_failed_save_leaves_the_earlier_file(tmp_path, faults):
     (tmp_path / "drive").mkdir()
     model, drive = frozen_tower(), faults.watch(tmp_path / "drive")
