@@ -12,6 +12,7 @@ supported_models = pytest.importorskip("scripts.supported_models")
         ("transformers", "lfm2", 4),
         ("transformers", "nemotron_h", 4),
         ("transformers", "gemma3n_text", 0),
+        ("transformers", "megatron-bert", 0),
         ("diffusers", "Wan", 4),
         ("timm", "ConvNeXt", 0),
     ],

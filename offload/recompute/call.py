@@ -32,7 +32,7 @@ class RecomputedCall:
         rehearsal = Rehearsal(record) if record.will_rehearse else None
         output = self.first_run.run(self._unpack)
         if rehearsal and self.first_run.is_repeatable and record.placeholders:
-            rehearsal.run(self.first_run.measurement)
+            rehearsal.run(output, self.first_run.measurement)
         return output
 
     @never_compiled

@@ -13,6 +13,7 @@ Rehearsing while they are still held would raise the peak by half. The two runs'
 import contextvars
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
@@ -23,6 +24,7 @@ from offload.model.contents import Contents
 from offload.model.state import ExternalState
 from offload.model.tensor_values import TensorValues
 from offload.recompute.check import ALL_PRECISIONS
+from offload.recompute.dropped_outputs import DroppedOutputs
 from offload.recompute.measurement import Measurement
 from offload.recompute.profile import Repeatability
 from offload.recompute.record import CallRecord
@@ -54,13 +56,18 @@ class Rehearsal:
             hooks for each in self._hooked if (hooks := gradient_hooks_of(each)) is not None
         )
 
-    def run(self, measurement: Measurement | None) -> None:
+    def run(self, output: Any, measurement: Measurement | None) -> None:
         """Notes how exactly the layer repeats itself, or undoes its first run and raises FailedRehearsal."""
         record, second_run = self._record, SecondRun(self._record, is_rehearsal=True)
-        self._poison_freed_memory()
+        # A second try keeps its output, as does a layer that can't fall back.
+        can_try_again = record.profile.side_effects.allows_dispatch_mode and not record.profile.communicates
+        dropped = DroppedOutputs(output if can_try_again else None)
+        self._poison_freed_memory([*record.storage_sizes, *dropped.sizes])
         try:
-            second_run.rehearse(self._inputs, measurement)
+            rehearsed = second_run.rehearse(self._inputs, measurement)
             repeatability = self._judge(second_run)
+            if not dropped.refill_from(rehearsed):
+                raise DifferentRounding("it returned slightly different values")
         except FailedRehearsal:
             if not record.profile.communicates:
                 self._undo_first_run()
@@ -113,12 +120,12 @@ class Rehearsal:
         has_changed_shared = not all(each.contents.is_current() for each in self._effects.shared)
         return not (self._record.watch.has_used_mode or has_changed_shared)
 
-    def _poison_freed_memory(self) -> None:
+    def _poison_freed_memory(self, sizes: list[int]) -> None:
         """Fills the blocks that the first run's activations had, since the rehearsal is likely to get them.
 
         Rows that a kernel leaves unset would otherwise hold the same garbage twice, and pass for values.
         """
-        device, sizes = self._record.call.device(), self._record.storage_sizes
+        device = self._record.call.device()
         with unobserved():
             blocks = [torch.full((nbytes,), _POISON, dtype=torch.uint8, device=device) for nbytes in sizes]
         del blocks

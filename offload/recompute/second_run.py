@@ -55,11 +55,13 @@ class SecondRun:
             replay = functools.partial(results.replay, loaded)
             replay_function = functools.partial(results.replay_function, loaded)
             contexts.append(self._record.watch.sending_to(replay, replay_function))
-        return self._run(inputs, contexts)
+        tensors, _ = self._run(inputs, contexts)
+        return tensors
 
-    def rehearse(self, inputs: Sequence[Tensor], measurement: Measurement | None) -> None:
-        """Runs the whole layer with no stored results and no operator watched, and keeps only checksums."""
-        self._run(self._record.snapshot.inputs(inputs), [], measurement)
+    def rehearse(self, inputs: Sequence[Tensor], measurement: Measurement | None) -> Any:
+        """Runs the whole layer with no stored results and no operator watched, and returns its output."""
+        _, output = self._run(self._record.snapshot.inputs(inputs), [], measurement)
+        return output
 
     def expect_same_values(self, unused: Container[int]) -> None:
         """When backward ends, raises if a tensor that isn't `unused` by then differs from the first run's."""
@@ -80,7 +82,7 @@ class SecondRun:
         inputs: list[Tensor],
         contexts: Sequence[contextlib.AbstractContextManager[Any]],
         measurement: Measurement | None = None,
-    ) -> dict[int, Tensor]:
+    ) -> tuple[dict[int, Tensor], Any]:
         record, check, needed = self._record, self._record.check, self._record.placeholders
         tensors: dict[int, Tensor] = {}
         differences: list[str] = []
@@ -131,7 +133,7 @@ class SecondRun:
         # The hook outlives this call, in any of this run's tensors that the layer has let out.
         collected = tensors.copy()
         tensors.clear()
-        return collected
+        return collected, output
 
     def _drop_finished(self, tensors: dict[int, Tensor]) -> None:
         """Checks and drops the tensors that the layer has let go of, and so can't change any more.
