@@ -27,6 +27,8 @@ from offload.tiling.rule import TilingRule
 from offload.tiling.sizes import SMALLEST_TILE
 from offload.weights.streamer import Streamer
 
+# The head decides again when the memory in use before a step moves by a 128th of the target.
+_BASELINE_LEVELS = 128
 _IN_TILES = {
     TileScope.HEAD: "the loss head runs",
     TileScope.MODULES: "the loss head, MLPs and norms run",
@@ -81,14 +83,21 @@ class Fitter(TilingRule, LayerListener):
         is_open = self._config.widest_scope and not self.now().scope
         is_first_run = current.layer_call is None and current_backward() == -1
         if is_open and is_first_run and (target := self._target_for(hidden)):
-            head_needs = _head_needs(hidden, _vocabulary_of(head))
-            layer = LayerNeeds(0, 0, hidden.device, 0, lambda _: self._layer_need)
-            needs = StepNeeds([layer] if _is_training() else [], head_needs)
-            choice = self._choose(needs, [Tiling(), Tiling(TileScope.HEAD)], target, freed=0)
-            self._use_tiling(choice.tiling, target)
-            if _is_training() and not choice.tiling.scope:
-                self._correction.predicted(0, head_needs.under(choice.tiling))
+            needs = _head_needs(hidden, _vocabulary_of(head))
+            # The same logits may no longer fit once the layers, or what the program holds, have grown.
+            surroundings = self._layer_need, target.baseline * _BASELINE_LEVELS // target.target
+            kind = needs.vocabulary, needs.logit_bytes, needs.loss_bytes, needs.trains, *surroundings
+            if self._is_undecided(kind, Size(needs.tokens, 1), target):
+                self._fit_head(needs, target)
         return super().tiles_head(head, hidden)
+
+    def _fit_head(self, head: HeadNeeds, target: MemoryTarget) -> None:
+        layer = LayerNeeds(0, 0, head.device, 0, lambda _: self._layer_need)
+        needs = StepNeeds([layer] if _is_training() else [], head)
+        choice = self._choose(needs, [Tiling(), Tiling(TileScope.HEAD)], target, freed=0)
+        self._use_tiling(choice.tiling, target)
+        if _is_training() and not choice.tiling.scope:
+            self._correction.predicted(0, head.under(choice.tiling))
 
     # Calls of layers
 
@@ -97,9 +106,8 @@ class Fitter(TilingRule, LayerListener):
             return
         hidden = next(filter(_could_be_hidden_states, call.input_tensors()), None)
         if hidden is not None and (target := self._target_for(hidden)):
-            is_larger = self._is_larger_than_before(call, hidden)
-            # A measuring step shows how memory builds up from layer to layer, so each of its calls counts.
-            if is_larger or target.measuring or not _is_training():
+            kind = self._sampler.kind_of(call, hidden)
+            if self._is_undecided(kind, size_of(hidden), target):
                 self._fit(call, hidden, target)
         call.tiling = self.outside_layers()
 
@@ -112,13 +120,6 @@ class Fitter(TilingRule, LayerListener):
             return runner(call)
 
         return run
-
-    def _is_larger_than_before(self, call: LayerCall, hidden: Tensor) -> bool:
-        size, sizes = size_of(hidden), self._decided_sizes.setdefault(self._sampler.kind_of(call, hidden), [])
-        if any(size.is_within(each) for each in sizes):
-            return False
-        sizes[:] = [size, *(each for each in sizes if not each.is_within(size))]
-        return True
 
     def _fit(self, call: LayerCall, hidden: Tensor, target: MemoryTarget) -> None:
         config, present = self._config, self.outside_layers()
@@ -168,6 +169,15 @@ class Fitter(TilingRule, LayerListener):
             self._weights.forget()
             self._state_to_come = self._run.inventory.state_to_come(target.device)
         return target
+
+    def _is_undecided(self, kind: Hashable, size: Size, target: MemoryTarget) -> bool:
+        """Whether no earlier decision covers this call. A new one may take a trim of a CPU's heap."""
+        sizes = self._decided_sizes.setdefault(kind, [])
+        if not any(size.is_within(each) for each in sizes):
+            sizes[:] = [size, *(each for each in sizes if not each.is_within(size))]
+            return True
+        # A measuring step shows how memory builds up from layer to layer, so each of its calls counts.
+        return target.measuring or not _is_training()
 
     def _choose(
         self, needs: StepNeeds, tilings: Sequence[Tiling], target: MemoryTarget, freed: int

@@ -1,13 +1,16 @@
 """`auto=True` turns on what the target needs and no more, from the first step on."""
 
 import copy
+import gc
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import offload
+from offload.budget.target import MemoryTarget
 from offload.recompute.measurement import CostlyResult
 from tests.harness.fitting import LanguageModel, collecting_warnings, cross_entropy, in_use, step, tokens_for
 from tests.harness.parity import MIB, assert_same_bits
@@ -253,3 +256,18 @@ def test_nothing_is_recomputed_where_everything_fits(tmp_path, monkeypatch):
     for _ in range(3):
         loss_on(4, 128, 32)(model).backward()
     assert not handle.report.recomputed
+
+
+def test_the_head_decides_once_for_steps_that_are_alike(tmp_path):
+    """On a CPU, a decision may trim the heap, whose pages the next step then has to fault in again."""
+    gc.collect()  # Memory that is freed between the steps would be a reason to decide again.
+    model, decisions = LanguageModel(), []
+    handle = offload.attach(model, tmp_path, auto=True)
+    real = MemoryTarget.free_bytes
+    for length in (128, 128, 128, 64, 256):
+        with mock.patch.object(MemoryTarget, "free_bytes", autospec=True, side_effect=real) as free_bytes:
+            step(model, tokens_for(model, 8, length))
+        decisions.append(free_bytes.call_count)
+    assert decisions[2:4] == [0, 0]
+    assert decisions[4] == 2  # They are the first layer's and the head's.
+    assert not handle.report.tiled
