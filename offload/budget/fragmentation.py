@@ -5,10 +5,10 @@ only by handing freed pages back to the system. Faulting them in again has cost 
 which is far more than keeping fewer activations costs.
 """
 
-# These shares of the room are left free in turn, until the heap is no longer trimmed. If a quarter doesn't
-# help, the target is too tight for any share, and the room is used in full again.
-_SHARES = (0, 1 / 8, 1 / 4, 0)
-# The heap takes a step to settle after any change.
+# These shares of the spare room are left free in turn, until the heap is no longer trimmed. A hybrid's gaps
+# can take more than its tensors. If no share helps, the target is too tight, and the room is used in full.
+_SHARES = (0, 1 / 8, 3 / 8, 3 / 4, 0)
+# One step with a trim may be chance. From the second in a row on, each moves to the next share.
 _STEPS_TO_BE_SURE = 2
 
 
@@ -19,14 +19,16 @@ class Fragmentation:
 
     @property
     def share(self) -> float:
-        """The share of the room that is to be left free."""
+        """The share that is to be left free, of the room that the most frugal step doesn't need."""
         return _SHARES[self._attempt]
 
     def heap_trimmed(self) -> None:
         self._was_trimmed = True
 
-    def step_ended(self) -> None:
+    def step_ended(self) -> bool:
+        """Returns whether the share has changed."""
         self._steps_with_trims = self._steps_with_trims + 1 if self._was_trimmed else 0
         self._was_trimmed = False
-        if self._steps_with_trims == _STEPS_TO_BE_SURE:
-            self._attempt, self._steps_with_trims = min(self._attempt + 1, len(_SHARES) - 1), 0
+        moves_on = self._steps_with_trims >= _STEPS_TO_BE_SURE and self._attempt < len(_SHARES) - 1
+        self._attempt += moves_on
+        return moves_on

@@ -104,7 +104,14 @@ class MemoryTarget:
     def room(self) -> int:
         """The bytes by which this step may grow."""
         room = self.target - self._shortfall - self._margin - self.baseline
-        return room - int(max(0, room) * self._fragmentation.share)
+        if not (share := self._fragmentation.share):
+            return room
+        return room - int(share * max(0, room + self._kept_weights - self._most_unmovable))
+
+    @property
+    def _most_unmovable(self) -> float:
+        """The bytes that this step needs even if it keeps nothing."""
+        return self.scale * max((sample.unmovable for sample in self.samples), default=0)
 
     @property
     def _heap_ceiling(self) -> int:
@@ -119,15 +126,15 @@ class MemoryTarget:
         is_telling = self.was_frugal and self._reached_backward
         self._frugal_growth = self._highest - self.baseline if is_telling else 0
         self.steps, self._highest = self.steps + 1, 0
-        if self._reached_backward:
-            self._fragmentation.step_ended()
+        has_new_share = self._reached_backward and self._fragmentation.step_ended()
         if self.measuring and self._reached_backward:
             self.measuring, self._saved_when_measured = False, self._saved_so_far or [0]
         self.samples = tightest(self.samples)
         self._follows_layers = self._reached_backward = self.is_exhausted = False
         self._saved_so_far, self.layers, self._growth, self.scale = [], 0, NO_GROWTH, 1.0
         self.peak = usage.peak  # It may have been in the optimizer's step.
-        self._measure_baseline(force=was_measuring)
+        # A new share starts with a trimmed heap, or it would be blamed for the last step's gaps.
+        self._measure_baseline(force=was_measuring or has_new_share)
         self._shortfall = self._find_shortfall()
         self._keep_weights(0 if self.measuring else self._room_for_weights())
         self._last_resident = self._policy.resident_bytes
@@ -153,8 +160,7 @@ class MemoryTarget:
             self.scale = _SCALE_UNIT ** math.ceil(math.log(scale, _SCALE_UNIT))
             if self._find_allowance() == UNLIMITED:
                 return
-        unmovable = max((sample.unmovable for sample in self.samples), default=0)
-        has_room = self.scale * unmovable < self.room + self._kept_weights
+        has_room = self._most_unmovable < self.room + self._kept_weights
         largest = _LARGEST_CLOSELY_PREDICTED if is_close else _LARGEST_PREDICTED
         if scale > (largest if has_room else _LARGEST_PREDICTED_WITHOUT_ROOM):
             # The samples of earlier measuring steps stay valid.

@@ -44,6 +44,12 @@ def test_a_step_keeps_less_rather_than_trim_the_heap_for_ever():
     assert 0.8 * most < kept < most
 
 
+def test_gaps_that_take_more_than_the_tensors_are_allowed_for_within_a_few_steps():
+    kept, is_trimmed = zip(*train(lambda kept: 2 * kept)[4:], strict=True)
+    assert not any(is_trimmed)
+    assert min(kept) > 0
+
+
 def test_room_is_given_back_where_leaving_it_is_no_cure():
     first, *between, last = train(lambda kept: TARGET)
     assert min(between) < first == last
