@@ -3,7 +3,7 @@
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -31,16 +31,23 @@ class Wrapping:
         around: Around,
         attribute: str = "forward",
         is_idle: Callable[[], bool] = lambda: False,
+        is_idle_for: Callable[[Sequence[Any]], bool] = lambda arguments: False,
     ) -> None:
-        """While `is_idle`, `torch.compile` traces past the wrapper. Dynamo must be able to trace it too."""
+        """`torch.compile` traces past the wrapper while it `is_idle`, or `is_idle_for` a call's arguments.
+
+        Dynamo must be able to trace both tests too.
+        """
         self.around: Around | None = around
-        self.module, self.is_idle = module, is_idle
+        self.module, self.is_idle, self._is_idle_for = module, is_idle, is_idle_for
         self._attribute = attribute
         self._install()
 
     @only_inlined
     def call(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.around is None or (torch.compiler.is_compiling() and (is_exporting() or self.is_idle())):
+        if self.around is None or (
+            torch.compiler.is_compiling()
+            and (is_exporting() or self.is_idle() or self._is_idle_for([*args, *kwargs.values()]))
+        ):
             return forward(*args, **kwargs)
         return outside_compiler(self.around, module, forward, args, kwargs)
 

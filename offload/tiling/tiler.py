@@ -31,7 +31,7 @@ from offload.tiling.sizes import FULL_SIZE_FROM, SMALLEST_TILE, tile_by_bytes, t
 from offload.tiling.split import TokenSplit
 from offload.tiling.switches import Switches
 from offload.tiling.tiled_call import TiledCall, TilePlan, repeat_for_values, values_in_tiles
-from offload.tiling.tokens import TokenCall
+from offload.tiling.tokens import TokenCall, has_objects
 
 # A proof takes at least so many tokens, however small the tiles are.
 _SHORTEST_PROOF = 32
@@ -83,8 +83,13 @@ class Tiler:
 
     def wrap(self, module: nn.Module, around: Around) -> Wrapping:
         """Installs one of the results of `wrappers_for`."""
-        is_idle = self.leaves_modules_whole if around == self._around else lambda: not self.may_tile()
-        return Wrapping(module, around, is_idle=is_idle)
+        if around != self._around:
+            return Wrapping(module, around, is_idle=lambda: not self.may_tile())
+        if not candidates.is_attention(module):
+            return Wrapping(module, around, is_idle=self.leaves_modules_whole)
+        # Attention that takes a cache or rotary tables runs whole, with no note in the report. After a graph
+        # break here, Dynamo's frames would hold its result for the rest of the layer.
+        return Wrapping(module, around, is_idle=self.leaves_modules_whole, is_idle_for=has_objects)
 
     def _around(self, module: nn.Module, forward: Forward, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.leaves_modules_whole():

@@ -67,8 +67,7 @@ class TokenCall:
         return any(type(each) is int and each in lengths for each in leaves_of(self._values))
 
     def has_only_tensors_and_settings(self) -> bool:
-        """An object, such as a cache, could be changed by each tile, or hold something for every token."""
-        return all(isinstance(each, Tensor) or is_setting(each) for each in self._values)
+        return not has_objects(self._values)
 
     def kind(self) -> Hashable:
         """Returns a key that is equal for calls that differ only in their values and numbers of tokens."""
@@ -119,6 +118,11 @@ def has_a_row_for_each(output: object, tokens: Sequence[int]) -> bool:
 def _could_be_tokens(value: object) -> bool:
     is_strided = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
     return is_strided and isinstance(value, Tensor) and value.dim() > 1 and value.is_floating_point()
+
+
+def has_objects(arguments: Sequence[Any]) -> bool:
+    """An object, such as a cache, could be changed by each tile, or hold something for every token."""
+    return not all(isinstance(each, Tensor) or is_setting(each) for each in arguments)
 
 
 def is_setting(value: object) -> bool:

@@ -81,6 +81,26 @@ def test_compiled_modules_run_in_tiles(tmp_path, backend, how, attach_first):
     assert "Sequential" in handle.report.tiled
 
 
+def test_attention_that_cannot_be_tiled_breaks_no_graph(tmp_path, backend):
+    class Attention(nn.Module):
+        def forward(self, hidden, tables):
+            return (hidden * tables[0]).cumsum(1)
+
+    class Layer(Block):
+        def __init__(self, width):
+            super().__init__(width)
+            self.attention = Attention()
+
+        def forward(self, hidden):
+            return self.mlp(self.attention(hidden, (hidden.cos(), hidden.sin())).tanh())
+
+    model, handle = attached(tower(Layer), tmp_path, MODULE_TILES, layers_in_place, backend=backend)
+    assert_within_rounding(train(model, LOSS), train(tower(Layer), LOSS))
+    (graph,) = (each for each in backend.graphs if "cumsum" in each.code)
+    assert "tanh" in graph.code
+    assert "Sequential" in handle.report.tiled
+
+
 @in_any_order((whole_in_place, True))
 def test_compiled_layers_run_in_tiles_as_a_whole(tmp_path, backend, how, attach_first):
     model, handle = attached(tower(), tmp_path, LAYER_TILES, how, attach_first, backend=backend)
