@@ -4,7 +4,7 @@ The rehearsal makes them again, and holding both would take more memory than che
 keeps its place in the graph and its version counter, and only its data goes and comes back.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ def _positions_to_drop(output: Any) -> list[int]:
     ]
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: Any) -> TypeGuard[Tensor]:
     return type(value) is Tensor and as_dense(value) is not None and is_checkable(value)
 
 
