@@ -1,9 +1,13 @@
 """Autograd's engine, its nodes and its hooks."""
 
+import atexit
 import functools
 import gc
 import sys
+import time
 import traceback
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from operator import attrgetter, methodcaller
 from types import FrameType
@@ -112,9 +116,25 @@ def function_contexts() -> list[Any]:
     return [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if kinds else []
 
 
+_latest_callbacks: deque[weakref.ref[Callable[[], None]]] = deque(maxlen=64)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` when the current backward pass ends, unless it ends with an exception."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    queued = functools.partial(callback)  # Only autograd holds this, so its end shows that autograd is done.
+    _latest_callbacks.append(weakref.ref(queued))
+    torch.autograd.Variable._execution_engine.queue_callback(queued)
+
+
+@atexit.register
+def _wait_until_callbacks_are_freed() -> None:
+    """A GPU's autograd thread may free the callbacks after `backward()` has returned, which takes the GIL.
+
+    If the interpreter is shutting down by then, the process aborts. So this waits, for up to a second.
+    """
+    deadline = time.monotonic() + 1
+    while any(callback() for callback in _latest_callbacks.copy()) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 next_sequence_number: Callable[[], int] = _C._autograd._get_sequence_nr

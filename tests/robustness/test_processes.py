@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 import offload
-from tests.harness.scripts import run_script
+from tests.harness.scripts import run_python, run_script
 from tests.harness.steps import SAVED, Step
 
 PROLOGUE = """
@@ -74,3 +74,25 @@ def test_exit_with_transfers_in_flight_beside_another_job(tmp_path, name):
     assert (other.result().stdout, other.result().stderr) == ("True True\n", "")
     step.backward(waiting)
     assert files_in(tmp_path) == []
+
+
+LATE_AUTOGRAD_THREAD = """
+import threading, time, types, torch
+from offload._torch.autograd import after_backward
+
+def free_late(callback):
+    time.sleep(0.1)
+    print("freed", flush=True)
+
+def queue_callback(callback):
+    threading.Thread(target=free_late, args=(callback,), daemon=True).start()
+
+torch.autograd.Variable._execution_engine = types.SimpleNamespace(queue_callback=queue_callback)
+after_backward(lambda: None)
+"""
+
+
+def test_an_exit_waits_for_autograds_thread_to_free_our_callbacks():
+    """The handler that is registered first runs last, just before the interpreter shuts down."""
+    script = "import atexit, os; atexit.register(os._exit, 0)" + LATE_AUTOGRAD_THREAD
+    assert run_python("-c", script).stdout == "freed\n"
