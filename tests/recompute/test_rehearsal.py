@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import queue
 
 import pytest
 import torch
@@ -55,10 +56,14 @@ def test_a_rehearsal_adds_one_forward_to_the_first_step_and_none_to_later_ones(t
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("shows_in_output", [True, False], ids=["in the output", "behind a weight of zero"])
 def test_a_layer_that_does_not_repeat_itself_costs_no_step(tmp_path, level, shows_in_output):
+    # No snapshot can put this back. Random scales are now and then close enough to pass for rounding.
+    runs = queue.SimpleQueue()
+
     class Layer(Block):
         def forward(self, hidden):
             self.calls += 1
-            self.scale = next(replayed) if replayed else 1 + garbage() / (1 << 20)
+            runs.put(None)
+            self.scale = next(replayed) if replayed else 1 + runs.qsize() / 16
             hidden.register_hook(lambda gradient: gradient / 2)
             noisy = functional.dropout(self.out(hidden), 0.1) * self.scale
             return hidden + self.mlp[0](noisy)[..., :32]
