@@ -17,7 +17,7 @@ from offload.model.checksums import Checksums, differing_keys
 
 
 class DroppedOutputs:
-    """Takes only tensors that nothing else holds. So if the rehearsal raises, nobody can see them empty."""
+    """Takes only tensors that nothing but the output holds, since they stay empty if the rehearsal fails."""
 
     def __init__(self, output: Any) -> None:
         self._tensors = {position: output[position] for position in _positions_to_drop(output)}
