@@ -95,14 +95,16 @@ def test_backward_waits_for_the_upload(x, cuda, ssd):
     assert ssd.stats.bytes_read == MIB
 
 
-def test_an_upload_follows_the_last_user_of_its_memory(x, ssd):
+@pytest.mark.parametrize("seconds", [LONG, 10 * LONG])  # A busy drive or machine can outlast the first.
+def test_an_upload_follows_the_last_user_of_its_memory(x, ssd, seconds):
     with ssd:
         y = (x + 1).sin()
     ssd.flush()
     expected = x + 1  # Made later, it would take the memory that is meant for the upload.
-    delay(torch.cuda.current_stream(), LONG)
-    torch.zeros_like(x)  # Freed at once, and filled much later.
+    delay(torch.cuda.current_stream(), seconds)
+    reused = torch.zeros_like(x).data_ptr()  # Freed at once, and filled much later.
     assert_saved(y, expected, ssd)
+    assert y.grad_fn._saved_self.data_ptr() == reused
 
 
 @pytest.mark.standin
