@@ -8,6 +8,7 @@ from torch import Tensor
 from offload._torch.autograd import current_backward, keeps_graph
 from offload._torch.dispatch import never_compiled
 from offload.model.layer_call import LayerCall, LayerListener
+from offload.recompute.dropped_outputs import unshared
 from offload.recompute.first_run import FirstRun, OnTensor
 from offload.recompute.record import CallRecord
 from offload.recompute.rehearsal import Rehearsal
@@ -32,6 +33,7 @@ class RecomputedCall:
         rehearsal = Rehearsal(record) if record.will_rehearse else None
         output = self.first_run.run(self._unpack)
         if rehearsal and self.first_run.is_repeatable and record.placeholders:
+            output = unshared(output)
             rehearsal.run(output, self.first_run.measurement)
         return output
 

@@ -48,21 +48,29 @@ class DroppedOutputs:
         return True
 
 
+def unshared(output: Any) -> Any:
+    """Returns a copy of a plain tuple, which must take the original's place before outputs are dropped.
+
+    If the layer has kept the original, its tensors then have a second holder, and so are left alone.
+    """
+    return (*output,) if type(output) is tuple else output
+
+
 @never_compiled
 def _positions_to_drop(output: Any) -> list[int]:
     """Returns where the output has a tensor that is larger than the hidden state, and is nowhere else."""
-    if not (isinstance(output, tuple) and len(output) > 1 and _is_dense(output[0])):
+    if not (type(output) is tuple and len(output) > 1 and _is_dense(output[0])):
         return []
     # No variable here names a tensor, since that would count as one more holder.
     with unobserved():
-        unshared = (torch.empty(0, device="cpu"),)
+        held_once = (torch.empty(0, device="cpu"),)
     return [
         position
         for position in range(1, len(output))
         if _is_dense(output[position])
         and output[position].nbytes > output[0].nbytes
         and is_sole_user(output[position])
-        and holders_of(output[position]) == holders_of(unshared[0])
+        and holders_of(output[position]) == holders_of(held_once[0])
     ]
 
 

@@ -1,6 +1,7 @@
 """A layer's large extra outputs take no memory during its rehearsal, and the model still gets their bits."""
 
 import queue
+from collections import namedtuple
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.harness.training import LEVELS, attach_flushing, garbage
 
 LENGTH = 256
 SCORES_BYTES = 2 * LENGTH * LENGTH * 4
+
+Result = namedtuple("Result", ["hidden", "scores"])
 
 
 class Attention(nn.Linear):
@@ -111,6 +114,26 @@ def test_scores_that_the_program_holds_are_whole_after_a_rehearsal_that_raised(t
         step(model)
     _, expected = Model()(hidden_for(model))
     assert torch.equal(logged.get(), expected[0])
+
+
+@pytest.mark.parametrize("kind", [tuple, Result._make])
+def test_an_output_that_the_program_holds_is_whole_after_a_rehearsal_that_raised(tmp_path, kind):
+    logged = queue.SimpleQueue()
+
+    class Logs(Attention):
+        def forward(self, hidden):
+            if not logged.empty():
+                raise torch.OutOfMemoryError
+            logged.put(output := kind(super().forward(hidden)))
+            return output
+
+    model = Model()
+    _, expected = model(hidden_for(model))
+    model.layers[0].__class__ = Logs
+    attach(model, tmp_path)
+    with pytest.raises(torch.OutOfMemoryError):
+        step(model)
+    assert torch.equal(logged.get()[1], expected[0])
 
 
 def test_changing_the_scores_in_place_raises_as_in_plain_pytorch(tmp_path):
