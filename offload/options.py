@@ -1,4 +1,4 @@
-"""Declares and parses every option: those of `to_ssd` in `Config`, and the rest in `ModelConfig`.
+"""Declares every option: those of `to_ssd` in `Config`, and the rest in `ModelConfig`.
 
 The command-line flags and the `$OFFLOAD_*` variables are generated from these declarations. The signatures,
 the trainers' fields and the reference are written by hand, and a test checks that they agree.
@@ -15,17 +15,21 @@ from enum import IntEnum, StrEnum
 from typing import Any, Literal, NamedTuple, ParamSpec, TypeVar, cast
 
 from offload.errors import ConfigError, UnknownOptionError
-from offload.paths import Directories, resolve_directories, resolve_path
-from offload.sizes import parse_large_size, parse_size
-
-BACKENDS = ("auto", "native", "kvikio", "dali")
-
-_ON = ("true", "yes", "on", "1")
-_OFF = ("false", "no", "off", "0")
-
-# A tile of more tokens than this would not lower any peak, and is probably a mistake.
-_MAX_TILE = 1 << 24
-_QUOTED_LENGTH = 200
+from offload.parsers import (
+    OFF_WORDS,
+    or_auto,
+    parse_backend,
+    parse_file,
+    parse_layers,
+    parse_memory,
+    parse_named,
+    parse_rate,
+    parse_switch,
+    parse_tile,
+    quote,
+)
+from offload.paths import Directories, resolve_directories
+from offload.sizes import parse_size
 
 _Value = TypeVar("_Value")
 _Parameters = ParamSpec("_Parameters")
@@ -68,97 +72,13 @@ class Tiling(NamedTuple):
 _RECOMPUTE_CHOICES = (*(level.value for level in Level), "auto")
 
 
-def parse_switch(value: object) -> bool:
-    word = str(value).strip().lower()
-    if word not in _ON + _OFF:
-        raise ValueError("expected true or false")
-    return word in _ON
-
-
-def _parse_backend(value: object) -> str:
-    name = str(value).strip().lower()
-    if name not in BACKENDS:
-        raise ValueError(f"expected one of {', '.join(BACKENDS)}")
-    return name
-
-
-def _or_auto(parse: Callable[[object], _Value]) -> Callable[[object], _Value | Literal["auto"]]:
-    """Returns a parser that also accepts "auto"."""
-
-    def parse_or_auto(value: object) -> _Value | Literal["auto"]:
-        try:
-            return "auto" if isinstance(value, str) and value.strip().lower() == "auto" else parse(value)
-        except ValueError as error:
-            raise ValueError(f"{error}. It also takes 'auto'") from None
-
-    return parse_or_auto
-
-
-def parse_memory(value: object) -> int | str:
-    """Returns bytes, `"auto"`, or a share such as `"90%"`. Raises ValueError with the reason."""
-    text = str(value).strip().lower() if isinstance(value, str | float) else ""
-    if text == "auto":
-        return "auto"
-    if share := re.fullmatch(r"(-?\d+(?:\.\d*)?)\s*%", text):
-        if not 1 <= float(share[1]) <= 100:
-            raise ValueError("expected a share from 1% to 100%")
-        return f"{float(share[1]):g}%"
-    try:
-        return parse_large_size(value)
-    except ValueError as error:
-        raise ValueError(
-            f"{error}. It takes a size such as '20GiB', a share such as '90%', or 'auto'"
-        ) from None
-
-
 def _parse_recompute(value: object) -> str:
     name = re.sub(r"[- ]", "_", str(value).strip().lower())
-    if name in _OFF:
+    if name in OFF_WORDS:
         return Level.NONE.value
     if name not in _RECOMPUTE_CHOICES:
         raise ValueError(f"expected one of {', '.join(_RECOMPUTE_CHOICES)}")
     return name
-
-
-def _parse_tile(value: object) -> bool | int | Literal["head"]:
-    word = quote(value) if isinstance(value, int) else str(value).strip().lower()
-    if word == "head":
-        return "head"
-    # 1 means true, as in other options, since tiles of one token are of no use.
-    if word.lower() in (*_ON, *_OFF, "none"):
-        return word.lower() in _ON
-    if not re.fullmatch(r"\d{1,9}k?", word) or not 0 < parse_size(word) <= _MAX_TILE:
-        raise ValueError(f"expected true, false, head, or the tokens in a tile, up to {_MAX_TILE:,}")
-    return parse_size(word)
-
-
-def _parse_layers(value: object) -> tuple[object, ...]:
-    """Returns modules, classes or the names of classes. A string can list several names, with commas."""
-    if isinstance(value, str):
-        value = re.findall(r"[\w.]+", value)
-    # A ModuleList is a list too.
-    layers = tuple(value) if isinstance(value, Iterable) and not isinstance(value, type) else (value,)
-    if not layers:
-        raise ValueError("it is empty; expected modules of the model, their classes or the classes' names")
-    return layers
-
-
-def _parse_file(value: object) -> str | None:
-    word = str(value).strip().lower()
-    if word in (*_OFF, "none", "null"):
-        return None
-    if word in _ON:
-        raise ValueError("expected the name of a file, such as 'trace.json'")
-    path = resolve_path(value)
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValueError("expected the name of a file")
-    return path
-
-
-def _parse_rate(value: object) -> int:
-    if str(value).strip() == "0":
-        raise ValueError("a rate must be above zero; leave it out for no cap")
-    return parse_large_size(value)
 
 
 class Option(NamedTuple):
@@ -184,16 +104,16 @@ class Config:
 
     min_bytes: int = _option(256 << 10, parse_size, "Smaller storages stay in memory.")
     keep: int | Literal["auto"] = _option(
-        0, _or_auto(parse_size), "Saved activations that may stay on each device: a size, or auto."
+        0, or_auto(parse_size), "Saved activations that may stay on each device: a size, or auto."
     )
     host: int | Literal["auto"] = _option(
-        0, _or_auto(parse_size), "Pinned RAM for the newest activations that leave a GPU: a size, or auto."
+        0, or_auto(parse_size), "Pinned RAM for the newest activations that leave a GPU: a size, or auto."
     )
     disk: int | None = _option(None, parse_size, "Cap on the process's scratch space.")
-    backend: str = _option("auto", _parse_backend, "What carries the bytes: auto, native, kvikio or dali.")
+    backend: str = _option("auto", parse_backend, "What carries the bytes: auto, native, kvikio or dali.")
     checksum: bool | None = _option(None, parse_switch, "Verify what comes back from the drive.")
-    max_write_rate: int | None = _option(None, _parse_rate, "Cap on the process's writes, such as 500MB/s.")
-    trace: str | None = _option(None, _parse_file, "File for a timeline that Perfetto opens.")
+    max_write_rate: int | None = _option(None, parse_rate, "Cap on the process's writes, such as 500MB/s.")
+    trace: str | None = _option(None, parse_file, "File for a timeline that Perfetto opens.")
     enabled: bool = _option(True, parse_switch, "False turns offloading off.")
     memory: int | str | None = _option(
         None, parse_memory, "Target for the step's peak: a size, a share such as 90%, or auto."
@@ -231,19 +151,19 @@ class ModelConfig:
     )
     tile: bool | int | Literal["head", "auto"] = _option(
         False,
-        _or_auto(_parse_tile),
+        or_auto(parse_tile),
         "Run MLPs, norms and the loss head in tiles: true, auto, head, or the tokens in a tile.",
     )
     tile_layers: bool | Literal["auto"] = _option(
         False,
-        _or_auto(parse_switch),
+        or_auto(parse_switch),
         "Run whole layers in tiles: true or auto. It needs recompute all_but_attention, all or auto.",
     )
     layers: tuple[object, ...] | None = _option(
-        None, _parse_layers, "The repeated layers, where the search finds none or the wrong ones."
+        None, parse_layers, "The repeated layers, where the search finds none or the wrong ones."
     )
     stream_weights: bool | Literal["auto"] = _option(
-        False, _or_auto(parse_switch), "Keep the layers' frozen weights on the drives: true or auto."
+        False, or_auto(parse_switch), "Keep the layers' frozen weights on the drives: true or auto."
     )
 
     @property
@@ -387,14 +307,6 @@ def _parse_each(declared: Mapping[str, Option], options: Mapping[str, object]) -
     return values
 
 
-def parse_named(name: str, value: object, parse: Callable[[object], _Value]) -> _Value | None:
-    """Parses a value, unless it is `None`. The parser's ValueError becomes a ConfigError that names it."""
-    try:
-        return None if value is None else parse(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}={quote(value)}: {error}") from None
-
-
 def misspelt_variables() -> Iterator[str]:
     """Yields a warning for each `$OFFLOAD_*` variable that is close to one of ours.
 
@@ -405,17 +317,6 @@ def misspelt_variables() -> Iterator[str]:
         name = variable.removeprefix("OFFLOAD_")
         if name not in (variable, *known) and (close := difflib.get_close_matches(name, known, 1, 0.7)):
             yield f"${variable} is not a setting: did you mean OFFLOAD_{close[0]}?"
-
-
-def quote(value: object) -> str:
-    """Formats a value for an error message, cut short. Python refuses to print an integer of thousands of
-    digits.
-    """
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a huge number"
-    return repr(
-        value[:_QUOTED_LENGTH] + "..." if isinstance(value, str) and len(value) > _QUOTED_LENGTH else value
-    )
 
 
 def _suggest(name: str) -> str:

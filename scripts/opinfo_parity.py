@@ -20,7 +20,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import offload
-from offload.api.verification import bytes_of
+from offload.api.step_results import bytes_of
 from offload.sizes import format_size
 
 Outcome = list[object]

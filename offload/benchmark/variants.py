@@ -18,7 +18,8 @@ from offload.api.offloader import Offloader, shared_offloader
 from offload.benchmark.workloads import checkpoint_layers, enable_checkpointing
 from offload.errors import ConfigError
 from offload.model.layers import find_layers
-from offload.options import OPTIONS, Config, ModelConfig, parse_named, parse_with_model
+from offload.options import OPTIONS, Config, ModelConfig, parse_with_model
+from offload.parsers import parse_named
 from offload.sizes import parse_large_size
 from offload.stats import Reason
 

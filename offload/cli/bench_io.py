@@ -21,7 +21,7 @@ from offload.cli.output import print_json, print_table, progress, say
 from offload.cli.plots import plot_throughput
 from offload.engine.machine import best_device, describe_machine, require_space
 from offload.errors import OffloadError
-from offload.options import BACKENDS
+from offload.parsers import BACKENDS
 from offload.paths import resolve_directories
 from offload.sizes import format_size
 from offload.storage.scratch import location_warning

@@ -27,7 +27,8 @@ from offload.cli.output import print_json, progress, say
 from offload.cli.plots import plot_training
 from offload.engine.machine import best_device, describe_device, describe_machine, require_space
 from offload.errors import ConfigError
-from offload.options import BACKENDS, Config
+from offload.options import Config
+from offload.parsers import BACKENDS
 from offload.storage import check_backend
 
 _SCHEMA = 1

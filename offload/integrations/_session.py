@@ -15,7 +15,8 @@ from offload.auto.weights import fits_when_loaded
 from offload.engine.counters import Counters
 from offload.errors import ConfigError
 from offload.model.hugging_face import entry_points
-from offload.options import ModelConfig, parse_switch, parse_with_model
+from offload.options import ModelConfig, parse_with_model
+from offload.parsers import parse_switch
 from offload.paths import Directories
 from offload.weights.loading import loading_to
 

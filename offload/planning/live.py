@@ -13,7 +13,7 @@ from offload._torch.autograd import innermost_hooks
 from offload._torch.dispatch import not_intercepted
 from offload._torch.operators import Operator
 from offload.api.offloader import Offloader
-from offload.api.verification import StepFunction
+from offload.api.step_results import StepFunction
 from offload.engine.machine import synchronize
 from offload.errors import OffloadWarning
 from offload.model.reachable import Reachable

@@ -12,7 +12,7 @@ import torch
 
 from offload.api.offloader import open_offloader
 from offload.api.patch import patching
-from offload.api.verification import StepFunction
+from offload.api.step_results import StepFunction
 from offload.engine.devices import open_device
 from offload.errors import ConfigError, OffloadError
 from offload.model.layer_call import listening_to

@@ -19,7 +19,7 @@ from offload._torch.autograd import is_recomputing
 from offload._torch.interception import intercepted_by
 from offload._torch.operators import Operator
 from offload._torch.tensors import is_plain
-from offload.api.verification import StepFunction, checked_loss
+from offload.api.step_results import StepFunction, checked_loss
 from offload.autograd.geometry import Geometry
 from offload.autograd.rules import reason_to_keep, shows_progress
 from offload.model.contents import leaves_of

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from offload.api.verification import StepFunction
+from offload.api.step_results import StepFunction
 from offload.engine.machine import describe_device
 from offload.errors import ConfigError
-from offload.options import OPTIONS, Config, parse_named
+from offload.options import OPTIONS, Config
+from offload.parsers import parse_named
 from offload.paths import Directories
 from offload.planning.advice import Question, describe_streaming, recommend, whole_mebibytes
 from offload.planning.bandwidth import Bandwidth
