@@ -46,10 +46,19 @@ def test_threads_train_side_by_side(tmp_path, device, sharing, monkeypatch):
         start.wait()
         for round_ in range(rounds):
             step.backward(step.forward(ssd, flush=round_ % 2))
-        return ssd.stats.bytes_read
+        return step, ssd
+
+    def check(pool):
+        steps, ssds = zip(*pool.map(train, range(THREADS)), strict=True)
+        before = [ssd.stats.bytes_read for ssd in ssds]
+        # One thread's backward may take back what another is flushing, so now all forwards come first.
+        losses = list(pool.map(Step.forward, steps, ssds))
+        list(pool.map(Step.backward, steps, losses))
+        for ssd, earlier in zip(ssds, before, strict=True):
+            assert ssd.stats.bytes_read >= max(earlier + SAVED, rounds // 2 * SIZE)
 
     with nothing_left_behind(), ThreadPoolExecutor(THREADS) as pool:
-        assert min(pool.map(train, range(THREADS))) >= rounds // 2 * SIZE
+        check(pool)
 
 
 @pytest.mark.usefixtures("frequent_switches")
