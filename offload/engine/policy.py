@@ -275,7 +275,6 @@ class Policy:
         )
 
     def _largest_burst(self) -> int:
-        # The lock isn't held, so writes can end between any two lines of Python. This is a single call.
         return max(map(attrgetter("burst_bytes"), self.writes), default=0)
 
     def _waiting_bytes(self) -> int:

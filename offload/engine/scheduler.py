@@ -129,11 +129,15 @@ class DeviceScheduler:
             self._rebuild()
 
     def _hold_bound(self, just_started: int, counters: Counters) -> None:
-        while self.policy.must_wait(just_started):
+        while self._must_wait(just_started):
             transfer = self._oldest_write()
-            if transfer is not None and self.policy.must_wait(just_started):
+            if transfer is not None and self._must_wait(just_started):
                 counters.stalled(self.device.stall_on(transfer))
             del transfer
+
+    def _must_wait(self, just_started: int) -> bool:
+        with self._lock:  # The policy looks through the writes, which another thread may end.
+            return self.policy.must_wait(just_started)
 
     @_step
     def _add(self, storage: UntypedStorage, order: int, counters: Counters) -> tuple[Block, int]:

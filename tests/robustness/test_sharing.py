@@ -61,6 +61,25 @@ def test_threads_train_side_by_side(tmp_path, device, sharing, monkeypatch):
         check(pool)
 
 
+def test_writes_may_end_on_one_thread_while_another_looks_through_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(Device, "window", SIZE)
+    step, ssd = Step(), offload.to_ssd(tmp_path, min_bytes=0, max_write_rate="1MiB/s")
+    flusher = threading.Thread(target=ssd.flush)
+
+    def after_a_flush(entry):
+        if flusher.ident is None:
+            flusher.start()
+            flusher.join(timeout=1)  # It may have to wait for this thread.
+        return entry.burst_bytes
+
+    monkeypatch.setattr("offload.engine.policy.attrgetter", lambda name: after_a_flush)
+    with ssd:
+        loss = chain(step.x, 16)
+    flusher.join()
+    assert_same_bits(torch.autograd.grad(loss, step.x), torch.autograd.grad(chain(step.x, 16), step.x))
+    assert ssd.stats.bytes_read > 0
+
+
 @pytest.mark.usefixtures("frequent_switches")
 def test_threads_run_backward_through_one_graph(tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "window", 0)
