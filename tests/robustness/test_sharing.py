@@ -33,7 +33,7 @@ def frequent_switches():
 @pytest.mark.parametrize("sharing", ["offloader", "settings", "directory"])
 def test_threads_train_side_by_side(tmp_path, device, sharing, monkeypatch):
     monkeypatch.setattr(Device, "window", SIZE)
-    rounds = 20 if device.type == "cpu" else 2
+    rounds = 20 if device.type == "cpu" else 10
     shared, start = offload.to_ssd(tmp_path, min_bytes=0), threading.Barrier(THREADS)
 
     def train(index):
@@ -51,11 +51,12 @@ def test_threads_train_side_by_side(tmp_path, device, sharing, monkeypatch):
     def check(pool):
         steps, ssds = zip(*pool.map(train, range(THREADS)), strict=True)
         before = [ssd.stats.bytes_read for ssd in ssds]
+        assert min(before) >= rounds // 2 * SIZE
         # One thread's backward may take back what another is flushing, so now all forwards come first.
         losses = list(pool.map(Step.forward, steps, ssds))
         list(pool.map(Step.backward, steps, losses))
         for ssd, earlier in zip(ssds, before, strict=True):
-            assert ssd.stats.bytes_read >= max(earlier + SAVED, rounds // 2 * SIZE)
+            assert ssd.stats.bytes_read >= earlier + SAVED
 
     with nothing_left_behind(), ThreadPoolExecutor(THREADS) as pool:
         check(pool)
