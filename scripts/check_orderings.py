@@ -106,12 +106,10 @@ def gives_wrong_values(copy: Path, removal: Removal) -> bool:
         "-q",
         f"tests/storage/test_cuda_orderings.py::test_{removal.test}",
     ]
-    output = subprocess.run(
-        test, cwd=copy, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ).stdout
-    noticed = any(sign in output for sign in ("differs", "assert not True", "checksum mismatch"))
+    result = subprocess.run(test, cwd=copy, capture_output=True, text=True)
+    noticed = any(sign in result.stdout for sign in ("differs", "assert not True", "checksum mismatch"))
     if not noticed:  # The test passed, or failed for another reason. Only its output tells which.
-        print(output, flush=True)
+        print(result.stdout, result.stderr, flush=True)
     return noticed
 
 
