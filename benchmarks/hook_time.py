@@ -17,7 +17,7 @@ from offload.cli.output import print_table, progress, say
 from offload.engine.counters import Counters
 from offload.engine.machine import describe_device, require_space, synchronize
 from offload.options import Config
-from offload.run.run import shared_run
+from offload.run.shared import shared_run
 
 FACTOR = 10
 MOST_GROWTH = 12

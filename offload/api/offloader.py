@@ -26,7 +26,8 @@ from offload.options import (
 )
 from offload.paths import Directories
 from offload.report.report import Report
-from offload.run.run import Run, shared_run
+from offload.run.run import Run
+from offload.run.shared import shared_run
 from offload.stats import Stats
 
 

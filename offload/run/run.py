@@ -5,10 +5,6 @@ step begins and ends, and when to sample memory. It passes that on to the memory
 report's recorder, and to the alerts. Those parts know nothing of one another.
 """
 
-import os
-import threading
-import weakref
-from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from types import FrameType
 
@@ -38,9 +34,6 @@ from offload.run import watchers
 from offload.run.sampler import MemorySampler
 from offload.run.step import Step
 from offload.weights.streamer import Streamer
-
-# A fresh `to_ssd` in every step must find its run again, but runs for old settings must not pile up.
-_SHARED_RUNS_KEPT = 4
 
 
 class Run(ModelListener):
@@ -383,28 +376,3 @@ class Run(ModelListener):
             self._sample(device, 0)
             if (target := self._targets.get(device)) and target.measuring:
                 self._sampler(device).watch_until_next_sample(self.engine.live_bytes)
-
-
-_lock = threading.Lock()
-_shared_runs: weakref.WeakValueDictionary[Config, Run] = weakref.WeakValueDictionary()
-_recent: deque[Run] = deque(maxlen=_SHARED_RUNS_KEPT)
-
-
-def shared_run(config: Config) -> Run:
-    """Returns the run that all `to_ssd` blocks with these settings share."""
-    with _lock:
-        run = _shared_runs.get(config) or _shared_runs.setdefault(config, Run(config))
-        if run in _recent:
-            _recent.remove(run)
-        _recent.append(run)
-        return run
-
-
-def _forget_parents_runs() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _shared_runs.clear()
-    _recent.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parents_runs)

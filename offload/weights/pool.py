@@ -23,6 +23,7 @@ from offload.errors import OffloadError, PendingWarnings
 from offload.weights.evicted import location_of, pools, recorded_by_profiler
 from offload.weights.order import LayerOrder, PassKind, Visit
 from offload.weights.placement import Placement, require_room
+from offload.weights.read_speed import ReadSpeed
 from offload.weights.stored import StreamedStorage
 from offload.weights.weight import Weight
 
@@ -31,21 +32,6 @@ if TYPE_CHECKING:
 
 # A pool can read the copies that another has written, if they agree on these options.
 _WHERE_COPIES_GO = attrgetter("directories", "backend", "checksum")
-
-
-class ReadSpeed:
-    """Measures the drives while they read weights. Time in which reads overlap counts once."""
-
-    def __init__(self) -> None:
-        self._nbytes, self._seconds, self._last_end = 0, 0.0, 0.0
-
-    def add(self, nbytes: int, began: float, ended: float) -> None:
-        self._nbytes += nbytes
-        self._seconds += max(0.0, ended - max(began, self._last_end))
-        self._last_end = max(self._last_end, ended)
-
-    def seconds_for(self, nbytes: int) -> float:
-        return nbytes * self._seconds / max(1, self._nbytes)
 
 
 class WeightPool:
